@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use serde::Serialize;
-use vramscope_page::Machine;
-use vramscope_render::Style;
+use vramscope_report::render::Style;
 use vramscope_report::{Report, Severity};
+use vramscope_timeline::page::Machine;
 
 use crate::accept::Accepted;
 
@@ -71,7 +71,7 @@ impl Output {
         }
         let style = style_for(&terminal);
         if !replaces_text(self.json.as_deref()) {
-            print(terminal, &vramscope_render::text(&report, &style))?;
+            print(terminal, &vramscope_report::render::text(&report, &style))?;
         }
         if let Some(path) = &self.json {
             write_json(path, &report)?;
@@ -81,7 +81,7 @@ impl Output {
             if io::stderr().is_terminal() {
                 crate::say(format_args!("writing {}", path.display()));
             }
-            write_file(path, vramscope_page::html(&report, machines(), &style))?;
+            write_file(path, vramscope_timeline::page::html(&report, machines(), &style))?;
         }
         let threshold = self.fail_on.map(Severity::from);
         Ok(ExitCode::from(u8::from(threshold.is_some() && report.worst() >= threshold)))

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use rayon::prelude::*;
 use vramscope_ledger::Ledger;
-use vramscope_page::{Machine, trace};
 use vramscope_recording::Part;
 use vramscope_report::Report;
+use vramscope_timeline::page::{Machine, trace};
 
 /// One part and one ledger for each node, in the nodes' order.
 pub struct Recording {
@@ -40,11 +40,11 @@ impl Recording {
             };
             return Err(errors.pop().map_or_else(empty, Into::into));
         }
-        vramscope_nodes::sort(&mut nodes, |(_, ledger)| ledger);
+        vramscope_ledger::nodes::sort(&mut nodes, |(_, ledger)| ledger);
         let (parts, ledgers): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
-        let mut notices: Vec<String> = vramscope_nodes::check(&ledgers)?.into_iter().collect();
+        let mut notices: Vec<String> = vramscope_ledger::nodes::check(&ledgers)?.into_iter().collect();
         notices.extend(errors.iter().map(ToString::to_string));
-        notices.extend(vramscope_nodes::gaps(&ledgers));
+        notices.extend(vramscope_ledger::nodes::gaps(&ledgers));
         Ok(Recording { parts, ledgers, notices })
     }
 

@@ -16,7 +16,7 @@ mod trend;
 use std::cmp::Reverse;
 
 use vramscope_ledger::Ledger;
-use vramscope_nodes::Layout;
+use vramscope_ledger::nodes::Layout;
 use vramscope_report::{Finding, MIB, Report};
 
 use crate::case::Case;

@@ -84,6 +84,7 @@ fn story() -> Vec<Entry> {
         );
     }
     let seen = |step| Seen {
+        owners: None,
         address: address(step),
         size: 4 * MIB,
         on_gpu: true,
@@ -94,7 +95,7 @@ fn story() -> Vec<Entry> {
     };
     let root = Root::Global { name: "kept".into(), module: "__main__".into(), file: "train.py".into() };
     let path = census::Path { root, steps: vec![Step::Item { container: "list".into() }] };
-    let holdings = vec![Holding { path, blocks: (0..44).map(seen).collect() }];
+    let holdings = vec![Holding { path, lengths: Vec::new(), blocks: (0..44).map(seen).collect() }];
     let (free, total) = (Some(2 * MIB), Some(1200 * MIB));
     let (space, native) = (Space::Gpu(0), Vec::new());
     let oom = Oom {

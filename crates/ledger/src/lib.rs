@@ -10,6 +10,7 @@ mod driver;
 mod heap;
 mod load;
 mod names;
+pub mod nodes;
 mod process;
 mod roles;
 mod series;

@@ -2,7 +2,9 @@
 //! may be added here but never renamed or removed. What is not known is `None`.
 
 mod device;
+pub mod diff;
 mod finding;
+pub mod render;
 mod text;
 mod usage;
 

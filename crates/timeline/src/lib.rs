@@ -5,7 +5,9 @@
 //! ledger's own summaries stand in.
 
 mod choose;
+pub mod export;
 mod measure;
+pub mod page;
 mod sheet;
 mod summary;
 

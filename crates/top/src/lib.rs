@@ -3,6 +3,7 @@
 //! An [`Observer`] joins NVML, /proc and the supervisors of recorded jobs into a [`Snapshot`]. The live
 //! screen, the one-off text, the metrics and `release` are all functions of snapshots.
 
+pub mod control;
 #[cfg(test)]
 mod fixtures;
 mod observe;

@@ -23,6 +23,12 @@ pub struct Census {
     pub dataset: Vec<Container>,
     /// The variables that hold the blocks that are [`Seen::stale`].
     pub stale_names: Vec<String>,
+    /// What [`Seen::owners`] refers to.
+    pub owners: Vec<Vec<Variable>>,
+    /// Every `nn.Module` that the walk came to.
+    pub modules: Vec<Module>,
+    /// Every optimizer that the walk came to.
+    pub optimizer_settings: Vec<Optimizer>,
     /// After an OOM: the most that the allocator may reserve.
     pub allowed: Option<u64>,
 }
@@ -32,6 +38,50 @@ pub struct Census {
 pub struct Holding {
     pub path: Path,
     pub blocks: Vec<Seen>,
+    /// One for each [`Step::Item`] of the path, in order. Where a step stands for several, it is the longest.
+    #[serde(default)]
+    pub lengths: Vec<Length>,
+}
+
+/// How full a list, tuple, dict, set or deque is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Length {
+    pub items: u64,
+    /// A deque's `maxlen`.
+    pub bound: Option<u64>,
+}
+
+/// One of the user's local or global names.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Variable {
+    pub root: Root,
+    /// Where its function, or the script's top level, was. Absent for a global of any other module, after
+    /// the script has ended, and for an argument that only borrows the caller's reference.
+    pub line: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Module {
+    /// Python's `id` of it, which another object may get once it has died.
+    pub address: u64,
+    pub parent: Option<u64>,
+    /// Its name in its parent. One with no parent has the variable or attribute that it was found under.
+    pub name: String,
+    pub class: String,
+    /// The Python module that defines the class.
+    pub defined_in: String,
+    pub training: bool,
+    /// Its `gradient_checkpointing` attribute, as in transformers, or timm's `grad_checkpointing`.
+    pub checkpointing: Option<bool>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Optimizer {
+    pub class: String,
+    /// The entries of its first parameter group that are a number, a flag or `None`, as Python prints them.
+    pub settings: Vec<(String, String)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,6 +96,10 @@ pub struct Seen {
     pub shape: Option<String>,
     /// Nothing holds it but names that the program will not read again.
     pub stale: bool,
+    /// An index into [`Census::owners`]. Reference counts prove that deleting all of those variables, and
+    /// collecting garbage, frees it. Absent if anything else may hold it.
+    #[serde(default)]
+    pub owners: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,9 +7,9 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::json;
-use vramscope_control::Supervisor;
 use vramscope_internals::torch::Storage;
 use vramscope_report::{Bytes, Count, Location};
+use vramscope_top::control::Supervisor;
 use vramscope_wire::SUPERVISOR_VARIABLE;
 use vramscope_wire::census::{Path, Root, Seen};
 

@@ -2,8 +2,8 @@
 
 use pyo3::prelude::*;
 use serde_json::{Value, json};
-use vramscope_render::Style;
 use vramscope_report::Bytes;
+use vramscope_report::render::Style;
 use vramscope_top::{GpuUse, Mark, Observer, ProcessUse};
 
 use super::cuda::{self, Allocator};

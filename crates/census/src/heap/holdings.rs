@@ -56,7 +56,7 @@ pub fn describe<'s>(walk: &Walk<'s>, stale: &FxHashSet<u64>, deadline: CpuTime) 
     let holding = |((path, saved), (deepest, blocks)): (Group, (usize, Vec<Seen>))| {
         let mut path = paths.spell(path);
         path.steps.extend(saved.map(|(_, name)| walk.graphs.step(deepest, &name)));
-        Holding { path, blocks }
+        Holding { path, blocks, lengths: Vec::new() }
     };
     census.holdings = merged(groups.into_iter().map(holding).collect());
     census
@@ -77,6 +77,7 @@ fn seen<'s>(walk: &Walk<'s>, tensors: &[&Found<'s>], usages: &FxHashMap<Object<'
         usage,
         shape: None,
         stale: false,
+        owners: None,
     }
 }
 
@@ -251,7 +252,11 @@ fn merged(holdings: Vec<Holding>) -> Vec<Holding> {
             |other: &Holding| path.steps.iter().zip(&other.path.steps).take_while(|(a, b)| a == b).count();
         path.steps.truncate(group.iter().map(shared).min().unwrap_or(0));
         path.steps.pop_if(|last| matches!(last, Step::Attribute { name, .. } if name == "_modules"));
-        kept.push(Holding { path, blocks: group.into_iter().flat_map(|holding| holding.blocks).collect() });
+        kept.push(Holding {
+            path,
+            lengths: Vec::new(),
+            blocks: group.into_iter().flat_map(|holding| holding.blocks).collect(),
+        });
     }
     kept.sort_by_cached_key(|holding| {
         Reverse((holding.blocks.iter().map(|seen| seen.size).sum::<u64>(), holding.blocks[0].address))

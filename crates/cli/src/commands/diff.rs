@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
-use vramscope_diff::{Limit, Limits};
+use vramscope_report::diff::{Limit, Limits};
 use vramscope_report::{Category, FORMAT, Report, Role};
 
 use crate::accept::Accepted;
@@ -46,9 +46,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         finding.accepted |= args.accept.iter().any(|accepted| accepted.covers(finding));
     }
     let limits = Limits { increase: args.max_increase, new_findings: args.fail_on.map(Into::into) };
-    let diff = vramscope_diff::compare(&before, &after, limits);
+    let diff = vramscope_report::diff::compare(&before, &after, limits);
     if !replaces_text(args.json.as_deref()) {
-        print(io::stdout(), &vramscope_render::diff_text(&diff, &style_for(&io::stdout())))?;
+        print(io::stdout(), &vramscope_report::render::diff_text(&diff, &style_for(&io::stdout())))?;
     }
     if let Some(path) = &args.json {
         write_json(path, &diff)?;

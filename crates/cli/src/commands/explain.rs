@@ -11,10 +11,10 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use vramscope_diagnose::postmortem::{self, Replayed, Source};
 use vramscope_import::Input;
 use vramscope_ledger::Ledger;
-use vramscope_page::{Machine, trace};
 use vramscope_recording::Entry;
 use vramscope_report::printable;
 use vramscope_timeline::History;
+use vramscope_timeline::page::{Machine, trace};
 
 use crate::output::Output;
 

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, bail};
-use vramscope_export::{perfetto, snapshot};
+use vramscope_ledger::nodes::Layout;
 use vramscope_ledger::{Ledger, Process};
-use vramscope_nodes::Layout;
 use vramscope_recording::Part;
 use vramscope_report::Device;
+use vramscope_timeline::export::{perfetto, snapshot};
 
 use crate::output::{check_destination, write_file};
 use crate::recordings::Recording;

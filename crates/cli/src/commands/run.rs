@@ -3,8 +3,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use vramscope_ledger::Ledger;
-use vramscope_page::{Machine, trace};
 use vramscope_recording::Part;
+use vramscope_timeline::page::{Machine, trace};
 
 use crate::output::Output;
 use crate::say;

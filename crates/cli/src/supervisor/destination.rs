@@ -17,7 +17,7 @@ pub struct Unwritable(pub String);
 /// Fails where going on would spoil an existing recording.
 pub fn check(folder: &Path, job: &Job) -> anyhow::Result<()> {
     anyhow::ensure!(!folder.is_file(), "{} is a file: give --output a folder", folder.display());
-    vramscope_nodes::admit(job, &Part::find(folder).unwrap_or_default()).map_err(|conflict| {
+    vramscope_ledger::nodes::admit(job, &Part::find(folder).unwrap_or_default()).map_err(|conflict| {
         anyhow::anyhow!(
             "{} already holds a recording{conflict}: remove it, or give --output another folder",
             folder.display()

@@ -5,8 +5,8 @@
 
 use std::ffi::OsString;
 
+use vramscope_ledger::nodes::{JOB_VARIABLE, SLURM_STEP};
 use vramscope_monitor::is_launcher;
-use vramscope_nodes::{JOB_VARIABLE, SLURM_STEP};
 use vramscope_recording::Job;
 
 type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;

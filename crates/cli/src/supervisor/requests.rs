@@ -5,10 +5,10 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
-use vramscope_control::{Connection, Holding, Listener, Released, Request};
 use vramscope_ledger::{Ledger, Process};
 use vramscope_recording::ProcessId;
 use vramscope_report::Location;
+use vramscope_top::control::{Connection, Holding, Listener, Released, Request};
 use vramscope_wire::census::Census;
 use vramscope_wire::errand::{CENSUS, RELEASE};
 use vramscope_wire::{Detail, Space};

@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use vramscope_control::Supervisor;
+use crate::control::Supervisor;
 use vramscope_report::{Category, DeviceReport, ProcessReport, Report, Row};
 
 use super::identity::Directory;

@@ -6,7 +6,7 @@ mod text;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use vramscope_control::{Released, Supervisor};
+use crate::control::{Released, Supervisor};
 use vramscope_report::{Device, FORMAT};
 
 pub use self::outcome::{DeviceOutcome, Holder, Outcome, ProcessOutcome, Remainder};

@@ -1,7 +1,7 @@
 //! What a release did. These types are the JSON of `vramscope release`.
 
+use crate::control::Released;
 use serde::Serialize;
-use vramscope_control::Released;
 use vramscope_report::{Category, Device, Row};
 
 use crate::view::detail::line_label;

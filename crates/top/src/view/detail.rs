@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use vramscope_render::Style;
+use vramscope_report::render::Style;
 use vramscope_report::{Bytes, Category, Device, Finding, LineUse, Row};
 
 use super::listing::Subject;
@@ -89,7 +89,7 @@ fn add_findings(page: &mut Vec<String>, snapshot: &Snapshot, applies: impl Fn(&F
 
 fn finding_lines(finding: &Finding) -> Vec<String> {
     let style = Style { colour: false, folder: std::env::current_dir().ok() };
-    vramscope_render::finding_text(finding, &style).lines().map(str::to_owned).collect()
+    vramscope_report::render::finding_text(finding, &style).lines().map(str::to_owned).collect()
 }
 
 pub(crate) fn figure(bytes: u64, what: impl std::fmt::Display) -> String {

@@ -8,7 +8,7 @@ pub(crate) mod tree;
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use vramscope_render::Style;
+use vramscope_report::render::Style;
 use vramscope_report::{Bytes, MIB, printable};
 
 use self::listing::Layout;
@@ -53,7 +53,7 @@ pub fn text(snapshot: &Snapshot, style: &Style) -> String {
     }
     for finding in &snapshot.findings {
         line("");
-        line(&vramscope_render::finding_text(finding, style));
+        line(&vramscope_report::render::finding_text(finding, style));
     }
     for notice in &snapshot.notices {
         line(&format!("vramscope: {}", printable(notice)));

@@ -1,0 +1,92 @@
+//! The thresholds that fail a build.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{Bytes, Device, GIB, KIB, MIB};
+
+use crate::diff::{Change, Diff, Limits, Status};
+
+/// How far a peak may rise.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Limit {
+    Bytes(u64),
+    Percent(f64),
+}
+
+impl FromStr for Limit {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Limit, Self::Err> {
+        const USAGE: &str = "give a percentage such as 5%, or a size such as 200MiB (B, KiB, MiB or GiB)";
+        let (number, unit) =
+            text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+        let number: f64 = number.parse().map_err(|_| USAGE)?;
+        let unit = match unit.trim().to_lowercase().as_str() {
+            "%" => return Ok(Limit::Percent(number)),
+            "" if number == 0.0 => 1,
+            "b" => 1,
+            "kib" => KIB,
+            "mib" => MIB,
+            "gib" => GIB,
+            _ => return Err(USAGE),
+        };
+        Ok(Limit::Bytes((number * unit as f64) as u64))
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Limit::Bytes(bytes) => Bytes(bytes).fmt(f),
+            Limit::Percent(percent) => write!(f, "{percent}%"),
+        }
+    }
+}
+
+impl Limit {
+    fn is_passed_by(self, change: Change) -> bool {
+        let rise = change.after_bytes.saturating_sub(change.before_bytes);
+        match self {
+            Limit::Bytes(bytes) => rise > bytes,
+            Limit::Percent(percent) => rise as f64 * 100.0 > percent * change.before_bytes as f64,
+        }
+    }
+}
+
+pub(crate) fn failures(diff: &Diff, limits: Limits) -> Vec<String> {
+    let mut failures = Vec::new();
+    // Beside GPUs, the few CPU tensors would pass any percentage by chance.
+    let has_gpus = diff.devices.iter().any(|device| device.device != Device::Cpu);
+    let mut judged = diff.devices.iter().filter(|device| has_gpus == (device.device != Device::Cpu));
+    if let Some(limit) = limits.increase
+        && let Some(device) = judged.find(|device| limit.is_passed_by(device.change))
+    {
+        let rise = Bytes(device.change.change_bytes.unsigned_abs());
+        failures.push(format!("the peak on {} rose by {rise}, and the limit is {limit}", device.name()));
+    }
+    let worse = diff.findings.iter().filter(|change| matches!(change.status, Status::New | Status::Worse));
+    for finding in worse.filter_map(|change| change.after.as_ref()) {
+        if limits.new_findings.is_some_and(|severity| finding.severity >= severity) && !finding.accepted {
+            failures.push(format!("{}[{}] is new", finding.severity, finding.kind));
+        }
+    }
+    failures
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_limit_may_be_reached_but_not_passed() {
+        let passes =
+            |limit: &str, after| limit.parse::<Limit>().unwrap().is_passed_by(Change::new(100 * MIB, after));
+        assert!(!passes("5%", 105 * MIB) && passes("5%", 105 * MIB + 1));
+        assert!(!passes("0.5 GiB", 612 * MIB) && passes("0.5GiB", 613 * MIB));
+        assert!(!passes("0", MIB) && passes("0", 100 * MIB + 1));
+        for text in ["", "5", "-5%", "nan%", "5MB", "1.2.3MiB"] {
+            assert!(text.parse::<Limit>().is_err(), "{text}");
+        }
+    }
+}

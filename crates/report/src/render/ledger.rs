@@ -1,0 +1,136 @@
+//! Each device at its peak, process by process.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::{Bytes, Category, Count, Device, DeviceReport, LineUse, MIB, ProcessReport, Report, Row};
+
+use crate::render::RankGroup;
+use crate::render::page::Page;
+
+const DEVICES_SHOWN: usize = 8;
+const PROCESSES_SHOWN: usize = 8;
+const LINES_SHOWN: usize = 5;
+const WORTH_SHOWING: u64 = 32 * MIB;
+
+pub(crate) fn write(page: &mut Page, report: &Report, groups: &[RankGroup]) {
+    let mut devices: Vec<&DeviceReport> = report.devices.iter().filter(|d| d.peak.used_bytes > 0).collect();
+    if devices.iter().any(|device| device.device != Device::Cpu) {
+        let has_a_finding = report.findings.iter().any(|finding| finding.device == Some(Device::Cpu));
+        devices.retain(|d| d.device != Device::Cpu || has_a_finding || d.peak.used_bytes >= WORTH_SHOWING);
+    }
+    let all = devices.len();
+    if all > DEVICES_SHOWN {
+        devices.sort_by_key(|device| std::cmp::Reverse(device.peak.used_bytes));
+        keep_one_of_each_sort(&mut devices, groups);
+        devices.truncate(DEVICES_SHOWN);
+    }
+    let left_out = all - devices.len();
+    let several_hosts = report.devices.iter().any(|device| device.host != report.devices[0].host);
+    for device in devices {
+        page.strong(&heading(device, several_hosts, report.approximate));
+        let processes = report.processes.iter().filter(|p| (&p.host, p.node) == (&device.host, device.node));
+        let by_pid = processes.filter_map(|process| Some((process.pid?, process))).collect();
+        let rows = rows(page, device, &by_pid);
+        page.table(2, &[], &rows);
+        page.blank();
+    }
+    if left_out > 0 {
+        page.line(&format!(
+            "{} devices with lower peaks are left out; --json has them.",
+            Count(left_out as u64)
+        ));
+    }
+}
+
+/// A GPU whose ranks are like those of a fuller one would only repeat it.
+fn keep_one_of_each_sort(devices: &mut Vec<&DeviceReport>, groups: &[RankGroup]) {
+    let members =
+        groups.iter().enumerate().flat_map(|(group, of)| of.members.iter().map(move |p| (p, group)));
+    let group_of: HashMap<_, _> =
+        members.map(|(process, group)| ((process.node, process.pid), group)).collect();
+    let mut seen = HashSet::new();
+    devices.retain(|device| {
+        let owners = device.peak.rows.chunk_by(|a, b| a.pid == b.pid).map(|rows| rows[0].pid);
+        let sort: Vec<_> = owners.flatten().map(|pid| group_of.get(&(device.node, Some(pid)))).collect();
+        sort.iter().all(Option::is_none) || seen.insert((device.device == Device::Cpu, sort))
+    });
+}
+
+fn heading(device: &DeviceReport, with_host: bool, approximate: bool) -> String {
+    let mut heading = device.device.to_string().replace("the CPU", "CPU tensors");
+    if let Some(name) = &device.name {
+        heading += &format!(" ({name})");
+    }
+    match (device.node, &device.host) {
+        (Some(node), Some(host)) => heading += &format!(" on node {node} ({host})"),
+        (None, Some(host)) if with_host => heading += &format!(" on {host}"),
+        _ => (),
+    }
+    if let Some(source) = &device.source {
+        heading += &format!(" in {source}");
+    }
+    // A pasted table shows some moment, which need not be the peak.
+    heading += &format!(
+        "{}: {}{}",
+        if device.peak.seconds.is_some() { " at the peak" } else { "" },
+        if approximate { "about " } else { "" },
+        Bytes(device.peak.used_bytes)
+    );
+    if let Some(total) = device.total_bytes {
+        heading += &format!(" of {}", Bytes(total));
+    }
+    heading
+}
+
+fn rows(page: &Page, device: &DeviceReport, processes: &HashMap<u32, &ProcessReport>) -> Vec<Vec<String>> {
+    let mut owners: Vec<&[Row]> = device.peak.rows.chunk_by(|a, b| a.pid == b.pid).collect();
+    let total = |rows: &[Row]| rows.iter().map(|row| row.bytes).sum::<u64>();
+    owners.sort_by_key(|rows| std::cmp::Reverse(total(rows)));
+    let rest = owners.split_off(owners.len().min(PROCESSES_SHOWN));
+    let mut table = Vec::new();
+    let mut add = |bytes: u64, depth: usize, text: String| {
+        table.push(vec![Bytes(bytes).to_string(), format!("{:1$}{text}", "", 2 * depth)]);
+    };
+    for rows in owners {
+        let process = rows[0].pid.and_then(|pid| Some((pid, processes.get(&pid)?)));
+        if let Some((pid, process)) = process {
+            let remark = own_peak(process, device.device, rows).unwrap_or_default();
+            add(total(rows), 0, format!("{} (pid {pid}){remark}", process.role));
+        }
+        let depth = usize::from(process.is_some());
+        for row in rows {
+            add(row.bytes, depth, label(row));
+            for line in row.lines.iter().take(LINES_SHOWN).filter(|line| line.bytes * 100 >= row.bytes) {
+                add(line.bytes, depth + 1, line_label(page, line));
+            }
+        }
+    }
+    if !rest.is_empty() {
+        add(rest.iter().map(|rows| total(rows)).sum(), 0, format!("{} more processes", rest.len()));
+    }
+    table
+}
+
+/// A device's peak need not be this process's, and its rows alone would then understate what it needs.
+fn own_peak(process: &ProcessReport, device: Device, rows: &[Row]) -> Option<String> {
+    let peak = process.devices.iter().find(|usage| usage.device == device)?.peak_allocated_bytes;
+    let tensors = rows.iter().filter(|row| matches!(row.category, Category::Tensors | Category::Ipc));
+    let shown: u64 = tensors.map(|row| row.bytes).sum();
+    (peak >= shown + (shown / 4).max(WORTH_SHOWING))
+        .then(|| format!(", whose tensors peak at {} at another time", Bytes(peak)))
+}
+
+fn label(row: &Row) -> String {
+    match (row.category, &row.name, row.pid) {
+        (Category::Library, Some(name), _) => name.clone(),
+        (Category::OtherProcesses, Some(name), Some(pid)) => format!("{name} (pid {pid}, not recorded)"),
+        (Category::OtherProcesses, None, Some(pid)) => format!("pid {pid} (not recorded)"),
+        (category, Some(name), _) => format!("{category}: {name}"),
+        (category, ..) => category.to_string(),
+    }
+}
+
+fn line_label(page: &Page, line: &LineUse) -> String {
+    let place = line.location.as_ref().map_or("no Python line".into(), |location| page.place(location));
+    format!("{:22}{place}", line.role.to_string())
+}

@@ -1,0 +1,52 @@
+//! Reports as text for a terminal.
+
+mod diff;
+mod finding;
+mod ledger;
+mod page;
+mod ranks;
+
+use crate::{Finding, Report};
+
+pub use crate::render::diff::diff_text;
+use crate::render::page::Page;
+pub use crate::render::page::Style;
+pub use crate::render::ranks::{RankGroup, rank_groups, rank_sentence};
+
+/// The verdict first, then where the memory was.
+pub fn text(report: &Report, style: &Style) -> String {
+    let mut page = Page::new(style);
+    for finding in &report.findings {
+        finding::write(&mut page, finding);
+        page.blank();
+    }
+    let groups = rank_groups(report);
+    ranks::write(&mut page, &groups);
+    ledger::write(&mut page, report, &groups);
+    for notice in &report.notices {
+        page.paragraph("vramscope: ", notice);
+    }
+    page.strong(&format!("vramscope: {}", tally(report)));
+    page.finish()
+}
+
+pub fn finding_text(finding: &Finding, style: &Style) -> String {
+    let mut page = Page::new(style);
+    finding::write(&mut page, finding);
+    page.finish()
+}
+
+/// Such as "2 problems found".
+pub fn tally(report: &Report) -> String {
+    let alarms = report.findings.iter().filter(|finding| finding.is_alarm());
+    let (accepted, open): (Vec<_>, Vec<_>) = alarms.partition(|finding| finding.accepted);
+    let open = match open.len() {
+        0 if report.findings.is_empty() && report.processes.is_empty() && report.devices.is_empty() => {
+            "nothing to diagnose".into()
+        }
+        0 => "no problems found".into(),
+        1 => "1 problem found".into(),
+        count => format!("{count} problems found"),
+    };
+    if accepted.is_empty() { open } else { format!("{open}, {} accepted", accepted.len()) }
+}
