@@ -52,3 +52,12 @@ def record(tmp_path):
         return Run(done.returncode, done.stdout, done.stderr, json.loads(report.read_text()), recording)
 
     return record
+
+
+@pytest.fixture(scope="session")
+def prelude(tmp_path_factory):
+    """A line of Python that loads a stand-in for PyTorch's allocator as `c10`."""
+    library = tmp_path_factory.mktemp("c10") / "libc10.so"
+    source = Path(__file__).parent / "supervisor/fake_torch.c"
+    subprocess.run(["cc", "-shared", "-fPIC", "-Wl,-soname,libc10.so", source, "-o", library], check=True)
+    return f"import ctypes, os, sys; c10 = ctypes.CDLL({str(library)!r})\n"

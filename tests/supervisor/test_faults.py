@@ -1,5 +1,6 @@
 """Whatever goes wrong, the job's result is unchanged, and what was recorded stays readable."""
 
+import contextlib
 import glob
 import json
 import os
@@ -14,17 +15,6 @@ import time
 from pathlib import Path
 
 import pytest
-
-HERE = Path(__file__).parent
-
-
-@pytest.fixture(scope="module")
-def prelude(tmp_path_factory):
-    """Python that loads a stand-in for PyTorch's allocator as `c10`."""
-    library = tmp_path_factory.mktemp("c10") / "libc10.so"
-    build = ["cc", "-shared", "-fPIC", "-Wl,-soname,libc10.so", HERE / "fake_torch.c", "-o", library]
-    subprocess.run(build, check=True)
-    return f"import ctypes, os, sys; c10 = ctypes.CDLL({str(library)!r})\n"
 
 
 def start(folder, job, *options):
@@ -128,6 +118,27 @@ def test_a_recording_is_readable_while_it_is_written_and_stays_under_its_cap(tmp
     assert "000001.segment" not in {segment.name for segment in segments}
     assert sum(segment.stat().st_size for segment in segments) <= 1 << 20
     assert allocations(report(folder)) == [600_000]
+
+
+def test_a_cap_that_is_too_small_is_named_and_still_holds(tmp_path, prelude):
+    job = prelude + textwrap.dedent("""
+        for turn in range(8_000):
+            exec(compile("c10.churn(1)", f"<{os.urandom(100).hex()}>", "exec"))
+            if turn % 500 == 0:
+                print(flush=True), input()
+    """)
+    folder = tmp_path / "out"
+    with start(folder, job, "--max-size", "1", "--json", tmp_path / "run.json") as run:
+        while run.stdout.readline():
+            with contextlib.suppress(FileNotFoundError):
+                assert sum(path.stat().st_size for path in folder.rglob("*")) <= 1 << 20
+            print(file=run.stdin, flush=True)
+        text = run.stderr.read()
+    verdict = json.loads((tmp_path / "run.json").read_text())
+    assert (run.returncode, allocations(verdict), verdict["dropped_events"]) == (0, [8_000], 0)
+    assert re.search(r"--max-size is too small for this job, so give it \d+ MiB", text)
+    assert sum(path.stat().st_size for path in folder.rglob("*")) <= 1 << 20
+    assert any("--max-size is too small" in notice for notice in report(folder)["notices"])
 
 
 def test_damage_and_newer_formats_are_named(record, prelude):

@@ -6,16 +6,16 @@ import pty
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 COUNTS_SIGNALS = """
-import signal, sys
-wanted = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
-signal.pthread_sigmask(signal.SIG_BLOCK, wanted | {signal.SIGUSR2})
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 print("ready", flush=True)
-while (received := signal.sigwait(wanted | {signal.SIGUSR2})) in wanted:
-    print(signal.Signals(received).name, flush=True)
+while (received := signal.sigwait(signal.valid_signals())) != signal.SIGRTMAX:
+    print(int(received), flush=True)
 """
 
 
@@ -56,17 +56,58 @@ def test_the_job_inherits_no_mask_disposition_or_descriptor_of_ours(tmp_path):
         assert recorded == plain != b""
 
 
-def test_each_signal_arrives_once(tmp_path):
+def waiting_for_signals(tmp_path, **keywords):
     command = under(tmp_path, sys.executable, "-c", COUNTS_SIGNALS)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as run:
-        assert run.stdout.readline() == "ready\n"
-        run.send_signal(signal.SIGTERM)
-        assert run.stdout.readline() == "SIGTERM\n"
-        os.killpg(run.pid, signal.SIGUSR1)
-        assert run.stdout.readline() == "SIGUSR1\n"
-        run.send_signal(signal.SIGUSR2)
+    run = subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **keywords)
+    assert run.stdout.readline() == "ready\n"
+    return run
+
+
+def test_each_signal_arrives_once(tmp_path):
+    with waiting_for_signals(tmp_path, start_new_session=True) as run:
+        for number in sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGRTMAX}):
+            for send in (os.killpg, os.kill):
+                send(run.pid, number)
+                assert int(run.stdout.readline()) == number
+        os.kill(run.pid, signal.SIGRTMAX)
         assert run.stdout.read() == ""
     assert run.returncode == 0
+
+
+def test_real_time_signals_keep_their_count(tmp_path):
+    with waiting_for_signals(tmp_path, start_new_session=True) as run:
+        for send in [os.kill, os.killpg] * 100:
+            send(run.pid, signal.SIGRTMIN)
+        os.kill(run.pid, signal.SIGRTMAX)
+        assert run.stdout.read().split() == [str(int(signal.SIGRTMIN))] * 200
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+def test_a_shell_sees_the_job_stop_and_continue(tmp_path, send):
+    command = under(tmp_path, "sh", "-c", "echo $$; read line; echo $line")
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, text=True, preexec_fn=os.setpgrp, **pipes) as run:
+        job = int(run.stdout.readline())
+        send(run.pid, signal.SIGTSTP)
+        assert os.WSTOPSIG(os.waitpid(run.pid, os.WUNTRACED)[1]) == signal.SIGTSTP
+        assert "(stopped)" in Path(f"/proc/{job}/status").read_text()
+        send(run.pid, signal.SIGCONT)
+        assert run.communicate("awake\n")[0] == "awake\n"
+    assert run.returncode == 0
+
+
+def test_a_closed_stream_stays_closed(tmp_path):
+    probe = under(tmp_path, "sh", "-c", "test -e /proc/$$/fd/0; echo $?")
+    assert subprocess.run(["sh", "-c", '"$@" <&-', "sh", *probe], capture_output=True).stdout == b"1\n"
+
+
+@pytest.mark.parametrize("status", [0, 7])
+def test_a_verdict_that_cannot_be_written_leaves_the_status_and_the_other_forms(tmp_path, status):
+    options = ["--json", "/dev/full", "--html", tmp_path / "page.html"]
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(under(tmp_path, "sh", "-c", f"exit {status}", options=options), stderr=full)
+    assert done.returncode == status
+    assert "</html>" in (tmp_path / "page.html").read_text()
 
 
 def test_the_terminal_is_the_jobs_own(tmp_path):
@@ -127,6 +168,7 @@ def test_mistakes_show_before_the_job_starts(tmp_path):
     for command, complaint in [
         (under(tmp_path, "echo", "ran"), "already holds a recording"),
         (under(tmp_path / "new", "echo", "ran", options=["--json", "/no/such/x.json"]), "no folder /no/such"),
+        (under(tmp_path / "new", "echo", "ran", options=["--html", "/proc/x.html"]), "cannot write /proc/x"),
     ]:
         done = subprocess.run(command, capture_output=True, text=True)
         assert (done.returncode, done.stdout) == (2, "")

@@ -51,6 +51,10 @@ impl Output {
     /// A mistyped path should show now, not after a week's run. `recording` is a folder yet to be made.
     pub fn check_destinations(&self, recording: Option<&Path>) -> anyhow::Result<()> {
         anyhow::ensure!(!replaces_text(self.html.as_deref()), "--html cannot write to stdout: name a file");
+        anyhow::ensure!(
+            self.json.is_none() || self.json != self.html,
+            "--json and --html name the same file: give each its own"
+        );
         let files = self.json.iter().filter(|path| !replaces_text(Some(path))).chain(&self.html);
         files.into_iter().try_for_each(|path| check_destination(path, recording))
     }
@@ -62,29 +66,43 @@ impl Output {
     /// Writes the report in every form asked for, its text to `terminal`. Only a page needs `machines`.
     pub fn emit<'a>(
         &self,
-        mut report: Report,
+        report: Report,
         machines: impl FnOnce() -> Vec<Machine<'a>>,
         terminal: impl Write + IsTerminal,
     ) -> anyhow::Result<ExitCode> {
+        let (report, status) = self.judge(report);
+        self.write(&report, machines, terminal).map(|()| status)
+    }
+
+    /// Marks the accepted findings, and gives the exit status that the others earn.
+    pub fn judge(&self, mut report: Report) -> (Report, ExitCode) {
         for finding in &mut report.findings {
             finding.accepted = self.accept.iter().any(|accepted| accepted.covers(finding));
         }
+        let threshold = self.fail_on.map(Severity::from);
+        let fails = threshold.is_some() && report.worst() >= threshold;
+        (report, ExitCode::from(u8::from(fails)))
+    }
+
+    /// A form that cannot be written does not keep the others from being written.
+    pub fn write<'a>(
+        &self,
+        report: &Report,
+        machines: impl FnOnce() -> Vec<Machine<'a>>,
+        terminal: impl Write + IsTerminal,
+    ) -> anyhow::Result<()> {
         let style = style_for(&terminal);
-        if !replaces_text(self.json.as_deref()) {
-            print(terminal, &vramscope_report::render::text(&report, &style))?;
-        }
-        if let Some(path) = &self.json {
-            write_json(path, &report)?;
-        }
-        if let Some(path) = &self.html {
+        let text = (!replaces_text(self.json.as_deref()))
+            .then(|| print(terminal, &vramscope_report::render::text(report, &style)));
+        let json = self.json.as_ref().map(|path| write_json(path, report));
+        let page = self.html.as_ref().map(|path| {
             // Replaying a long recording takes a while, and the verdict looked like the end.
             if io::stderr().is_terminal() {
                 crate::say(format_args!("writing {}", path.display()));
             }
-            write_file(path, vramscope_timeline::page::html(&report, machines(), &style))?;
-        }
-        let threshold = self.fail_on.map(Severity::from);
-        Ok(ExitCode::from(u8::from(threshold.is_some() && report.worst() >= threshold)))
+            write_file(path, vramscope_timeline::page::html(report, machines(), &style))
+        });
+        [json, page, text].into_iter().flatten().collect()
     }
 }
 
@@ -92,8 +110,16 @@ pub fn check_destination(path: &Path, recording: Option<&Path>) -> anyhow::Resul
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let will_exist = folder.is_dir() || recording.is_some_and(|recording| recording.starts_with(folder));
     anyhow::ensure!(will_exist, "cannot write {}: there is no folder {}", path.display(), folder.display());
-    anyhow::ensure!(!path.is_dir(), "cannot write {}: it is a folder, so name a file", path.display());
-    Ok(())
+    let is_folder = path.is_dir() || recording == Some(path) || path.to_string_lossy().ends_with('/');
+    anyhow::ensure!(!is_folder, "cannot write {}: it is a folder, so name a file", path.display());
+    // Opening a pipe would end its reader's input, and a file that is there must last until it is replaced.
+    let writable = match path.metadata() {
+        Ok(_) => rustix::fs::access(path, rustix::fs::Access::WRITE_OK).map_err(io::Error::from),
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        Err(_) if !folder.is_dir() => Ok(()),
+        Err(_) => tempfile::tempfile_in(folder).map(drop),
+    };
+    writable.with_context(|| format!("cannot write {}", path.display()))
 }
 
 pub fn style_for(terminal: &impl IsTerminal) -> Style {

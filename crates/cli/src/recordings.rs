@@ -1,13 +1,15 @@
 //! Folders from the command line, as the ledgers of one job.
 
-use std::collections::HashSet;
-use std::path::PathBuf;
+use std::collections::{BTreeMap, HashSet};
+use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 use vramscope_ledger::Ledger;
 use vramscope_recording::Part;
-use vramscope_report::Report;
+use vramscope_report::{Numbered, Report};
 use vramscope_timeline::page::{Machine, trace};
+
+type Node = (Part, Ledger);
 
 /// One part and one ledger for each node, in the nodes' order.
 pub struct Recording {
@@ -18,18 +20,30 @@ pub struct Recording {
 }
 
 impl Recording {
+    /// Of a folder that holds several runs, this takes the latest.
     pub fn open(folders: &[PathBuf]) -> anyhow::Result<Recording> {
-        let mut parts = Vec::new();
-        for folder in folders {
-            parts.extend(Part::find(folder)?);
+        Recording::open_run(folders, None)
+    }
+
+    /// Runs are numbered from 1, oldest first.
+    pub fn open_run(folders: &[PathBuf], run: Option<u32>) -> anyhow::Result<Recording> {
+        let (mut parts, mut seen) = (Vec::new(), HashSet::new());
+        for (index, folder) in folders.iter().enumerate() {
+            let is_new = |part: &Part| seen.insert(part.folder.canonicalize().unwrap_or(part.folder.clone()));
+            parts.extend(Part::find(folder)?.into_iter().filter(is_new).map(|part| (index, part)));
         }
-        let mut seen = HashSet::new();
-        parts.retain(|part| seen.insert(part.folder.canonicalize().unwrap_or_else(|_| part.folder.clone())));
-        let loaded: Vec<_> = parts.into_par_iter().map(|part| (Ledger::load(&part), part)).collect();
-        let (mut nodes, mut errors) = (Vec::new(), Vec::new());
-        for (loaded, part) in loaded {
+        let loaded: Vec<_> =
+            parts.into_par_iter().map(|(index, part)| (index, Ledger::load(&part), part)).collect();
+        let (mut by_folder, mut errors) = (BTreeMap::<usize, Vec<Node>>::new(), Vec::new());
+        for (index, loaded, part) in loaded {
             errors.extend(loaded.errors);
-            nodes.extend(Some((part, loaded.ledger)).filter(|(_, ledger)| ledger.job.is_some()));
+            if loaded.ledger.job.is_some() {
+                by_folder.entry(index).or_default().push((part, loaded.ledger));
+            }
+        }
+        let (mut nodes, mut notices) = (Vec::new(), Vec::new());
+        for (index, found) in by_folder {
+            nodes.extend(choose_run(&folders[index], found, run, &mut notices)?);
         }
         if nodes.is_empty() {
             let empty = || {
@@ -42,7 +56,7 @@ impl Recording {
         }
         vramscope_ledger::nodes::sort(&mut nodes, |(_, ledger)| ledger);
         let (parts, ledgers): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
-        let mut notices: Vec<String> = vramscope_ledger::nodes::check(&ledgers)?.into_iter().collect();
+        notices.extend(vramscope_ledger::nodes::check(&ledgers)?);
         notices.extend(errors.iter().map(ToString::to_string));
         notices.extend(vramscope_ledger::nodes::gaps(&ledgers));
         Ok(Recording { parts, ledgers, notices })
@@ -60,4 +74,28 @@ impl Recording {
             .map(|(ledger, part)| Machine { ledger, timelines: trace(ledger, part, self.parts.len()) })
             .collect()
     }
+}
+
+fn choose_run(
+    folder: &Path,
+    found: Vec<Node>,
+    run: Option<u32>,
+    notices: &mut Vec<String>,
+) -> anyhow::Result<Vec<Node>> {
+    let mut runs = vramscope_ledger::nodes::runs(found, |(_, ledger)| ledger);
+    let (folder, count) = (folder.display(), runs.len() as u32);
+    let chosen = run.unwrap_or(count);
+    anyhow::ensure!((1..=count).contains(&chosen), "{folder} has no run {chosen}: its latest is run {count}");
+    if count > 1 {
+        let has_failed =
+            |run: &[Node]| run.iter().any(|(_, ledger)| ledger.exit_status.is_some_and(|status| status != 0));
+        let others = (1..).zip(&runs).filter(|(number, run)| *number != chosen && has_failed(run));
+        let failed: Vec<u32> = others.map(|(number, _)| number).collect();
+        let failed =
+            if failed.is_empty() { String::new() } else { format!("; {} failed", Numbered("run", &failed)) };
+        notices.push(format!(
+            "this is run {chosen} of the {count} in {folder}{failed}; `vramscope report {folder} --run N` shows another"
+        ));
+    }
+    Ok(runs.swap_remove(chosen as usize - 1))
 }

@@ -4,7 +4,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use vramscope_ledger::Ledger;
-use vramscope_recording::{Entry, Gpu, HostMemory, Job, Listed, Part, Process, Record, Sample, Time, Writer};
+use vramscope_recording::{
+    Entry, Gpu, HostMemory, Job, Listed, Part, Process, Readers, Record, Sample, Time, Writer,
+};
 use vramscope_report::{Category, Kind, MIB, Report};
 use vramscope_wire::census::{self, Census, Holding, Root, Seen, Step};
 use vramscope_wire::driver::{Driver, Owner, Route};
@@ -120,7 +122,8 @@ fn story() -> Vec<Entry> {
 
 /// The second segment holds a checkpoint, and the end.
 fn write_story(folder: &Path) {
-    let (mut writer, mut ledger) = (Writer::create(folder, u64::MAX).unwrap(), Ledger::default());
+    let (mut writer, mut ledger) =
+        (Writer::create(folder, u64::MAX, Readers::Owner).unwrap(), Ledger::default());
     for entry in story() {
         if matches!(&entry, Entry::Record(_, record) if **record == Record::Exit(1)) {
             writer.start_segment(&ledger.checkpoint()).unwrap();

@@ -94,6 +94,10 @@ impl Code {
         self.sources.entry(file.into()).or_default().insert(first_line, text.into());
     }
 
+    pub(crate) fn remove_source(&mut self, file: &str) {
+        self.sources.remove(file);
+    }
+
     /// Innermost first.
     pub fn places(&self, stack: Stack) -> impl Iterator<Item = Place<'_>> + Clone {
         let node = |stack: Stack| self.nodes.get((stack.0 as usize).checked_sub(1)?);

@@ -41,6 +41,8 @@ pub struct Ledger {
     /// Absent where the evidence is a snapshot.
     pub job: Option<Job>,
     pub exit_status: Option<i32>,
+    /// The name of the signal that killed the job.
+    pub fatal_signal: Option<String>,
     pub now: Time,
     /// By [`ProcessId`].
     pub processes: Vec<Process>,
@@ -157,6 +159,8 @@ impl Ledger {
             Record::Sample(sample) => self.apply_sample(sample),
             Record::Source { file, first_line, text } => self.code.add_source(file, *first_line, text),
             Record::Notice(notice) => self.notice(notice),
+            Record::SourceInDoubt(file) => self.code.remove_source(file),
+            Record::Killed(signal) => self.fatal_signal = Some(signal.clone()),
             Record::End(status) => self.exit_status = Some(*status),
         }
     }

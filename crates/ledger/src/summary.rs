@@ -34,6 +34,7 @@ impl Ledger {
                 command: job.command.clone(),
                 seconds: self.now.seconds(),
                 exit_status: self.exit_status,
+                signal: self.fatal_signal.clone(),
             }),
             ..Report::default()
         }

@@ -27,6 +27,8 @@ pub struct Stat {
     pub rss_bytes: u64,
     /// Kept by fork and changed by exec. Zero for another user's process.
     pub start_stack: u64,
+    /// For a zombie, what `waitpid` will give its parent.
+    pub wait_status: i32,
 }
 
 /// A process's resident pages, by whether fork still shares them.
@@ -155,6 +157,7 @@ fn parse_stat(text: &str) -> Option<Stat> {
         start_time: number(22),
         rss_bytes: number(24).saturating_mul(rustix::param::page_size() as u64),
         start_stack: number(28),
+        wait_status: number(52) as i32,
     })
 }
 

@@ -72,7 +72,7 @@ impl History {
 
 /// What both sides keep from one block of a segment to the next.
 pub struct Codec {
-    time: Time,
+    pub time: Time,
     process: ProcessId,
     histories: [Option<History>; HISTORIES],
 }

@@ -11,7 +11,7 @@ mod write;
 
 pub use read::{Part, ReadError, Segment};
 pub use record::{Entry, Gpu, HostMemory, Job, Listed, Process, ProcessId, Record, Sample, Time};
-pub use write::Writer;
+pub use write::{Readers, Writer};
 
 /// Raised only by a change that older readers would misread. New fields and records need none.
 pub const FORMAT: u32 = 1;

@@ -42,8 +42,18 @@ impl Part {
         }
         let children =
             sorted_children(folder).map_err(|error| ReadError::Io { path: folder.into(), error })?;
-        let parts: Vec<Part> = [folder.to_owned()].into_iter().chain(children).filter_map(Part::at).collect();
-        if parts.is_empty() { Err(ReadError::NoRecording(folder.into())) } else { Ok(parts) }
+        let candidates = [folder.to_owned()].into_iter().chain(children.iter().cloned());
+        let parts: Vec<Part> = candidates.filter_map(Part::at).collect();
+        if !parts.is_empty() {
+            return Ok(parts);
+        }
+        // Another user's recording is closed to us, and is not missing.
+        let closed = children.into_iter().find_map(|path| {
+            let error =
+                fs::read_dir(&path).err().filter(|error| error.kind() == io::ErrorKind::PermissionDenied)?;
+            Some(ReadError::Io { path, error })
+        });
+        Err(closed.unwrap_or(ReadError::NoRecording(folder.into())))
     }
 
     fn at(folder: PathBuf) -> Option<Part> {

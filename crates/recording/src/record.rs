@@ -67,7 +67,11 @@ pub enum Record {
         first_line: u32,
         text: String,
     },
+    /// Some process may run another text of this file than was recorded, so none of it may be quoted.
+    SourceInDoubt(String),
     Notice(String),
+    /// The name of the signal that killed the job. It comes just before the end.
+    Killed(String),
     /// The job's exit status, as a shell gives it.
     End(i32),
 }
@@ -84,6 +88,8 @@ pub struct Job {
     pub shared_id: Option<String>,
     pub node: Option<u32>,
     pub nodes: Option<u32>,
+    /// How often torchrun or Slurm had started it before.
+    pub restart: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -1,72 +1,154 @@
 use std::collections::VecDeque;
-use std::fs::{self, File};
-use std::io::{self, Seek, Write};
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::codec::{Codec, Columns};
-use crate::{EXTENSION, Entry, FORMAT, MAGIC};
+use crate::{EXTENSION, Entry, FORMAT, MAGIC, Time};
 
-const BLOCK_BYTES: usize = 1 << 20;
+const BLOCK_BYTES: u64 = 1 << 20;
 const SEGMENTS_UNDER_CAP: u64 = 16;
+/// Kept free under the cap, for the folders themselves and for the entry that says why a recording stops.
+const RESERVE: u64 = 16 << 10;
 
-/// Writes one part of a recording.
+/// Who may read a recording, which holds the job's source code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readers {
+    Owner,
+    /// Whoever the umask allows.
+    Anyone,
+}
+
+impl Readers {
+    pub fn folder_mode(self) -> u32 {
+        if self == Readers::Owner { 0o700 } else { 0o777 }
+    }
+}
+
+/// Writes one part of a recording, whose files together never pass the cap. What cannot be fitted under it
+/// fails with [`Writer::FULL`], and leaves the part as it was.
 pub struct Writer {
     folder: PathBuf,
     cap: u64,
+    readers: Readers,
     /// Finished segments and their sizes, oldest first.
     finished: VecDeque<(PathBuf, u64)>,
-    segment: OpenSegment,
+    segment: Draft,
+    file: File,
+    /// The size at which the open segment is full.
+    full_at: u64,
 }
 
-struct OpenSegment {
+/// A segment's encoder. Its output passes through memory, so that its size is known before it is stored.
+struct Draft {
     number: u32,
-    path: PathBuf,
-    stream: zstd::Encoder<'static, File>,
+    stream: zstd::Encoder<'static, Vec<u8>>,
     codec: Codec,
     columns: Columns,
-    bytes: u64,
-    checkpoint_bytes: u64,
+    /// The time of the last entry that is in a block.
+    time: Time,
+    stored_bytes: u64,
 }
 
 impl Writer {
+    pub const FULL: io::ErrorKind = io::ErrorKind::OutOfMemory;
+
     /// Makes the part's folder. It fails if that exists, so no recording is ever overwritten.
-    pub fn create(folder: &Path, cap: u64) -> io::Result<Writer> {
-        fs::create_dir(folder)?;
+    pub fn create(folder: &Path, cap: u64, readers: Readers) -> io::Result<Writer> {
+        DirBuilder::new().mode(readers.folder_mode()).create(folder)?;
+        let mut segment = Draft::new(1)?;
+        let file = segment.create_file(folder, readers)?;
+        let (finished, full_at) = (VecDeque::new(), cap / SEGMENTS_UNDER_CAP);
         Ok(Writer {
             folder: folder.into(),
-            cap,
-            finished: VecDeque::new(),
-            segment: OpenSegment::create(folder, 1)?,
+            cap: cap.saturating_sub(RESERVE),
+            readers,
+            finished,
+            segment,
+            file,
+            full_at,
         })
     }
 
     #[inline]
     pub fn write(&mut self, entry: &Entry) -> io::Result<()> {
         self.segment.codec.encode(entry, &mut self.segment.columns);
-        if self.segment.columns.len() >= BLOCK_BYTES { self.flush() } else { Ok(()) }
+        let is_due = self.segment.columns.len() as u64 >= BLOCK_BYTES.min(self.cap / SEGMENTS_UNDER_CAP);
+        if is_due { self.flush() } else { Ok(()) }
     }
 
     /// Once this returns, everything written so far survives a kill.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.segment.flush()
+        // The stream cannot take back a block, so there must be room for one that does not compress at all.
+        self.make_room(zstd::zstd_safe::compress_bound(self.segment.columns.len()) as u64)?;
+        self.segment.compress()?;
+        self.segment.store(&mut self.file)
     }
 
     /// Whether it is time for [`Writer::start_segment`].
+    #[inline]
     pub fn segment_is_full(&self) -> bool {
-        self.segment.bytes >= self.segment.checkpoint_bytes + self.cap / SEGMENTS_UNDER_CAP
+        self.segment.stored_bytes >= self.full_at
     }
 
-    /// Begins a segment with the ledger's state, and deletes the oldest to stay under the cap.
+    /// Begins a segment with the ledger's state. The open one must stay until that is stored, in case of a kill.
     pub fn start_segment(&mut self, checkpoint: &[u8]) -> io::Result<()> {
         self.flush()?;
-        let mut next = OpenSegment::create(&self.folder, self.segment.number + 1)?;
-        next.columns.checkpoint(checkpoint);
-        next.flush()?;
-        next.checkpoint_bytes = next.bytes;
+        let mut next = self.draft_after(checkpoint)?;
+        let opening = next.stream.get_ref().len() as u64;
+        self.make_room(opening)?;
+        self.end_stream()?;
+        self.file = next.create_file(&self.folder, self.readers)?;
         let last = std::mem::replace(&mut self.segment, next);
-        self.finished.push_back((last.path, last.stream.finish()?.stream_position()?));
-        // Room for this segment to fill, and for the one after it to begin.
-        let room = self.cap.saturating_sub(2 * (self.segment.bytes + self.cap / SEGMENTS_UNDER_CAP));
+        self.finished.push_back((last.path(&self.folder), last.stored_bytes));
+        // A large checkpoint is slow to make, so it is given a longer segment, as far as there is room.
+        let spare = self.cap.saturating_sub(2 * opening) / 2;
+        self.full_at = opening + opening.min(spare).max(self.cap / SEGMENTS_UNDER_CAP);
+        Ok(())
+    }
+
+    /// After [`Writer::FULL`]: drops what did not fit, and ends the segment with one short entry.
+    pub fn stop(&mut self, last: &Entry) -> io::Result<()> {
+        self.segment.columns = Columns::default();
+        self.segment.codec.time = self.segment.time;
+        self.segment.codec.encode(last, &mut self.segment.columns);
+        self.segment.compress()?;
+        self.end_stream()
+    }
+
+    /// After [`Writer::stop`]: trades every segment for one that has only the ledger's final state.
+    pub fn replace_with(mut self, checkpoint: &[u8]) -> io::Result<()> {
+        let mut only = self.draft_after(checkpoint)?;
+        only.stream.do_finish()?;
+        if only.stream.get_ref().len() as u64 > self.cap {
+            return Err(Writer::FULL.into());
+        }
+        let old = self.finished.drain(..).map(|(path, _)| path);
+        old.chain([self.segment.path(&self.folder)]).try_for_each(fs::remove_file)?;
+        only.create_file(&self.folder, self.readers).map(drop)
+    }
+
+    pub fn finish(&mut self) -> io::Result<()> {
+        self.flush()?;
+        self.end_stream()
+    }
+
+    fn draft_after(&self, checkpoint: &[u8]) -> io::Result<Draft> {
+        let mut next = Draft::new(self.segment.number + 1)?;
+        next.columns.checkpoint(checkpoint);
+        next.compress()?;
+        Ok(next)
+    }
+
+    fn end_stream(&mut self) -> io::Result<()> {
+        self.segment.stream.do_finish()?;
+        self.segment.store(&mut self.file)
+    }
+
+    /// Deletes the oldest segments until so many more bytes fit.
+    fn make_room(&mut self, bytes: u64) -> io::Result<()> {
+        let room = self.cap.checked_sub(self.segment.stored_bytes + bytes).ok_or(Writer::FULL)?;
         while self.finished.iter().map(|(_, bytes)| bytes).sum::<u64>() > room
             && let Some((oldest, _)) = self.finished.pop_front()
         {
@@ -74,39 +156,41 @@ impl Writer {
         }
         Ok(())
     }
-
-    pub fn finish(mut self) -> io::Result<()> {
-        self.flush()?;
-        self.segment.stream.finish().map(drop)
-    }
 }
 
-impl OpenSegment {
-    fn create(folder: &Path, number: u32) -> io::Result<OpenSegment> {
-        let path = folder.join(format!("{number:06}.{EXTENSION}"));
-        let mut file = File::create_new(&path)?;
-        file.write_all(&[&MAGIC[..], &FORMAT.to_le_bytes()].concat())?;
-        let stream = zstd::Encoder::new(file, 3)?;
-        Ok(OpenSegment {
-            number,
-            path,
-            stream,
-            codec: Codec::new(),
-            columns: Columns::default(),
-            bytes: 0,
-            checkpoint_bytes: 0,
-        })
+impl Draft {
+    fn new(number: u32) -> io::Result<Draft> {
+        let stream = zstd::Encoder::new([&MAGIC[..], &FORMAT.to_le_bytes()].concat(), 3)?;
+        let (columns, time, stored_bytes) = Default::default();
+        Ok(Draft { number, stream, codec: Codec::new(), columns, time, stored_bytes })
     }
 
-    fn flush(&mut self) -> io::Result<()> {
+    fn path(&self, folder: &Path) -> PathBuf {
+        folder.join(format!("{:06}.{EXTENSION}", self.number))
+    }
+
+    fn create_file(&mut self, folder: &Path, readers: Readers) -> io::Result<File> {
+        let mode = readers.folder_mode() & 0o666;
+        let mut file = File::options().write(true).create_new(true).mode(mode).open(self.path(folder))?;
+        self.store(&mut file)?;
+        Ok(file)
+    }
+
+    fn compress(&mut self) -> io::Result<()> {
         if self.columns.len() > 0 {
             let block = self.columns.take_block();
             self.stream.write_all(&(block.len() as u32).to_le_bytes())?;
             self.stream.write_all(&crc32fast::hash(&block).to_le_bytes())?;
             self.stream.write_all(&block)?;
             self.stream.flush()?;
-            self.bytes = self.stream.get_mut().stream_position()?;
+            self.time = self.codec.time;
         }
         Ok(())
+    }
+
+    fn store(&mut self, file: &mut File) -> io::Result<()> {
+        let bytes = std::mem::take(self.stream.get_mut());
+        self.stored_bytes += bytes.len() as u64;
+        file.write_all(&bytes)
     }
 }

@@ -2,7 +2,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use vramscope_recording::{Entry, Part, ReadError, Record, Segment, Time, Writer};
+use vramscope_recording::{Entry, Part, ReadError, Readers, Record, Segment, Time, Writer};
 use vramscope_wire::{Alloc, Detail, Event, Space};
 
 fn entry() -> impl Strategy<Value = Entry> {
@@ -25,7 +25,7 @@ fn entry() -> impl Strategy<Value = Entry> {
 
 fn written(blocks: &[Vec<Entry>]) -> Vec<u8> {
     let folder = tempfile::tempdir().unwrap();
-    let mut writer = Writer::create(&folder.path().join("part"), u64::MAX).unwrap();
+    let mut writer = Writer::create(&folder.path().join("part"), u64::MAX, Readers::Owner).unwrap();
     for block in blocks {
         block.iter().for_each(|entry| writer.write(entry).unwrap());
         writer.flush().unwrap();
@@ -77,8 +77,8 @@ fn old_segments_go_at_the_cap() {
     const CAP: u64 = 200_000;
     let folder = tempfile::tempdir().unwrap();
     let part = folder.path().join("part");
-    let mut writer = Writer::create(&part, CAP).unwrap();
-    assert!(Writer::create(&part, CAP).is_err());
+    let mut writer = Writer::create(&part, CAP, Readers::Owner).unwrap();
+    assert!(Writer::create(&part, CAP, Readers::Owner).is_err());
     let segments = || Part::find(&part).unwrap().remove(0).segments;
     for round in 0..200u64 {
         for index in round * 300..(round + 1) * 300 {
@@ -95,4 +95,30 @@ fn old_segments_go_at_the_cap() {
     oldest.next_block(&mut Vec::new()).unwrap();
     assert!(!oldest.is_first());
     assert_eq!(oldest.checkpoint.as_deref(), Some(&b"state"[..]));
+}
+
+#[test]
+fn a_state_too_large_for_the_cap_stops_the_recording_under_it() {
+    const CAP: u64 = 200_000;
+    let noise = |length: u64| -> Vec<u8> {
+        let scramble = |index: u64| (index.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20).wrapping_pow(3) >> 40;
+        (0..length).map(|index| scramble(index) as u8).collect()
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let part = folder.path().join("part");
+    let segments = || Part::find(&part).unwrap().remove(0).segments;
+    let size = || segments().iter().map(|path| path.metadata().unwrap().len()).sum::<u64>();
+    let mut writer = Writer::create(&part, CAP, Readers::Owner).unwrap();
+    writer.start_segment(&noise(120_000)).unwrap();
+    assert_eq!(writer.start_segment(&noise(120_000)).unwrap_err().kind(), Writer::FULL);
+    let huge = Entry::record(Time(5), Record::Notice("x".repeat(CAP as usize)));
+    assert_eq!(writer.write(&huge).unwrap_err().kind(), Writer::FULL);
+    let last = Entry::record(Time(7), Record::Notice("stopped".into()));
+    writer.stop(&last).unwrap();
+    assert_eq!(read(&std::fs::read(segments().pop().unwrap()).unwrap()).0, [last]);
+    assert!(size() <= CAP);
+    writer.replace_with(&noise(150_000)).unwrap();
+    let mut only = Segment::open(&segments()[0]).unwrap();
+    only.next_block(&mut Vec::new()).unwrap();
+    assert!(only.checkpoint == Some(noise(150_000)) && size() <= CAP);
 }

@@ -58,6 +58,20 @@ pub struct Job {
     pub seconds: f64,
     /// As a shell gives it. Absent while the job runs, or if the recording was cut short.
     pub exit_status: Option<i32>,
+    /// The signal that killed it, such as `SIGSEGV`.
+    pub signal: Option<String>,
+}
+
+impl Job {
+    /// Such as "died of SIGSEGV", if it is known to have failed.
+    pub fn failure(&self) -> Option<String> {
+        let status = self.exit_status.filter(|&status| status != 0)?;
+        Some(
+            self.signal
+                .as_ref()
+                .map_or(format!("failed with status {status}"), |signal| format!("died of {signal}")),
+        )
+    }
 }
 
 impl Default for Report {

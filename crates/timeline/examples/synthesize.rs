@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use clap::Parser;
 use vramscope_ledger::Ledger;
-use vramscope_recording::{Entry, Gpu, Job, Listed, Process, Record, Sample, Time, Writer};
+use vramscope_recording::{Entry, Gpu, Job, Listed, Process, Readers, Record, Sample, Time, Writer};
 use vramscope_wire::driver::Driver;
 use vramscope_wire::{Alloc, Backward, Detail, Event, Frame, Function, Identity, Space};
 
@@ -129,7 +129,8 @@ impl Node {
 }
 
 fn start(options: &Options, number: u32) -> std::io::Result<Node> {
-    let writer = Writer::create(&options.folder.join(format!("node{number}")), options.cap << 10)?;
+    let writer =
+        Writer::create(&options.folder.join(format!("node{number}")), options.cap << 10, Readers::Owner)?;
     let mut node = Node { writer, ledger: Ledger::default(), now: Time(0), frames: 0, random: number.into() };
     let shared = options.nodes > 1;
     node.record(Record::Job(Job {

@@ -24,11 +24,15 @@ fn socket() -> io::Result<OwnedFd> {
     Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?)
 }
 
-/// Makes a ring and offers it. It never blocks, even if the supervisor is stopped.
+/// Makes a ring and offers it. It never blocks, even if the supervisor is stopped. If no ring can be
+/// made, the supervisor is sent the error's number instead.
 pub fn connect(run: &str) -> io::Result<Ring> {
     let socket = socket()?;
     net::connect(&socket, &address(run)?)?;
-    let (ring, file) = Ring::create()?;
+    let (ring, file) = Ring::create().inspect_err(|error| {
+        let number = error.raw_os_error().unwrap_or_default().to_le_bytes();
+        let _ = net::send(&socket, &[GREETING, &number].concat(), SendFlags::NOSIGNAL);
+    })?;
     let files = [file.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = SendAncillaryBuffer::new(&mut space);
@@ -51,8 +55,8 @@ impl Listener {
         Ok(Listener { socket, waiting: Vec::new() })
     }
 
-    /// The rings that have arrived, each with its process's id in the supervisor's own namespace.
-    pub fn arrivals(&mut self) -> Vec<(u32, Ring)> {
+    /// The rings that have arrived, or why they could not, each with its process's id in the supervisor's own namespace.
+    pub fn arrivals(&mut self) -> Vec<(u32, io::Result<Ring>)> {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         self.waiting.extend(std::iter::from_fn(|| net::accept_with(&self.socket, flags).ok()).take(256));
         let mut arrivals = Vec::new();
@@ -73,7 +77,7 @@ impl AsFd for Listener {
     }
 }
 
-fn receive(connection: BorrowedFd<'_>) -> io::Result<(u32, Ring)> {
+fn receive(connection: BorrowedFd<'_>) -> io::Result<(u32, io::Result<Ring>)> {
     let mut greeting = [0; 64];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
@@ -84,10 +88,11 @@ fn receive(connection: BorrowedFd<'_>) -> io::Result<(u32, Ring)> {
         _ => None,
     });
     let peer = net::sockopt::socket_peercred(connection)?;
-    match file {
-        Some(file) if &greeting[..length] == GREETING && peer.uid == rustix::process::geteuid() => {
-            Ok((peer.pid.as_raw_nonzero().get() as u32, Ring::open(file)?))
-        }
-        _ => Err(io::ErrorKind::InvalidData.into()),
-    }
+    let rest = greeting[..length].strip_prefix(GREETING).filter(|_| peer.uid == rustix::process::geteuid());
+    let ring = match (file, rest) {
+        (Some(file), Some([])) => Ring::open(file),
+        (None, Some(&[a, b, c, d])) => Err(io::Error::from_raw_os_error(i32::from_le_bytes([a, b, c, d]))),
+        _ => return Err(io::ErrorKind::InvalidData.into()),
+    };
+    Ok((peer.pid.as_raw_nonzero().get() as u32, ring))
 }

@@ -22,7 +22,7 @@ impl<const WORDS: usize> Shared<WORDS> {
         // Growing a file past this limit raises SIGXFSZ, which would kill the job.
         let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
         if limit.is_some_and(|limit| limit < Self::BYTES as u64) {
-            return Err(io::ErrorKind::FileTooLarge.into());
+            return Err(rustix::io::Errno::FBIG.into());
         }
         let file = memfd_create("vramscope", MemfdFlags::CLOEXEC)?;
         ftruncate(&file, Self::BYTES as u64)?;

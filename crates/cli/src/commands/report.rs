@@ -10,12 +10,16 @@ pub struct Args {
     #[arg(value_name = "DIR", required = true)]
     folders: Vec<PathBuf>,
 
+    /// Which run of a folder that holds several, counting from 1 [default: the latest]
+    #[arg(long, value_name = "N")]
+    run: Option<u32>,
+
     #[command(flatten)]
     verdict: Output,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.verdict.check_destinations(None)?;
-    let recording = Recording::open(&args.folders)?;
+    let recording = Recording::open_run(&args.folders, args.run)?;
     args.verdict.emit(recording.report(), || recording.machines(), std::io::stdout())
 }

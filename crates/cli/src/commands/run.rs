@@ -1,14 +1,15 @@
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use vramscope_ledger::Ledger;
-use vramscope_recording::Part;
+use vramscope_recording::{Part, Readers};
 use vramscope_timeline::page::{Machine, trace};
 
 use crate::output::Output;
 use crate::say;
-use crate::supervisor::{self, Outcome};
+use crate::supervisor::{self, Destination, Finished, Outcome, Storage};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,6 +21,10 @@ pub struct Args {
     #[arg(long, value_name = "MIB", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
     max_size: u32,
 
+    /// Let other users read the recording, which holds your source code, as far as the umask allows
+    #[arg(long)]
+    share: bool,
+
     #[command(flatten)]
     verdict: Output,
 
@@ -30,40 +35,45 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.verdict.check_destinations(args.output.as_deref())?;
-    let finished =
-        match supervisor::supervise(&args.command, args.output.as_deref(), u64::from(args.max_size) << 20)? {
-            Outcome::NotStarted(status) => return Ok(status),
-            Outcome::Finished(finished) => finished,
-        };
-    // From here on the job's own status matters more than any trouble of ours.
-    let folder = finished.folder.as_deref();
-    let verdict =
-        finished.ledger.map_or(Ok(ExitCode::SUCCESS), |ledger| emit(&args.verdict, &ledger, folder));
-    let verdict = verdict.unwrap_or_else(|error| {
-        say(format_args!("{error:#}"));
-        ExitCode::from(crate::BAD_INPUT)
-    });
-    if let Some(folder) = finished.folder {
-        say(format_args!("recorded in {}", folder.display()));
+    let storage = Storage {
+        folder: args.output.as_deref(),
+        cap: u64::from(args.max_size) << 20,
+        readers: if args.share { Readers::Anyone } else { Readers::Owner },
+    };
+    let Finished { status, ledger, destination } = match supervisor::supervise(&args.command, &storage)? {
+        Outcome::NotStarted(status) => return Ok(status),
+        Outcome::Finished(finished) => finished,
+    };
+    // From here on no trouble of ours, not even a bug, may change the job's status.
+    let emit = |ledger: Box<Ledger>| emit(&args.verdict, &ledger, destination.as_ref());
+    let verdict = catch_unwind(AssertUnwindSafe(|| ledger.map(emit))).ok().flatten();
+    if let Some(destination) = destination {
+        say(format_args!("recorded in {}", destination.folder.display()));
     }
-    Ok(if finished.status.success() { verdict } else { supervisor::pass_on(finished.status) })
+    Ok(verdict.filter(|_| status.success()).unwrap_or_else(|| supervisor::pass_on(status)))
 }
 
-fn emit(verdict: &Output, ledger: &Ledger, folder: Option<&Path>) -> anyhow::Result<ExitCode> {
+fn emit(verdict: &Output, ledger: &Ledger, destination: Option<&Destination>) -> ExitCode {
     let mut report = vramscope_diagnose::report(std::slice::from_ref(ledger));
-    let own = folder.zip(ledger.job.as_ref());
-    if let Some((folder, _)) = own.filter(|(_, job)| job.shared_id.is_some()) {
-        let folder = folder.display();
+    // Many images set NODE_RANK for a job of one node, so a node that knows no count looks for the others.
+    let is_one_of_several = |Destination { folder, .. }: &&Destination| {
+        let job = ledger.job.as_ref().filter(|job| job.shared_id.is_some());
+        job.is_some_and(|job| job.nodes.is_some() || Part::find(folder).is_ok_and(|parts| parts.len() > 1))
+    };
+    if let Some(folder) = destination.filter(is_one_of_several).map(|own| own.folder.display()) {
         report.notices.push(format!(
             "this verdict is of one node: `vramscope report {folder}` joins those recorded there"
         ));
     }
     let machines = || {
         // With no recording on disk, the ledger's summaries are the whole timeline.
-        let part =
-            own.and_then(|(folder, job)| Part::find(&folder.join(supervisor::part_name(job))).ok()?.pop());
+        let part = destination.and_then(|own| Part::find(&own.part).ok()?.pop());
         let part = part.unwrap_or(Part { folder: PathBuf::new(), segments: Vec::new() });
         vec![Machine { ledger, timelines: trace(ledger, &part, 1) }]
     };
-    verdict.emit(report, machines, std::io::stderr())
+    let (report, status) = verdict.judge(report);
+    if let Err(error) = verdict.write(&report, machines, std::io::stderr()) {
+        say(format_args!("{error:#}"));
+    }
+    status
 }

@@ -1,50 +1,38 @@
 //! Everything that the supervisor learns goes through here, to the ledger and to disk alike. So a
 //! later `report` says exactly what `run` said.
 
-use std::collections::{HashMap, HashSet};
-use std::fs;
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::io;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use vramscope_ledger::Ledger;
 use vramscope_recording::{Entry, Job, ProcessId, Record, Time, Writer};
-use vramscope_source::{is_framework, is_library};
 use vramscope_wire::driver::Driver;
 use vramscope_wire::{Detail, Event};
 
 use super::destination::Unwritable;
+use super::sources::Sources;
 use super::symbols::Symbols;
 use crate::say;
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
-const LONGEST_SOURCE: u64 = 2 << 20;
 
 pub struct Journal {
     pub ledger: Ledger,
+    pub sources: Sources,
     start: u64,
     writer: Option<Writer>,
+    /// A writer that has stopped at its cap, where the final state alone may still fit.
+    stopped: Option<Writer>,
     flushed: Instant,
     symbols: Symbols,
-    /// Each file that has been read. Only a package's text is kept, to take single lines from.
-    files: HashMap<String, Option<String>>,
-    /// The file of each live process's functions that are in such packages.
-    package_functions: HashMap<ProcessId, HashMap<u32, String>>,
-    package_lines: HashSet<(String, u32)>,
 }
 
 impl Journal {
     pub fn new(job: Job, start: u64, writer: Result<Writer, Unwritable>) -> Journal {
-        let (ledger, symbols, files, package_functions, package_lines) = Default::default();
-        let mut journal = Journal {
-            ledger,
-            start,
-            writer: None,
-            flushed: Instant::now(),
-            symbols,
-            files,
-            package_functions,
-            package_lines,
-        };
+        let (ledger, symbols) = Default::default();
+        let sources = Sources::new(UNIX_EPOCH + Duration::from_micros(job.started_unix_micros));
+        let mut journal =
+            Journal { ledger, sources, start, writer: None, stopped: None, flushed: Instant::now(), symbols };
         match writer {
             Ok(writer) => journal.writer = Some(writer),
             Err(Unwritable(reason)) => journal.lose_disk(&reason),
@@ -60,7 +48,7 @@ impl Journal {
 
     pub fn record(&mut self, record: Record) {
         if let Record::Exit(id) = &record {
-            self.package_functions.remove(id);
+            self.sources.forget(*id);
         }
         self.add(Entry::record(self.time(vramscope_wire::now()), record));
     }
@@ -83,53 +71,27 @@ impl Journal {
     fn add(&mut self, entry: Entry) {
         self.ledger.apply(&entry);
         self.write(|writer| writer.write(&entry));
+        if self.writer.as_ref().is_some_and(Writer::segment_is_full) {
+            let checkpoint = self.ledger.checkpoint();
+            self.write(|writer| writer.start_segment(&checkpoint));
+        }
     }
 
     /// Adds what will be gone, or different, by the time that someone reads the recording.
     fn enrich(&mut self, time: Time, process: ProcessId, detail: &mut Detail) {
-        match detail {
-            Detail::Driver(Driver::Context { native, .. }) => self.symbols.resolve(native),
-            Detail::Oom(oom) => self.symbols.resolve(&mut oom.native),
+        let source = match detail {
+            Detail::Driver(Driver::Context { native, .. }) => return self.symbols.resolve(native),
+            Detail::Oom(oom) => return self.symbols.resolve(&mut oom.native),
             Detail::Function(function) => {
-                let file = &function.file;
-                let in_package = file.contains("-packages/") && !is_framework(file);
-                if !self.files.contains_key(file) && (in_package || !is_library(file)) {
-                    let mut text = self.read_source(process, file);
-                    if let Some(text) = text.take_if(|_| !in_package) {
-                        self.add(Entry::record(
-                            time,
-                            Record::Source { file: file.clone(), first_line: 1, text },
-                        ));
-                    }
-                    self.files.insert(file.clone(), text);
-                }
-                if in_package {
-                    self.package_functions.entry(process).or_default().insert(function.id, file.clone());
-                }
+                let pid = self.ledger.processes.get(process as usize).and_then(|process| process.about.pid);
+                pid.and_then(|pid| self.sources.for_function(process, pid, function))
             }
-            Detail::Frame(frame) => {
-                let file =
-                    self.package_functions.get(&process).and_then(|functions| functions.get(&frame.function));
-                if let Some(file) = file.filter(|&file| self.package_lines.insert((file.clone(), frame.line)))
-                    && let Some(line) = self.files[file]
-                        .as_ref()
-                        .and_then(|text| text.lines().nth(frame.line.saturating_sub(1) as usize))
-                {
-                    let source =
-                        Record::Source { file: file.clone(), first_line: frame.line, text: line.into() };
-                    self.add(Entry::record(time, source));
-                }
-            }
-            _ => (),
+            Detail::Frame(frame) => self.sources.for_frame(process, frame),
+            _ => None,
+        };
+        if let Some(source) = source {
+            self.add(Entry::record(time, source));
         }
-    }
-
-    fn read_source(&self, process: ProcessId, file: &str) -> Option<String> {
-        let pid = self.ledger.processes.get(process as usize)?.about.pid?;
-        let path = Path::new(&format!("/proc/{pid}/cwd")).join(file);
-        let path = if path.exists() { path } else { file.into() };
-        fs::metadata(&path).ok().filter(|found| found.is_file() && found.len() <= LONGEST_SOURCE)?;
-        Some(String::from_utf8_lossy(&fs::read(path).ok()?).trim_start_matches('\u{feff}').into())
     }
 
     pub fn flush_if_due(&mut self) {
@@ -137,27 +99,42 @@ impl Journal {
             self.flushed = Instant::now();
             self.write(Writer::flush);
         }
-        if self.writer.as_ref().is_some_and(Writer::segment_is_full) {
-            let checkpoint = self.ledger.checkpoint();
-            self.write(|writer| writer.start_segment(&checkpoint));
-        }
     }
 
     pub fn finish(mut self) -> Ledger {
-        if let Some(Err(error)) = self.writer.take().map(Writer::finish) {
-            self.lose_disk(&format!("the recording lacks its last moments: {error}"));
+        self.write(Writer::finish);
+        if let Some(stopped) = self.stopped {
+            // If this does not fit either, the recording keeps its beginning and the reason why it stops.
+            let _ = stopped.replace_with(&self.ledger.checkpoint());
         }
         self.ledger
     }
 
     #[inline]
-    fn write(&mut self, action: impl FnOnce(&mut Writer) -> std::io::Result<()>) {
+    fn write(&mut self, action: impl FnOnce(&mut Writer) -> io::Result<()>) {
         if let Some(Err(error)) = self.writer.as_mut().map(action) {
-            self.lose_disk(&format!("the recording stops at {:.1} s: {error}", self.ledger.now.seconds()));
+            self.stop(&error);
         }
     }
 
     #[cold]
+    fn stop(&mut self, error: &io::Error) {
+        let now = self.ledger.now;
+        let reason =
+            |cause: &dyn std::fmt::Display| format!("the recording stops at {:.1} s: {cause}", now.seconds());
+        if error.kind() != Writer::FULL {
+            return self.lose_disk(&reason(error));
+        }
+        // Two checkpoints must fit at once, and they are never larger than this before compression.
+        let enough = (3 * self.ledger.checkpoint().len()).div_ceil(1 << 20) + 1;
+        let reason =
+            reason(&format_args!("--max-size is too small for this job, so give it {enough} MiB or more"));
+        self.stopped = self.writer.take();
+        let last = Entry::record(now, Record::Notice(reason.clone()));
+        self.stopped.take_if(|writer| writer.stop(&last).is_err());
+        self.lose_disk(&reason);
+    }
+
     fn lose_disk(&mut self, reason: &str) {
         self.writer = None;
         say(format_args!("{reason}; the job goes on, and will get its verdict"));

@@ -10,6 +10,7 @@ use vramscope_monitor::process::{self, Stat};
 use vramscope_recording::{HostMemory, Process, ProcessId, Record, Time};
 use vramscope_wire::{Detail, Event, Ring, handshake};
 
+use super::deaths;
 use super::journal::Journal;
 
 /// How often /proc is read, for an exec, or for an exit where the kernel has no pidfds.
@@ -36,11 +37,13 @@ pub struct Members {
     listener: handshake::Listener,
     job: u32,
     pub by_pid: BTreeMap<u32, Member>,
+    /// The processes that could not be recorded, by the reason.
+    pub unrecorded: BTreeMap<String, Vec<u32>>,
 }
 
 impl Members {
     pub fn new(listener: handshake::Listener, job: u32) -> Members {
-        Members { listener, job, by_pid: BTreeMap::new() }
+        Members { listener, job, by_pid: BTreeMap::new(), unrecorded: BTreeMap::new() }
     }
 
     /// Sleeps until a process arrives or ends, or for `timeout`.
@@ -66,6 +69,13 @@ impl Members {
 
     pub fn admit(&mut self, journal: &mut Journal, watch: &mut impl FnMut(ProcessId, &Detail)) {
         for (pid, ring) in self.listener.arrivals() {
+            let ring = match ring {
+                Ok(ring) => ring,
+                Err(error) => {
+                    self.note_unrecorded(pid, &error);
+                    continue;
+                }
+            };
             // A second ring from one pid means an exec, or a reused pid.
             if let Some(member) = self.by_pid.get_mut(&pid).filter(|member| member.ring.is_some()) {
                 member.gone = true;
@@ -76,6 +86,21 @@ impl Members {
             }
             self.by_pid.entry(pid).and_modify(|member| member.ring = Some(ring));
         }
+    }
+
+    fn note_unrecorded(&mut self, pid: u32, error: &std::io::Error) {
+        let reason = match error.kind() {
+            std::io::ErrorKind::FileTooLarge => {
+                "the limit on file sizes (ulimit -f) is too low for the ring of events, so raise it to 9 MiB"
+                    .into()
+            }
+            _ => format!("the ring of events could not be made: {error}"),
+        };
+        let pids = self.unrecorded.entry(reason).or_insert_with_key(|reason| {
+            crate::say(format_args!("process {pid} is not recorded: {reason}"));
+            Vec::new()
+        });
+        pids.push(pid);
     }
 
     fn enrol(&mut self, pid: u32, journal: &mut Journal) -> ProcessId {
@@ -89,6 +114,12 @@ impl Members {
         let name = stat.as_ref().map_or("process".into(), |stat| stat.name.clone());
         let id = journal.ledger.processes.len() as ProcessId;
         journal.record(Record::Process(Process { pid: Some(pid), parent, name, is_launcher }));
+        let parent_pid = parent.and_then(|parent| journal.ledger.processes[parent as usize].about.pid);
+        if let Some(parent) =
+            parent.filter(|_| stat.as_ref().is_some_and(|stat| stat.forked && Some(stat.ppid) == parent_pid))
+        {
+            journal.sources.inherit(id, parent);
+        }
         let exit_signal = Pid::from_raw(pid as i32).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         let (now, gone) = (Instant::now(), stat.is_none());
         let (ring, dropped, reported_failure, drained, events) = Default::default();
@@ -160,7 +191,13 @@ impl Members {
             }
         }
         drop(queues);
-        self.by_pid.iter_mut().for_each(|(&pid, member)| member.report_losses(pid, journal));
+        for (&pid, member) in &mut self.by_pid {
+            // The job's own end is in the tally.
+            if member.gone && pid != self.job {
+                member.report_death(pid, journal);
+            }
+            member.report_losses(pid, journal);
+        }
         self.by_pid.retain(|_, member| !member.gone);
         count
     }
@@ -229,6 +266,16 @@ impl Member {
             });
         }
         self.drained = time.max(began);
+    }
+
+    fn report_death(&self, pid: u32, journal: &mut Journal) {
+        let Some(signal) = deaths::fatal_signal(pid, self.exit_signal.as_ref()) else { return };
+        let (ledger, name) = (&journal.ledger, deaths::signal_name(signal));
+        let process = &ledger.processes[self.id as usize];
+        if deaths::is_crash(signal) || (signal == libc::SIGKILL && ledger.rank_of(process).is_some()) {
+            let (role, seconds) = (ledger.role_of(process), ledger.now.seconds());
+            journal.notice(format!("{role} (pid {pid}) died of {name} at {seconds:.1} s"));
+        }
     }
 
     fn report_losses(&mut self, pid: u32, journal: &mut Journal) {

@@ -1,9 +1,11 @@
 //! Starts the job, and records it until it ends.
 
 mod alerts;
+mod deaths;
 mod destination;
 mod journal;
 mod launch;
+mod launcher;
 mod members;
 mod node;
 mod recorder;
@@ -11,16 +13,16 @@ mod requests;
 mod sampler;
 mod secrets;
 mod signals;
+mod sources;
 mod symbols;
 
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::path::{Path, PathBuf};
 use std::process::{ExitCode, ExitStatus};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Context;
-pub use destination::part_name;
+pub use destination::{Destination, Storage};
 pub use signals::pass_on;
 use vramscope_ledger::Ledger;
 use vramscope_recording::Job;
@@ -37,27 +39,34 @@ pub struct Finished {
     pub status: ExitStatus,
     /// Absent if the supervisor itself failed.
     pub ledger: Option<Box<Ledger>>,
-    pub folder: Option<PathBuf>,
+    pub destination: Option<Destination>,
 }
 
-pub fn supervise(command: &[OsString], output: Option<&Path>, cap: u64) -> anyhow::Result<Outcome> {
+pub fn supervise(command: &[OsString], storage: &Storage) -> anyhow::Result<Outcome> {
+    let node = node::identify(command);
     let job = Job {
         command: secrets::masked(command),
         host: rustix::system::uname().nodename().to_string_lossy().into(),
         started_unix_micros: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros()
             as u64,
         recorder_version: env!("CARGO_PKG_VERSION").into(),
-        ..node::identify(command)
+        ..node.job
     };
     let start = vramscope_wire::now();
     let run = format!("{}-{start:x}", std::process::id());
     let installation = launch::Installation::find()?;
     let signals = signals::Relay::prepare().context("cannot prepare to pass signals on")?;
     let rings = handshake::Listener::bind(&run).context("cannot listen for the job's processes")?;
-    output.map_or(Ok(()), |folder| destination::check(folder, &job))?;
-    let (destination, writer) = destination::create(output, &job, cap);
+    let company =
+        storage.folder.map_or(Ok(None), |folder| destination::check(folder, &job, node.has_launcher))?;
+    let (destination, writer) = destination::create(storage, &job);
     // Before the job starts, so that the recording opens at every moment of the job's life.
-    let journal = journal::Journal::new(job, start, writer);
+    let mut journal = journal::Journal::new(job, start, writer);
+    company.into_iter().for_each(say);
+    if let Some(notice) = node.out_of_reach {
+        say(&notice);
+        journal.notice(notice);
+    }
     let mut child = match launch::start(command, &installation, &run, &signals) {
         Ok(child) => child,
         Err(error) => {
@@ -69,7 +78,6 @@ pub fn supervise(command: &[OsString], output: Option<&Path>, cap: u64) -> anyho
         }
     };
     signals.relay_to(child.id());
-    let folder = destination.map(|destination| destination.folder);
     let record = || recorder::Recorder::new(journal, rings, &run, child.id()).record(&mut child, &command[0]);
     // A bug here must not cost the job its exit status, or leave it without its parent.
     let ledger = catch_unwind(AssertUnwindSafe(record)).ok().map(Box::new);
@@ -77,5 +85,5 @@ pub fn supervise(command: &[OsString], output: Option<&Path>, cap: u64) -> anyho
         say("recording has stopped because of the bug above; the job is not affected");
     }
     let status = child.wait().context("cannot wait for the job")?;
-    Ok(Outcome::Finished(Finished { status, ledger, folder }))
+    Ok(Outcome::Finished(Finished { status, ledger, destination }))
 }

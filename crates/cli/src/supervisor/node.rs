@@ -6,10 +6,34 @@
 use std::ffi::OsString;
 
 use vramscope_ledger::nodes::{JOB_VARIABLE, SLURM_STEP};
-use vramscope_monitor::is_launcher;
 use vramscope_recording::Job;
 
-type Environment<'a> = &'a dyn Fn(&str) -> Option<String>;
+use super::launcher::{Environment, Launcher};
+
+/// Any of these means that a launcher or scheduler is at work, even if it does not say for which job.
+const LAUNCHERS_VARIABLES: [&str; 12] = [
+    "RANK",
+    "LOCAL_RANK",
+    "NODE_RANK",
+    "TORCHELASTIC_RUN_ID",
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "PMIX_RANK",
+    "SLURM_JOB_ID",
+    "PBS_JOBID",
+    "LSB_JOBID",
+    "FLUX_JOB_ID",
+    "JOB_COMPLETION_INDEX",
+];
+
+pub struct Node {
+    /// With nothing but its `shared_id`, `node`, `nodes` and `restart`.
+    pub job: Job,
+    /// Something other than the user may have started this command, and may start it again.
+    pub has_launcher: bool,
+    /// Says which ranks cannot be recorded from here.
+    pub out_of_reach: Option<String>,
+}
 
 #[derive(Debug, Default, PartialEq)]
 struct Membership {
@@ -18,25 +42,37 @@ struct Membership {
     nodes: Option<u32>,
 }
 
-/// A job with nothing but its `shared_id`, `node` and `nodes`.
-pub fn identify(command: &[OsString]) -> Job {
+pub fn identify(command: &[OsString]) -> Node {
     // A script after `sh -c` is split too.
     let line = super::secrets::masked(command).join(" ");
     let words: Vec<&str> = line.split_whitespace().map(|word| word.trim_matches(['"', '\''])).collect();
-    match membership(&words, &|name| std::env::var(name).ok().filter(|value| !value.is_empty())) {
-        Some(Membership { id, node, nodes }) => Job { shared_id: Some(id), node, nodes, ..Job::default() },
-        None => Job::default(),
+    let env: Environment = &|name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    let (found, launcher) = (membership(&words, env), Launcher::within(&words, env));
+    let restart = ["TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"].into_iter().find_map(env);
+    let job = Job { restart: restart.and_then(|count| count.parse().ok()).unwrap_or(0), ..Job::default() };
+    Node {
+        has_launcher: found.is_some()
+            || launcher.is_some()
+            || LAUNCHERS_VARIABLES.into_iter().any(|name| env(name).is_some()),
+        out_of_reach: launcher.and_then(|launcher| launcher.out_of_reach()),
+        job: match found {
+            Some(Membership { id, node, nodes }) => Job { shared_id: Some(id), node, nodes, ..job },
+            None => job,
+        },
     }
 }
 
 fn membership(words: &[&str], env: Environment) -> Option<Membership> {
-    // The innermost launcher is the one that started this process.
-    let under_torchrun = env("TORCHELASTIC_RUN_ID").and_then(|_| process_group(env));
-    let found = under_torchrun
-        .or_else(|| slurm(env))
+    // The innermost launcher is the one that started this process. Inside a Slurm job mpirun starts a daemon
+    // on each node with srun, and all of that node's ranks inherit the daemon's task number.
+    let has_own_daemons = env("TORCHELASTIC_RUN_ID").is_some() || env("CROSS_RANK").is_some();
+    let found = (has_own_daemons.then(|| process_group(env)).flatten())
         .or_else(|| open_mpi(env))
-        .or_else(|| launcher(words, env))
-        .or_else(|| process_group(env));
+        .or_else(|| mpich(env))
+        .or_else(|| slurm(env))
+        .or_else(|| command_line(&Launcher::within(words, env)?))
+        .or_else(|| process_group(env))
+        .or_else(|| lightning(env));
     match env(JOB_VARIABLE) {
         Some(name) => Some(Membership { id: format!("job {name}"), ..found.unwrap_or_default() }),
         None => found,
@@ -61,45 +97,50 @@ fn open_mpi(env: Environment) -> Option<Membership> {
     numbered(id, env, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE")
 }
 
+/// Also Intel MPI and MVAPICH. `srun --mpi=pmi2` sets the same variables, and then Slurm's name is the better.
+fn mpich(env: Environment) -> Option<Membership> {
+    let size = env("PMI_SIZE").filter(|size| env("SLURM_STEP_NUM_TASKS").as_ref() != Some(size))?;
+    numbered(format!("{size} MPI ranks"), env, "PMI_RANK", "PMI_SIZE")
+}
+
+fn on_port(port: Option<String>) -> String {
+    port.map_or(String::new(), |port| format!(" on port {port}"))
+}
+
+/// torchrun's count of restarts is no part of the name, since each node counts only its own failures.
 fn process_group(env: Environment) -> Option<Membership> {
-    let id = format!("{} ranks on port {}", env("WORLD_SIZE")?, env("MASTER_PORT")?);
-    numbered(id, env, "RANK", "WORLD_SIZE")
+    numbered(
+        format!("{} ranks{}", env("WORLD_SIZE")?, on_port(env("MASTER_PORT"))),
+        env,
+        "RANK",
+        "WORLD_SIZE",
+    )
+}
+
+/// Lightning starts a node's other ranks itself. Its `WORLD_SIZE` counts nodes for some users and ranks for
+/// others.
+fn lightning(env: Environment) -> Option<Membership> {
+    let node = env("NODE_RANK").or_else(|| env("GROUP_RANK"))?.parse().ok()?;
+    Some(Membership { id: format!("nodes{}", on_port(env("MASTER_PORT"))), node: Some(node), nodes: None })
 }
 
 /// The master's address is left out, since the master itself often goes by another.
-fn launcher(words: &[&str], env: Environment) -> Option<Membership> {
-    let words = &words[(0..words.len()).find(|&start| is_launcher(&words[start..]))?..];
-    let script = words.iter().position(|word| word.ends_with(".py"));
-    let options = &words[..script.unwrap_or(words.len())];
-    let option = |names: &[&str]| {
-        let from_environment = || env(&format!("PET_{}", names[0].to_uppercase()));
-        names.iter().find_map(|name| value_of(options, name)).or_else(from_environment)
-    };
-    let range = option(&["nnodes", "num_machines", "num_nodes"])?;
+fn command_line(launcher: &Launcher) -> Option<Membership> {
+    let range = launcher.option(&["nnodes", "num_machines", "num_nodes"])?;
     let (fewest, most) = range.split_once(':').unwrap_or((&range, &range));
     if most.parse::<u32>().is_ok_and(|most| most < 2) {
         return None;
     }
-    let port = option(&["rdzv_endpoint"]).and_then(|endpoint| Some(endpoint.rsplit_once(':')?.1.to_owned()));
-    let port = port.or_else(|| option(&["master_port", "main_process_port"]));
+    let endpoint = launcher.option(&["rdzv_endpoint"]);
+    let port = endpoint.and_then(|endpoint| Some(endpoint.rsplit_once(':')?.1.to_owned()));
     let mut id = format!("{range} nodes");
-    id.extend(script.and_then(|at| words[at].rsplit('/').next()).map(|name| format!(" of {name}")));
-    id.extend(port.map(|port| format!(" on port {port}")));
-    id.extend(option(&["rdzv_id"]).map(|name| format!(", rendezvous {name}")));
+    id.extend(launcher.script.map(|name| format!(" of {name}")));
+    id += &on_port(port.or_else(|| launcher.option(&["master_port", "main_process_port"])));
+    id.extend(launcher.option(&["rdzv_id"]).map(|name| format!(", rendezvous {name}")));
     // Any other rendezvous hands out the numbers itself, later.
-    let is_static = option(&["rdzv_backend"]).is_none_or(|backend| backend == "static");
-    let node =
-        option(&["node_rank", "machine_rank"]).filter(|_| is_static).and_then(|node| node.parse().ok());
-    Some(Membership { id, node, nodes: fewest.parse().ok() })
-}
-
-/// Of `--some_name value` or `--some-name=value`.
-fn value_of(words: &[&str], name: &str) -> Option<String> {
-    words.iter().enumerate().find_map(|(at, word)| {
-        let (flag, value) = word.split_once('=').map_or((*word, None), |(flag, value)| (flag, Some(value)));
-        let value = value.or(words.get(at + 1).copied())?;
-        (flag.strip_prefix("--")?.replace('-', "_") == name).then(|| value.into())
-    })
+    let is_static = launcher.option(&["rdzv_backend"]).is_none_or(|backend| backend == "static");
+    let node = launcher.option(&["node_rank", "machine_rank"]).filter(|_| is_static);
+    Some(Membership { id, node: node.and_then(|node| node.parse().ok()), nodes: fewest.parse().ok() })
 }
 
 #[cfg(test)]
@@ -146,5 +187,33 @@ mod tests {
         {
             assert_eq!(of("SLURM_JOB_ID=12 SLURM_PROCID=0", command), None, "{command}");
         }
+    }
+
+    #[test]
+    fn the_innermost_launcher_numbers_a_rank() {
+        let daemon = "SLURM_JOB_ID=12 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2";
+        let rank = |variables: &str| of(&format!("{daemon} {variables}"), "python t.py").unwrap();
+        let open_mpi = rank("PMIX_NAMESPACE=9 OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_SIZE=8");
+        assert_eq!(open_mpi, ("MPI job 9".into(), Some(5), Some(8)));
+        assert_eq!(rank("PMI_RANK=5 PMI_SIZE=8"), ("8 MPI ranks".into(), Some(5), Some(8)));
+        assert_eq!(rank("CROSS_RANK=1 RANK=5 WORLD_SIZE=8"), ("8 ranks".into(), Some(5), Some(8)));
+        assert_eq!(rank("PMI_RANK=1 PMI_SIZE=2").0, "Slurm step 12.0");
+    }
+
+    #[test]
+    fn options_may_be_abbreviated_or_in_a_file() {
+        let second = Some(("2 nodes of t.py on port 7".into(), Some(1), Some(2)));
+        assert_eq!(of("", "torchrun --nnode=2 --node_r 1 --master_port 7 t.py"), second);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let command = |more| format!("accelerate launch --config_file {}{more} t.py", file.path().display());
+        let yaml = "\u{feff}num_machines: 2 # both\r\nmachine_rank: 0\r\nmain_process_port: '7'\r\n";
+        std::fs::write(&file, yaml).unwrap();
+        assert_eq!(of("", &command(" --machine_rank 1")), second);
+        std::fs::write(&file, r#"{"num_machines": 2, "machine_rank": 1, "main_process_port": 7}"#).unwrap();
+        assert_eq!(of("", &command("")), second);
+        assert_eq!(
+            of("NODE_RANK=1 MASTER_PORT=7", "python t.py"),
+            Some(("nodes on port 7".into(), Some(1), None))
+        );
     }
 }

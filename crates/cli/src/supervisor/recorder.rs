@@ -1,12 +1,14 @@
 //! The supervisor's loop.
 
 use std::ffi::OsStr;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Child;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use vramscope_ledger::Ledger;
 use vramscope_recording::Record;
+use vramscope_report::Numbered;
 use vramscope_wire::errand::CENSUS;
 use vramscope_wire::{Detail, handshake};
 
@@ -15,7 +17,7 @@ use super::journal::Journal;
 use super::members::Members;
 use super::requests::Requests;
 use super::sampler::Sampler;
-use super::{launch, signals, symbols};
+use super::{deaths, launch, signals, symbols};
 
 const TICK: Duration = Duration::from_millis(10);
 const SHORT_TICK: Duration = Duration::from_millis(1);
@@ -32,14 +34,17 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new(mut journal: Journal, rings: handshake::Listener, run: &str, job: u32) -> Recorder {
-        // Each live process costs a descriptor. The job has started, so its own limit stays as it was.
-        let most = getrlimit(Resource::Nofile).maximum;
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+        // Each live process costs a descriptor. The job has started, so its own limits stay as they were.
+        for resource in [Resource::Nofile, Resource::Cpu] {
+            let most = getrlimit(resource).maximum;
+            let _ = setrlimit(resource, Rlimit { current: most, maximum: most });
+        }
         let (requests, sampler) = (Requests::listen(run), Sampler::start(&mut journal));
         Recorder { journal, members: Members::new(rings, job), sampler, requests, alerts: Alerts::new() }
     }
 
     pub fn record(mut self, job: &mut Child, program: &OsStr) -> Ledger {
+        let kills_before = deaths::kills_for_memory();
         let status = loop {
             if let Some(status) = job.try_wait().transpose() {
                 break status;
@@ -54,10 +59,24 @@ impl Recorder {
         signals::job_has_ended();
         self.members.check_all();
         self.tick();
-        if let Some(notice) = self.blind_spot(program) {
-            self.journal.notice(notice);
-        }
+        let unrecorded = self
+            .members
+            .unrecorded
+            .iter()
+            .map(|(reason, pids)| format!("nothing was recorded in {}: {reason}", Numbered("pid", pids)));
+        let notices: Vec<String> =
+            unrecorded.chain(self.blind_spot(program)).chain(self.journal.sources.notices()).collect();
+        notices.into_iter().for_each(|notice| self.journal.notice(notice));
         if let Ok(status) = status {
+            if !status.success() && deaths::kills_for_memory() > kills_before {
+                self.journal.notice(
+                    "while the job ran, the kernel killed a process of its control group for want of RAM"
+                        .into(),
+                );
+            }
+            if let Some(signal) = status.signal() {
+                self.journal.record(Record::Killed(deaths::signal_name(signal)));
+            }
             self.journal.record(Record::End(signals::shell_status(status)));
         }
         self.journal.finish()
@@ -102,12 +121,18 @@ impl Recorder {
     fn blind_spot(&self, program: &OsStr) -> Option<String> {
         let processes = &self.journal.ledger.processes;
         if processes.iter().all(|process| process.heaps.is_empty() && process.driver.contexts.is_empty()) {
+            if !self.members.unrecorded.is_empty() {
+                return None;
+            }
             return Some(match launch::resolve(program).filter(|path| symbols::is_static(path)) {
                 Some(path) => format!(
                     "nothing was seen: {} is statically linked, so the agent cannot be loaded into it",
                     path.display()
                 ),
-                None => "nothing was seen: no process made a PyTorch tensor or used CUDA".into(),
+                None => {
+                    "nothing was seen: no process made a PyTorch tensor or used CUDA with the agent loaded"
+                        .into()
+                }
             });
         }
         let used_gpu = processes.iter().any(|process| !process.driver.contexts.is_empty());

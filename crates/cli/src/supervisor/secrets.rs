@@ -1,84 +1,150 @@
 //! Keeps credentials on a command line out of recordings and reports.
 
 use std::ffi::OsString;
+use std::sync::LazyLock;
+
+use regex::{Captures, Regex};
 
 const MASK: &str = "***";
-const SECRET_WORDS: [&str; 10] = [
-    "token",
-    "secret",
-    "password",
-    "passwd",
-    "pwd",
-    "key",
-    "apikey",
-    "credential",
-    "credentials",
-    "authorization",
-];
-const SECRET_PREFIXES: [&str; 8] = ["hf_", "sk-", "ghp_", "gho_", "github_pat_", "glpat-", "xoxb-", "AKIA"];
+/// A name that ends in one of these words, such as `--db-pass`, is a secret's.
+const LAST_WORDS: [&str; 9] = ["auth", "authorization", "cookie", "creds", "jwt", "pass", "pat", "pw", "pwd"];
+/// The same, with or without a break before it, such as `--accessKey`.
+const ENDINGS: [&str; 6] = ["token", "key", "keys", "apitokens", "credential", "credentials"];
+const ANYWHERE: [&str; 4] = ["secret", "password", "passwd", "passphrase"];
+/// The flags that take `name:password`.
+const USER_FLAGS: [&str; 4] = ["-u", "-U", "--user", "--proxy-user"];
+
+fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is valid")
+}
+
+/// The forms in which well-known services issue their tokens.
+static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(concat!(
+        r"(?-u:\b)(?:hf_[A-Za-z0-9]{17,}|gh[pousr]_[A-Za-z0-9]{16,}|A[KS]IA[A-Z0-9]{16}",
+        r"|(?:sk-|glpat-|xox[abp]-|github_pat_|wandb_v1_|AIza)[A-Za-z0-9_-]{16,}|eyJ[A-Za-z0-9_.-]{20,})",
+    ))
+});
+/// What comes before a string in code: `token = `, `environ["KEY"] = `, `("KEY", `, `login(` or `--key `.
+static STRING_FOLLOWS: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(r#"([A-Za-z0-9_-]+)(?:(?:\\?["'])?\]? *[=:]|\\?["'] *,|\(| ) *[\[(]? *[rbfu]?(\\?["'])"#)
+});
+static CAMEL_HUMP: LazyLock<Regex> = LazyLock::new(|| pattern("([a-z0-9])([A-Z])"));
+
+/// What the word before says of this one.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Expected {
+    #[default]
+    Anything,
+    Secret,
+    /// Secrets, up to the next flag.
+    Secrets,
+    NameAndPassword,
+}
 
 pub fn masked(command: &[OsString]) -> Vec<String> {
-    // Words are masked one by one, so that a whole script after `sh -c` is covered too.
-    let mut follows_secret_flag = false;
+    let mut expected = Expected::Anything;
     let mask_argument = |argument: &OsString| {
         let argument = argument.to_string_lossy();
-        if std::mem::take(&mut follows_secret_flag) && !argument.starts_with("--") {
-            return MASK.into();
+        // An argument that is a flag's value is masked whole, though it has spaces.
+        if expected != Expected::Anything && !argument.starts_with("--") {
+            return mask_next(&argument, &mut expected);
         }
-        let mask_piece = |piece: &str| {
-            let word = piece.trim_end();
-            if word.is_empty() {
-                return piece.to_owned();
-            }
-            let is_value = std::mem::replace(&mut follows_secret_flag, announces_secret(word))
-                && !word.starts_with("--");
-            (if is_value { MASK.into() } else { mask_word(word) }) + &piece[word.len()..]
+        if let Some((flag, _)) =
+            argument.split_once('=').filter(|(flag, _)| is_flag(flag) && names_secret(flag))
+        {
+            expected = Expected::Anything;
+            return format!("{flag}={MASK}");
+        }
+        // Otherwise its words are masked one by one, so that a whole script after `-c` is covered too.
+        let mask_piece = |piece: &str| match piece.trim_end() {
+            "" => piece.to_owned(),
+            word => mask_next(word, &mut expected) + &piece[word.len()..],
         };
-        argument.split_inclusive(char::is_whitespace).map(mask_piece).collect()
+        mask_strings(&argument).split_inclusive(char::is_whitespace).map(mask_piece).collect()
     };
     command.iter().map(mask_argument).collect()
 }
 
-fn announces_secret(word: &str) -> bool {
+fn is_flag(word: &str) -> bool {
+    word.starts_with('-') && !word.contains(char::is_whitespace)
+}
+
+fn mask_next(word: &str, expected: &mut Expected) -> String {
+    match std::mem::replace(expected, expected_after(word)) {
+        Expected::Secrets if !word.starts_with('-') => {
+            *expected = Expected::Secrets;
+            MASK.into()
+        }
+        Expected::Secret | Expected::Secrets if !word.starts_with("--") => MASK.into(),
+        Expected::NameAndPassword if word.contains(':') => without_password(word),
+        _ => mask_word(word),
+    }
+}
+
+fn expected_after(word: &str) -> Expected {
     // A flag, or a key in JSON, YAML or an HTTP header.
     let is_name = (word.starts_with('-') || word.ends_with(':')) && !word.contains('=');
-    matches!(word, "Bearer" | "Basic") || (is_name && names_secret(word))
+    match word {
+        "Bearer" | "Basic" => Expected::Secret,
+        _ if USER_FLAGS.contains(&word) => Expected::NameAndPassword,
+        _ if !is_name || !names_secret(word) => Expected::Anything,
+        _ if word.ends_with("keys") || word.ends_with("tokens") => Expected::Secrets,
+        _ => Expected::Secret,
+    }
 }
 
 fn names_secret(name: &str) -> bool {
-    let name = name.to_lowercase();
-    let mut words = name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty());
-    words.next_back().is_some_and(|last| SECRET_WORDS.contains(&last) || last.ends_with("token"))
-        || name.contains("secret")
-        || name.contains("password")
+    let name = CAMEL_HUMP.replace_all(name, "${1}_$2").to_lowercase();
+    let words: Vec<&str> =
+        name.split(|c: char| !c.is_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let joined = words.concat();
+    words.last().is_some_and(|last| LAST_WORDS.contains(last))
+        || ENDINGS.iter().any(|ending| joined.ends_with(ending))
+        || ANYWHERE.iter().any(|word| joined.contains(word))
+}
+
+/// Masks the quoted strings in code that are given to a secret's name.
+fn mask_strings(code: &str) -> String {
+    let (mut masked, mut rest) = (String::new(), code);
+    while let Some(found) = STRING_FOLLOWS.captures(rest) {
+        let (opening, [name, quote]) = Captures::extract(&found);
+        let opened = found.get(0).map_or(0, |whole| whole.end());
+        // A bare word before a string, as in `echo key "a"`, gives it no name.
+        let is_given = name.starts_with('-') || opening.contains(['=', ':', ',', '(']);
+        if is_given && (names_secret(name) || name == "login") {
+            let length = rest[opened..].find(quote).unwrap_or(rest.len() - opened);
+            masked.extend([&rest[..opened], MASK]);
+            rest = &rest[opened + length..];
+        } else {
+            masked.push_str(&rest[..opened]);
+            rest = &rest[opened..];
+        }
+    }
+    masked + rest
+}
+
+fn without_password(word: &str) -> String {
+    word.split_once(':').map_or(word.into(), |(name, _)| format!("{name}:{MASK}"))
 }
 
 fn mask_word(word: &str) -> String {
+    if word.starts_with("-u") || word.split_once('=').is_some_and(|(flag, _)| USER_FLAGS.contains(&flag)) {
+        return without_password(word);
+    }
     // Whatever follows a secret's name goes, even if it looks like an address.
     let in_address = word.find("://").unwrap_or(word.len());
     for (at, _) in word[..in_address].match_indices(['=', ':']).filter(|&(at, _)| at + 1 < word.len()) {
-        if names_secret(&word[..at]) {
-            return format!("{}{MASK}", &word[..=at]);
+        let name = word[..at].rsplit(['=', ',', ';', '(']).next().unwrap_or_default();
+        if names_secret(name) {
+            return format!("{}{MASK}", TOKEN.replace_all(&word[..=at], MASK));
         }
     }
-    if let Some((scheme, rest)) = word.split_once("://") {
-        let (address, query) = rest.split_once('?').map_or((rest, ""), |(address, _)| (address, "?***"));
-        let (authority, path) = address.split_at(address.find('/').unwrap_or(address.len()));
-        let authority =
-            authority.rsplit_once('@').map_or(authority.into(), |(_, host)| format!("{MASK}@{host}"));
-        return format!("{scheme}://{authority}{path}{query}");
-    }
-    match word.split_once('=') {
-        Some((name, value)) => format!("{name}={}", mask_word(value)),
-        None if looks_like_token(word.trim_matches(['"', '\''])) => MASK.into(),
-        None => word.into(),
-    }
-}
-
-fn looks_like_token(word: &str) -> bool {
-    word.len() >= 20
-        && !word.contains(['.', '/'])
-        && SECRET_PREFIXES.iter().any(|prefix| word.starts_with(prefix))
+    let Some((scheme, rest)) = word.split_once("://") else { return TOKEN.replace_all(word, MASK).into() };
+    let (address, query) = rest.split_once('?').map_or((rest, ""), |(address, _)| (address, "?***"));
+    let (authority, path) = address.split_at(address.find('/').unwrap_or(address.len()));
+    let authority = authority.rsplit_once('@').map_or(authority.into(), |(_, host)| format!("{MASK}@{host}"));
+    format!("{}://{authority}{}{query}", TOKEN.replace_all(scheme, MASK), mask_word(path))
 }
 
 #[cfg(test)]
@@ -118,5 +184,48 @@ mod tests {
             mask(&["hf_abcdefghijklmnopqrstuvwxyz", "--use-token", "--fp16"]),
             "*** --use-token --fp16"
         );
+    }
+
+    #[test]
+    fn every_spelling_of_a_flag_is_masked() {
+        for command in [
+            &["--auth", "hunter2"][..],
+            &["--pass", "hunter2"],
+            &["--passphrase", "a hunter2"],
+            &["--passphrase=a hunter2"],
+            &["--accessKey=hunter2"],
+            &["--dbPass", "hunter2"],
+            &["--api_keys", "a", "hunter2"],
+            &["curl", "-u", "me:hunter2"],
+            &["curl", "-ume:hunter2"],
+            &["curl", "--user=me:hunter2"],
+            &["sh", "-c", "curl -u me:hunter2 x; t.py --password 'a hunter2'"],
+        ] {
+            assert!(!mask(command).contains("hunter2"), "{}", mask(command));
+        }
+    }
+
+    #[test]
+    fn secrets_go_from_code() {
+        for code in [
+            "login('hunter2')",
+            "wandb.login(key = \"a hunter2\")",
+            "import os;os.environ['HF_TOKEN']='hunter2';run()",
+            "os.environ.setdefault(\"WANDB_API_KEY\", \"hunter2\")",
+            "x = 1\ntoken = 'hunter2'\n",
+            "f(['hf_hunter2abcdefghijklmnopq'])",
+            "f('http://a/b','ftp://me:hunter2@c')",
+        ] {
+            let masked = mask(&["python", "-c", code]);
+            assert!(!masked.contains("hunter2"), "{masked}");
+        }
+        assert_eq!(mask(&["token = 'a b'; train('c')"]), "token = '***'; train('c')");
+    }
+
+    #[test]
+    fn an_ordinary_command_is_untouched() {
+        let command = "python -u hf_train_large_model_v2.py --author me --passes 3 --bypass 1 --tokenizer t5 \
+                       --max_new_tokens 9 --rdzv-endpoint h:7 -c print('task-abcdefghijklmnopqrstuvwxyz')";
+        assert_eq!(mask(&command.split(' ').collect::<Vec<_>>()), command);
     }
 }

@@ -12,19 +12,22 @@ pub const JOB_VARIABLE: &str = "VRAMSCOPE_JOB";
 /// How the identity of a Slurm step begins. No other identity is sure to differ from run to run.
 pub const SLURM_STEP: &str = "Slurm step";
 
-/// Why a node may not record beside the parts in a folder. Each completes "... already holds a recording".
+/// Numbered nodes are of one run even with this long between them: clocks differ, and a task may be brief.
+const SLACK_SECONDS: f64 = 60.0;
+
+/// What a folder holds, other than the rest of this job. Each completes "... already holds".
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Conflict {
-    #[error("")]
+pub enum Company {
+    #[error("a finished recording")]
     Ended,
-    #[error(" (if this is another node of that job, set {JOB_VARIABLE} to one name on every node)")]
+    #[error(
+        "a recording with no end (if that is another node of this job, set {JOB_VARIABLE} to one name on each)"
+    )]
     Unnamed,
-    #[error(" of another job")]
+    #[error("a recording of another job")]
     OtherJob,
-    #[error(" of node {0} of this job")]
+    #[error("a recording of node {0} of this job")]
     SameNode(u32),
-    #[error(" of an earlier run of this job")]
-    EarlierRun,
 }
 
 /// Why parts cannot be reported together.
@@ -38,22 +41,35 @@ fn is_unique(job: &Job) -> bool {
     job.shared_id.as_ref().is_some_and(|id| id.starts_with(SLURM_STEP))
 }
 
-/// Whether `job` may add its part to these.
-pub fn admit(job: &Job, parts: &[Part]) -> Result<(), Conflict> {
-    let is_open = |part: &Part| Ledger::load(part).ledger.exit_status.is_none();
-    let Some(first) = parts.first() else { return Ok(()) };
+/// `None` if these parts are all fellow nodes of `job`.
+pub fn company(job: &Job, parts: &[Part]) -> Option<Company> {
+    let have_ended = || parts.iter().all(|part| Ledger::load(part).ledger.exit_status.is_some());
+    parts.first()?;
     if job.shared_id.is_none() {
-        return Err(if is_open(first) { Conflict::Unnamed } else { Conflict::Ended });
+        return Some(if have_ended() { Company::Ended } else { Company::Unnamed });
     }
     // A part that names no job yet is a node's that is starting at this moment.
-    for other in parts.iter().filter_map(job_of) {
-        match other.node {
-            _ if other.shared_id != job.shared_id => return Err(Conflict::OtherJob),
-            Some(node) if job.node == Some(node) => return Err(Conflict::SameNode(node)),
-            _ => (),
+    let stranger = parts.iter().filter_map(job_of).find_map(|other| match other.node {
+        _ if other.shared_id != job.shared_id => Some(Company::OtherJob),
+        node => node.filter(|_| node == job.node).map(Company::SameNode),
+    });
+    stranger.or_else(|| (job.node.is_none() && have_ended()).then_some(Company::Ended))
+}
+
+/// Sorts the parts of one folder into runs, oldest first. A restart makes a new run, and so does another job.
+pub fn runs<T>(mut parts: Vec<T>, ledger: impl Fn(&T) -> &Ledger) -> Vec<Vec<T>> {
+    parts.sort_by(|one, other| started(ledger(one)).total_cmp(&started(ledger(other))));
+    if check(parts.iter().map(&ledger)).is_ok() {
+        return vec![parts];
+    }
+    let mut runs: Vec<Vec<T>> = Vec::new();
+    for part in parts {
+        match runs.iter_mut().rev().find(|run| check(run.iter().chain([&part]).map(&ledger)).is_ok()) {
+            Some(run) => run.push(part),
+            None => runs.push(vec![part]),
         }
     }
-    if is_unique(job) || parts.iter().any(is_open) { Ok(()) } else { Err(Conflict::EarlierRun) }
+    runs
 }
 
 /// Reads no more than it must, since every node asks this of every other.
@@ -70,7 +86,8 @@ fn job_of(part: &Part) -> Option<Job> {
 }
 
 /// Refuses ledgers of different jobs. Where they may be of one, but something is in doubt, it says what.
-pub fn check(ledgers: &[Ledger]) -> Result<Option<String>, Mismatch> {
+pub fn check<'a>(ledgers: impl IntoIterator<Item = &'a Ledger>) -> Result<Option<String>, Mismatch> {
+    let ledgers = &ledgers.into_iter().collect::<Vec<_>>();
     let jobs: Vec<&Job> = ledgers.iter().filter_map(|ledger| ledger.job.as_ref()).collect();
     let [first, _, ..] = jobs[..] else { return Ok(None) };
     let name = |job: &Job| match &job.shared_id {
@@ -83,7 +100,8 @@ pub fn check(ledgers: &[Ledger]) -> Result<Option<String>, Mismatch> {
     if let Some(node) = repeated(jobs.iter().filter_map(|job| job.node)) {
         return Err(Mismatch(format!("two of them are node {node}")));
     }
-    if !is_unique(first) && !are_simultaneous(ledgers) {
+    let slack = if first.node.is_some() { SLACK_SECONDS } else { 0.0 };
+    if !is_unique(first) && !are_simultaneous(ledgers, slack) {
         return Err(Mismatch("by their clocks, they did not run at the same time".into()));
     }
     if first.shared_id.is_none() {
@@ -104,7 +122,7 @@ fn repeated(numbers: impl Iterator<Item = u32>) -> Option<u32> {
 }
 
 /// Whether some node was running at every moment from the first start to the last.
-fn are_simultaneous(ledgers: &[Ledger]) -> bool {
+fn are_simultaneous(ledgers: &[&Ledger], slack: f64) -> bool {
     let end = |ledger: &Ledger| {
         ledger.exit_status.map_or(f64::INFINITY, |_| started(ledger) + ledger.now.seconds())
     };
@@ -112,22 +130,22 @@ fn are_simultaneous(ledgers: &[Ledger]) -> bool {
     spans.sort_by(|one, other| one.0.total_cmp(&other.0));
     let mut reach = spans[0].1;
     spans.into_iter().all(|(start, end)| {
-        let overlaps = start <= reach;
+        let overlaps = start <= reach + slack;
         reach = reach.max(end);
         overlaps
     })
 }
 
 /// A launch script hides torchrun's arguments, but the ranks that it started still fit together.
-fn complete_each_other(ledgers: &[Ledger]) -> Result<String, Mismatch> {
-    let size = world_size(&ledgers[0]);
+fn complete_each_other(ledgers: &[&Ledger]) -> Result<String, Mismatch> {
+    let size = world_size(ledgers[0]);
     if size.is_none() || ledgers.iter().any(|ledger| world_size(ledger) != size) {
         return Err(Mismatch(format!(
             "they share neither a launcher nor a process group (if they are nodes of one job, record them \
              with {JOB_VARIABLE} set to one name)"
         )));
     }
-    match repeated(ledgers.iter().flat_map(ranks_of)) {
+    match repeated(ledgers.iter().copied().flat_map(ranks_of)) {
         Some(rank) => Err(Mismatch(format!("two of them have a rank {rank}"))),
         None => {
             Ok("these recordings are taken for one job, since they ran together and their ranks fit together"

@@ -83,6 +83,8 @@ impl Layout {
             let statuses = || self.nodes.iter().map(|node| node.exit_status);
             // The job has failed once any node has, and succeeded only once all have.
             job.exit_status = statuses().flatten().find(|&status| status != 0).or(statuses().min().flatten());
+            let first_to_fail = ledgers.iter().find(|ledger| ledger.exit_status == job.exit_status);
+            job.signal = first_to_fail.and_then(|ledger| ledger.fatal_signal.clone());
         }
         report
     }

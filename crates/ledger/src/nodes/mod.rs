@@ -8,7 +8,7 @@ mod gaps;
 mod layout;
 
 use crate::Ledger;
-pub use belonging::{Conflict, JOB_VARIABLE, Mismatch, SLURM_STEP, admit, check};
+pub use belonging::{Company, JOB_VARIABLE, Mismatch, SLURM_STEP, check, company, runs};
 pub use gaps::gaps;
 pub use layout::{Layout, sort};
 

@@ -6,7 +6,7 @@ mod ledger;
 mod page;
 mod ranks;
 
-use crate::{Finding, Report};
+use crate::{Finding, Job, Report};
 
 pub use crate::render::diff::diff_text;
 use crate::render::page::Page;
@@ -36,17 +36,21 @@ pub fn finding_text(finding: &Finding, style: &Style) -> String {
     page.finish()
 }
 
-/// Such as "2 problems found".
+/// Such as "2 problems found". It never reads as an all-clear for a job that failed, or has not ended.
 pub fn tally(report: &Report) -> String {
     let alarms = report.findings.iter().filter(|finding| finding.is_alarm());
     let (accepted, open): (Vec<_>, Vec<_>) = alarms.partition(|finding| finding.accepted);
-    let open = match open.len() {
+    let failure = report.job.as_ref().and_then(Job::failure);
+    let found = match open.len() {
         0 if report.findings.is_empty() && report.processes.is_empty() && report.devices.is_empty() => {
             "nothing to diagnose".into()
         }
+        0 if failure.is_some() => "the recording shows no cause".into(),
+        0 if report.job.as_ref().is_some_and(|job| job.exit_status.is_none()) => "no problems so far".into(),
         0 => "no problems found".into(),
         1 => "1 problem found".into(),
         count => format!("{count} problems found"),
     };
-    if accepted.is_empty() { open } else { format!("{open}, {} accepted", accepted.len()) }
+    let found = if accepted.is_empty() { found } else { format!("{found}, {} accepted", accepted.len()) };
+    failure.map_or(found.clone(), |failure| format!("the job {failure}; {found}"))
 }
