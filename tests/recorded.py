@@ -53,6 +53,8 @@ def stacks_by_size(recording):
                 [*functions[fields["function"]], fields["line"]],
                 *stacks[fields["caller"]],
             ]
+        elif kind == "Operation":
+            stacks[fields["id"]] = stacks[fields["stack"]]
         elif kind == "Alloc":
             found[fields["size"]] = stacks[fields["stack"]]
     return found

@@ -12,12 +12,12 @@ use crate::symbols;
 
 pub struct Library {
     pub path: CString,
-    base: usize,
-    span: Range<usize>,
+    pub base: usize,
+    pub span: Range<usize>,
 }
 
 impl Library {
-    fn name(&self) -> String {
+    pub fn name(&self) -> String {
         match self.path.to_string_lossy().rsplit('/').next() {
             Some("") | None => "the executable".into(),
             Some(name) => name.into(),
@@ -69,7 +69,7 @@ fn span(base: usize, headers: &[libc::Elf64_Phdr]) -> Range<usize> {
 }
 
 /// Return addresses outside the agent, innermost first.
-fn return_addresses(limit: usize) -> Vec<usize> {
+pub fn return_addresses(limit: usize) -> Vec<usize> {
     unsafe extern "C" {
         fn _Unwind_Backtrace(
             step: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int,

@@ -14,6 +14,7 @@ use crate::errands::Errands;
 use crate::stacks::Stacks;
 use crate::torch::allocator::Totals;
 use crate::torch::autograd::Passes;
+use crate::torch::operations::Operations;
 
 /// All state that a forked child must not inherit. The child starts a new one, so no lock in here can be
 /// left held by a thread that it does not have.
@@ -21,6 +22,7 @@ pub struct Session {
     pid: u32,
     pub ring: Ring,
     pub stacks: Stacks,
+    pub operations: Operations,
     pub totals: Totals,
     pub passes: Passes,
     pub contexts: Contexts,
@@ -106,6 +108,7 @@ fn start() -> Option<&'static Session> {
         pid: std::process::id(),
         ring,
         stacks: Stacks::new(),
+        operations: Operations::new(),
         totals: Totals::new(),
         passes: Passes::default(),
         contexts: Contexts::default(),

@@ -2,6 +2,8 @@
 //!
 //! A thread inside a C call cannot change its own frames, so they are read without the GIL. The usual
 //! cost is one pass that hashes each frame's position, and one look-up. Only a new stack takes a lock.
+//!
+//! A stack also says which `nn.Module` each call is of, so like layers that run the same lines are told apart.
 
 use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
@@ -10,7 +12,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
-use vramscope_internals::python::{Code, DEALLOC_SLOT, Layout};
+use vramscope_internals::calls::class_of;
+use vramscope_internals::python::{self, Code, DEALLOC_SLOT, Layout};
+use vramscope_wire::operation::ModuleCall;
 use vramscope_wire::{Detail, Frame, Function, Ring, StackId};
 
 use crate::{session, symbols};
@@ -18,10 +22,17 @@ use crate::{session, symbols};
 const CACHE_SLOTS: usize = 1 << 17;
 const RECENT_SLOTS: usize = 1 << 10;
 const ID_BITS: u32 = 24;
-const ID_MASK: u64 = (1 << ID_BITS) - 1;
+pub const ID_MASK: u64 = (1 << ID_BITS) - 1;
 /// The tables start afresh at this size, which keeps them under 8 MB.
 const MOST_FRAMES: usize = 100_000;
 const DEEPEST: usize = 256;
+/// Every call of a module passes through this method, from PyTorch 2.1. No closure shares its `self`.
+const MODULE_CALL: (&str, &str) = ("torch/nn/modules/module.py", "_wrapped_call_impl");
+
+#[inline]
+pub fn mix(hash: u64, word: u64) -> u64 {
+    (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
 
 /// The parts of CPython that may be called without the GIL.
 pub struct Python {
@@ -99,6 +110,8 @@ pub struct Stacks {
     recent: [AtomicU64; RECENT_SLOTS],
     /// Mixed into every hash, so that changing it empties the cache.
     epoch: AtomicU64,
+    /// The address of the code of [`MODULE_CALL`], or one that no code has.
+    module_call: AtomicUsize,
     tables: Mutex<Tables>,
     /// At exit CPython frees other threads' states under them, so those must have stopped walking.
     closed: AtomicBool,
@@ -109,14 +122,22 @@ pub struct Stacks {
 struct Tables {
     codes: FxHashMap<usize, KnownCode>,
     functions: FxHashMap<(String, String), u32>,
-    /// By caller, function, line and instruction.
-    frames: FxHashMap<(StackId, u32, u32, u32), StackId>,
+    /// By caller, function, line, instruction and module.
+    frames: FxHashMap<(StackId, u32, u32, u32, usize), StackId>,
+    /// Each frame's function and instruction.
+    positions: FxHashMap<StackId, (u32, u32)>,
+    /// The tables have filled once. A job that keeps making modules would fill them again and again.
+    ignores_modules: bool,
     last_function: u32,
     last_frame: StackId,
 }
 
+/// A frame, its code and its instruction.
+type Running<'a> = (python::Frame<'a>, (Code<'a>, u32));
+
 struct KnownCode {
     function: u32,
+    is_module_call: bool,
     lines: FxHashMap<u32, u32>,
 }
 
@@ -136,6 +157,7 @@ impl Stacks {
             cache: zeroed(CACHE_SLOTS),
             recent: [const { AtomicU64::new(0) }; RECENT_SLOTS],
             epoch: AtomicU64::new(0),
+            module_call: AtomicUsize::new(usize::MAX),
             tables: Mutex::default(),
             closed: AtomicBool::new(false),
             walkers: AtomicU32::new(0),
@@ -153,6 +175,20 @@ impl Stacks {
         let stack = if self.closed.load(SeqCst) { base } else { self.walk(python, ring, base) };
         self.walkers.fetch_sub(1, Release);
         stack
+    }
+
+    /// The function and instruction of a stack's innermost frame.
+    pub fn position(&self, stack: StackId) -> Option<(u32, u32)> {
+        self.tables.lock().ok()?.positions.get(&stack).copied()
+    }
+
+    /// A number that no stack has, for something that stands in a stack's place.
+    pub fn new_id(&self) -> Option<StackId> {
+        let mut tables = self.tables.lock().ok()?;
+        (u64::from(tables.last_frame) < ID_MASK).then(|| {
+            tables.last_frame += 1;
+            tables.last_frame
+        })
     }
 
     /// Called on the thread that will finalise Python, whose own state cannot be freed under it.
@@ -176,10 +212,13 @@ impl Stacks {
         }
         // SAFETY: the state is this thread's own, and this thread is inside a C call.
         let frames = || unsafe { python.layout.frames(thread) };
-        const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
-        let seed = (self.epoch.load(Acquire) << 32 | u64::from(base)).wrapping_mul(ODD);
-        let hash =
-            frames().fold(seed, |hash, frame| (hash.rotate_left(29) ^ frame.position()).wrapping_mul(ODD));
+        let seed = mix(0, self.epoch.load(Acquire) << 32 | u64::from(base));
+        let module_call = self.module_call.load(Relaxed);
+        let hash = frames().fold(seed, |hash, frame| match frame.code_address() == module_call {
+            // SAFETY: that code is a method's, so it has a first variable.
+            true => mix(mix(hash, frame.position()), unsafe { frame.local(0) }.unwrap_or(0) as u64),
+            false => mix(hash, frame.position()),
+        });
         // The slot depends on the bits that the tag leaves out, so together they check at least 50 of them.
         let (slot, tag) = ((hash ^ hash >> 40) as usize, hash & !ID_MASK);
         let (recent, slots) =
@@ -192,7 +231,7 @@ impl Stacks {
             recent.store(entry, Release);
             return (entry & ID_MASK) as StackId;
         }
-        let running: Vec<(Code, u32)> = frames().filter_map(|frame| frame.running()).collect();
+        let running: Vec<Running> = frames().filter_map(|frame| Some((frame, frame.running()?))).collect();
         let Some(stack) = self.intern(ring, base, &running) else { return 0 };
         slots[1].store(slots[0].swap(tag | u64::from(stack), AcqRel), Release);
         stack
@@ -200,46 +239,67 @@ impl Stacks {
 
     /// `None` if a definition was dropped. It is tried again next time.
     #[cold]
-    fn intern(&self, ring: &Ring, base: StackId, running: &[(Code, u32)]) -> Option<StackId> {
+    fn intern(&self, ring: &Ring, base: StackId, running: &[Running]) -> Option<StackId> {
         let mut tables = self.tables.lock().ok()?;
         if tables.frames.len() > MOST_FRAMES {
             *tables = Tables {
                 last_function: tables.last_function,
                 last_frame: tables.last_frame,
+                ignores_modules: true,
                 ..Tables::default()
             };
+            self.module_call.store(usize::MAX, Relaxed);
             self.epoch.fetch_add(1, Release);
         }
         let kept = |(index, _): &(usize, _)| *index < DEEPEST / 2 || index + DEEPEST / 2 >= running.len();
         let mut outermost_first = running.iter().rev().enumerate().filter(kept);
-        outermost_first
-            .try_fold(base, |caller, (_, &(code, instruction))| tables.frame(ring, caller, code, instruction))
+        outermost_first.try_fold(base, |caller, (_, &running)| {
+            let (stack, is_module_call) = tables.frame(ring, caller, running)?;
+            let code = running.0.code_address();
+            if is_module_call && self.module_call.swap(code, Relaxed) != code {
+                self.epoch.fetch_add(1, Release);
+            }
+            Some(stack)
+        })
     }
 
     fn forget(&self, code: usize) {
         if self.tables.lock().is_ok_and(|mut tables| tables.codes.remove(&code).is_some()) {
+            _ = self.module_call.compare_exchange(code, usize::MAX, Relaxed, Relaxed);
             self.epoch.fetch_add(1, Release);
         }
     }
 }
 
 impl Tables {
-    fn frame(&mut self, ring: &Ring, caller: StackId, code: Code, instruction: u32) -> Option<StackId> {
+    /// Also says whether it is a module's call.
+    fn frame(&mut self, ring: &Ring, caller: StackId, running: Running) -> Option<(StackId, bool)> {
+        let (frame, (code, instruction)) = running;
         if !self.codes.contains_key(&code.address) {
             let function = self.function(ring, code)?;
-            self.codes.insert(code.address, KnownCode { function, lines: FxHashMap::default() });
+            let is_module_call =
+                !self.ignores_modules && code.name() == MODULE_CALL.1 && code.file().ends_with(MODULE_CALL.0);
+            self.codes
+                .insert(code.address, KnownCode { function, is_module_call, lines: FxHashMap::default() });
         }
-        let KnownCode { function, lines } = self.codes.get_mut(&code.address)?;
+        let KnownCode { function, is_module_call, lines } = self.codes.get_mut(&code.address)?;
         let line = *lines.entry(instruction).or_insert_with(|| code.line(instruction));
-        let key = (caller, *function, line, instruction);
+        // SAFETY: that code is a method's, so it has a first variable.
+        let module = is_module_call.then(|| unsafe { frame.local(0) }).flatten();
+        let key = (caller, *function, line, instruction, module.unwrap_or(0));
         if let Some(&id) = self.frames.get(&key) {
-            return Some(id);
+            return Some((id, module.is_some()));
         }
         let frame = Frame { id: self.last_frame + 1, caller, function: *function, line, instruction };
-        (u64::from(frame.id) <= ID_MASK && ring.detail(&Detail::Frame(frame))).then(|| {
-            self.last_frame = frame.id;
-            *self.frames.entry(key).or_insert(frame.id)
-        })
+        (u64::from(frame.id) <= ID_MASK && ring.detail(&Detail::Frame(frame))).then_some(())?;
+        self.last_frame = frame.id;
+        self.positions.insert(frame.id, (frame.function, instruction));
+        if let Some(module) = module {
+            // SAFETY: the frame holds a reference to it.
+            let (address, class) = (module as u64, unsafe { class_of(module) });
+            ring.detail(&Detail::ModuleCall(ModuleCall { frame: frame.id, address, class })).then_some(())?;
+        }
+        Some((*self.frames.entry(key).or_insert(frame.id), module.is_some()))
     }
 
     fn function(&mut self, ring: &Ring, code: Code) -> Option<u32> {

@@ -40,7 +40,7 @@ fn lookup(handle: *mut c_void, name: &CStr) -> Option<usize> {
 }
 
 /// A symbol in a library that is already loaded. Python loads them with local scope, out of `RTLD_NEXT`'s sight.
-fn in_library(library: &CStr, name: &CStr) -> Option<usize> {
+pub fn in_library(library: &CStr, name: &CStr) -> Option<usize> {
     // SAFETY: the name is terminated. The handle is kept, so the address stays valid.
     let handle = unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
     (!handle.is_null()).then(|| lookup(handle, name))?

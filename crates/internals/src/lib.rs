@@ -2,6 +2,7 @@
 //!
 //! Every byte offset in the project is in this crate. They hold for 64-bit Linux.
 
+pub mod calls;
 mod lines;
 pub mod numpy;
 pub mod python;

@@ -134,6 +134,12 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// The address of its code object, to compare with a known one.
+    #[inline]
+    pub fn code_address(self) -> usize {
+        self.read::<usize>(self.layout.code) & !TAGS
+    }
+
     /// Its code and instruction, unless it is a frame that Python's own tracebacks leave out.
     pub fn running(self) -> Option<(Code<'a>, u32)> {
         let layout = self.layout;

@@ -58,6 +58,10 @@ pub(crate) struct Numbering {
 }
 
 impl Numbering {
+    pub fn alias(&mut self, id: StackId, of: StackId) {
+        self.stacks.insert(id, self.stack(of));
+    }
+
     pub fn stack(&self, id: StackId) -> Stack {
         self.stacks.get(&id).copied().unwrap_or_default()
     }

@@ -4,9 +4,9 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_recording::Time;
 use vramscope_report::Role;
-use vramscope_wire::Space;
+use vramscope_wire::{Space, StackId};
 
-use crate::{Holder, Series, Stack};
+use crate::{Holder, Series, Stack, Tape};
 
 /// GPUs are the process's own ordinals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +52,8 @@ pub struct Heap {
     pub sites: Vec<Site>,
     /// The ledger's sequence number at its peak.
     pub peak_mark: u64,
+    #[serde(default)]
+    pub tape: Tape,
     pub(crate) burst: Burst,
     site_index: FxHashMap<(Stack, bool, Option<String>), u32>,
 }
@@ -157,6 +159,9 @@ pub struct Block {
     /// The ledger's sequence number when it was allocated.
     pub born: u64,
     pub site: u32,
+    /// The process's own number for the stack or operation that allocated it.
+    #[serde(default)]
+    pub origin: StackId,
     /// The count of backward passes when it was allocated, and when it was last saved.
     pub step: u32,
     pub saved_in: Option<u32>,
@@ -185,6 +190,7 @@ impl Heap {
             unused_graph: Burst::default(),
             sites: Vec::new(),
             peak_mark: 0,
+            tape: Tape::default(),
             burst: Burst::default(),
             site_index: FxHashMap::default(),
         }
@@ -220,6 +226,7 @@ impl Heap {
         self.allocations += 1;
         self.live += block.size;
         self.series.note(bucket, self.live);
+        self.tape.note_level(self.live, block.born);
         if site.in_backward {
             self.peak_in_training = self.peak_in_training.max(self.live);
         }
@@ -283,6 +290,7 @@ impl Heap {
     }
 
     pub(crate) fn begin_history(&mut self) {
+        self.tape.begin_history();
         (self.allocations, self.first_reserved) = (0, self.reserved);
         (self.series, self.reserved_series) = (Series::level(self.live), Series::level(self.reserved));
         for site in &mut self.sites {

@@ -9,13 +9,16 @@ mod device;
 mod driver;
 mod heap;
 mod load;
+mod models;
 mod names;
 pub mod nodes;
+mod operations;
 mod process;
 mod roles;
 mod series;
 mod steps;
 mod summary;
+mod tape;
 
 pub use census::{CensusFacts, Holder};
 pub use code::{Code, Place, Stack};
@@ -23,10 +26,13 @@ pub use device::{DeviceState, Peak, Share, Split};
 pub use driver::{Context, DriverState, Remainder, Stranded};
 pub use heap::{Account, Block, Burst, Heap, HeapKind, Site};
 pub use load::Loaded;
+pub use models::{FoundModule, Models};
+pub use operations::{Module, Operation, Operations};
 pub use process::{BackwardSite, Failure, Neighbour, Process};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 pub use series::{Bucket, Clock, Level, Series};
+pub use tape::{Life, Tape, Window};
 use vramscope_recording::{Entry, Job, ProcessId, Record, Time};
 use vramscope_report::Device;
 use vramscope_wire::{Detail, Event, Space};
@@ -100,7 +106,14 @@ impl Ledger {
             Detail::Function(function) => {
                 self.code.define_function(&mut self.processes[id as usize].numbering, function)
             }
-            Detail::Frame(frame) => self.code.define_frame(&mut self.processes[id as usize].numbering, frame),
+            Detail::Frame(frame) => {
+                process.operations.define_frame(frame);
+                self.code.define_frame(&mut self.processes[id as usize].numbering, frame)
+            }
+            Detail::ModuleCall(call) => process.operations.define_module(call, &process.numbering),
+            Detail::Operator(operator) => process.operations.define_operator(operator),
+            Detail::Operation(operation) => process.operations.define(operation, &mut process.numbering),
+            Detail::Shape { operation, shape } => process.operations.add_shape(*operation, shape),
             Detail::Reserved { device, bytes } => {
                 let heap = process.heap_index(HeapKind::Tensors(Space::Gpu(*device)), &mut books);
                 process.set_reserved(heap, (*bytes).min(LARGEST_BLOCK));
@@ -108,12 +121,16 @@ impl Ledger {
                 self.recount(device);
             }
             Detail::Oom(oom) => self.record_failure(id, oom),
-            Detail::Backward(backward) => process.begin_backward(backward),
+            Detail::Backward(backward) => process.begin_backward(backward, &books),
             Detail::BackwardEnd => process.end_backward(&books),
             Detail::Sent { address, stack } => process.send(*address, *stack, &books),
             Detail::Driver(event) => self.apply_driver(id, event),
             Detail::Identity(identity) => process.identity = identity.clone(),
-            Detail::Census(census) => process.join_census(census, &books),
+            Detail::Census(census) => {
+                process.join_census(census, &books);
+                process.join_models(census);
+                process.correct_windows();
+            }
             Detail::Release(_) => (),
             Detail::Mark(name) => process.mark(name, books.now),
             Detail::Notice(notice) => self.notice(notice),

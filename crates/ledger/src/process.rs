@@ -13,7 +13,8 @@ use crate::code::Numbering;
 use crate::driver::DriverState;
 use crate::heap::Block;
 use crate::{
-    Account, Books, Bucket, Clock, Heap, HeapKind, LARGEST_BLOCK, Ledger, Share, Site, Split, Stack, roles,
+    Account, Books, Bucket, Clock, Heap, HeapKind, LARGEST_BLOCK, Ledger, Models, Operations, Share, Site,
+    Split, Stack, roles,
 };
 
 const FAILURES_KEPT: usize = 8;
@@ -38,6 +39,8 @@ pub struct Process {
     pub failures: Vec<Failure>,
     pub failure_count: u64,
     pub census: CensusFacts,
+    pub operations: Operations,
+    pub models: Models,
     /// Its first sample, and the one with the most private memory.
     pub host: Option<(HostMemory, HostMemory)>,
     pub marks: Vec<(Time, String)>,
@@ -167,7 +170,7 @@ impl Process {
             let site = self.site_index(HeapKind::Tensors(alloc.space), site, books);
             *self.sites.entry(key).or_insert(site)
         });
-        let block = self.add_block(site, alloc.size, books);
+        let block = Block { origin: alloc.stack, ..self.add_block(site, alloc.size, books) };
         if let Some(stale) = self.blocks.insert(alloc.address, block) {
             self.remove_block(&stale, books);
         }
@@ -193,7 +196,16 @@ impl Process {
         let role =
             if size == roles::WORKSPACE_SIZES[0] { Role::Workspace } else { heap.sites[site as usize].role };
         let (size, step) = (size.min(LARGEST_BLOCK), self.backwards as u32);
-        let block = Block { size, born: books.sequence, site, step, saved_in: None, heap: heap_index, role };
+        let block = Block {
+            size,
+            born: books.sequence,
+            site,
+            origin: 0,
+            step,
+            saved_in: None,
+            heap: heap_index,
+            role,
+        };
         heap.add(
             &block,
             books.devices[heap.device].peak.mark,
@@ -226,7 +238,11 @@ impl Process {
             let site = &mut heap.sites[block.site as usize];
             *(if self.passes_running == 0 { &mut site.abandoned } else { &mut site.used_late }) += 1;
         }
+        let is_full = heap.is_tensors() && heap.tape.note_free(&block, books.sequence);
         self.remove_block(&block, books);
+        if is_full {
+            self.close_window(usize::from(block.heap), books.code, books.sequence, true);
+        }
         true
     }
 
@@ -235,6 +251,7 @@ impl Process {
         let Some(block) = self.blocks.get_mut(&address) else { return };
         let heap = &mut self.heaps[usize::from(block.heap)];
         let (step, mark) = (self.backwards as u32, books.devices[heap.device].peak.mark);
+        heap.tape.note_save(block, books.sequence);
         let site = &mut heap.sites[block.site as usize];
         match block.saved_in.replace(step) {
             // What a backward pass makes and saves is for a later one, or for itself when it recomputes.
@@ -269,11 +286,13 @@ impl Process {
         heap.reserved_series.note(self.clock.current(), bytes);
     }
 
-    pub(crate) fn begin_backward(&mut self, backward: &Backward) {
+    pub(crate) fn begin_backward(&mut self, backward: &Backward, books: &Books) {
+        let stack = self.numbering.stack(backward.stack);
+        self.heaps.iter_mut().for_each(|heap| heap.tape.note_backward(stack, books.sequence));
         self.backwards += 1;
         self.passes_running = self.passes_running.saturating_add(1);
         self.training = Some((self.training.map_or(self.clock.ticks, |(first, _)| first), self.clock.ticks));
-        let site = self.backward_sites.entry(self.numbering.stack(backward.stack)).or_default();
+        let site = self.backward_sites.entry(stack).or_default();
         let Backward { retain_graph, create_graph, accumulates, .. } = *backward;
         *site = BackwardSite { calls: site.calls + 1, retain_graph, create_graph, accumulates };
         self.heaps.iter_mut().for_each(|heap| heap.peak_in_training = heap.peak_in_training.max(heap.live));
@@ -289,6 +308,7 @@ impl Process {
                 heap.change_role(block, Role::Gradient, books.devices[heap.device].peak.mark);
             }
         }
+        self.close_windows(books.code, books.sequence, false);
         if self.backwards == 1 {
             self.heaps.iter_mut().for_each(|heap| heap.first_step = heap.accounts_at_peak());
         }
@@ -314,6 +334,7 @@ impl Process {
         self.dropped = self.dropped.saturating_add(count);
         // A pass's end may be among them.
         self.passes_running = 0;
+        self.close_windows(books.code, books.sequence, true);
         for block in std::mem::take(&mut self.blocks).into_values().chain(self.driver.forget_blocks()) {
             self.remove_block(&block, books);
         }
@@ -331,6 +352,7 @@ impl Process {
     }
 
     pub(crate) fn exit(&mut self, books: &mut Books) {
+        self.close_windows(books.code, books.sequence, false);
         (self.ended, self.lifetime.1) = (Some(books.now), books.sequence);
         for heap in &mut self.heaps {
             heap.close();
@@ -382,6 +404,7 @@ impl Ledger {
         }
         process.failures.push(failure);
         process.failure_count += 1;
+        process.heaps[heap_index].tape.failed = Some(process.open_window(heap_index));
         // The exception will drop this step's graph, which says nothing about a missing no_grad.
         process
             .blocks

@@ -73,6 +73,7 @@ impl Ledger {
                     .map(|heap| heap.peak)
                     .sum(),
                 peak_lines: self.lines(heap, &heap.accounts_at_peak()),
+                capacity: Default::default(),
             }
         };
         let mut used: Vec<usize> = process

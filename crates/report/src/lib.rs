@@ -1,6 +1,7 @@
 //! The verdict as data. These types are the JSON that `run`, `report` and `explain` write, so a field
 //! may be added here but never renamed or removed. What is not known is `None`.
 
+mod capacity;
 mod device;
 pub mod diff;
 mod finding;
@@ -8,6 +9,7 @@ pub mod render;
 mod text;
 mod usage;
 
+pub use capacity::{Capacity, Part, Remedy};
 pub use device::Device;
 pub use finding::{Affected, Figures, Finding, Growth, Kind, Location, Severity, Table};
 pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, printable};

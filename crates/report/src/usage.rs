@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Location};
+use crate::{Capacity, Device, Location};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -52,6 +52,8 @@ pub struct DeviceUse {
     pub peak_managed_bytes: u64,
     /// The tensors that were live at this process's own peak, largest first.
     pub peak_lines: Vec<LineUse>,
+    #[serde(flatten)]
+    pub capacity: Capacity,
 }
 
 /// Live tensors of one role that one line allocated.

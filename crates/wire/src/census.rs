@@ -74,6 +74,17 @@ pub struct Module {
     pub training: bool,
     /// Its `gradient_checkpointing` attribute, as in transformers, or timm's `grad_checkpointing`.
     pub checkpointing: Option<bool>,
+    /// Its own, without its children's. One that is tied to another module's is listed by both.
+    pub parameters: Vec<Parameter>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Parameter {
+    /// Its storage's address, as in [`Seen`], or 0 if it has no memory.
+    pub address: u64,
+    pub dims: Vec<u64>,
+    pub requires_grad: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -2,6 +2,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::census::{Census, Release};
 use crate::driver::Driver;
+use crate::operation::{ModuleCall, Operation, Operator, Shape};
 
 /// A Python stack, named by its innermost [`Frame`]. 0 is the empty stack.
 pub type StackId = u32;
@@ -87,6 +88,14 @@ pub enum Detail {
     Mark(String),
     /// Something cannot be seen in this process.
     Notice(String),
+    ModuleCall(ModuleCall),
+    Operator(Operator),
+    Operation(Operation),
+    /// The operation is about to allocate a tensor of this shape.
+    Shape {
+        operation: StackId,
+        shape: Shape,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

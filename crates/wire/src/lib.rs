@@ -6,6 +6,7 @@ pub mod census;
 pub mod driver;
 mod event;
 pub mod handshake;
+pub mod operation;
 mod path;
 mod ring;
 mod shared;

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use vramscope_wire::{Alloc, Detail, Oom, Space, StackId};
 
-use super::autograd;
 use super::sizes::Sizes;
+use super::{autograd, operations};
 use crate::errands::Gauge;
 use crate::session::{self, Session};
 use crate::symbols::real;
@@ -63,14 +63,9 @@ impl Totals {
 }
 
 #[inline]
-fn allocated(
-    session: &Session,
-    address: u64,
-    size: u64,
-    space: Space,
-    (stack, in_backward): (StackId, bool),
-) {
-    session.ring.alloc(Alloc { address, size, stack, space, in_backward });
+fn allocated(session: &Session, address: u64, size: u64, space: Space, origin: (StackId, bool)) {
+    let stack = operations::identify(session, size, origin);
+    session.ring.alloc(Alloc { address, size, stack, space, in_backward: origin.1 });
 }
 
 /// For allocators that report no totals of their own.
@@ -162,6 +157,11 @@ pub fn out_of_gpu_memory(
     capped: bool,
 ) {
     let (stack, in_backward) = autograd::origin(session);
+    let stack = if library.is_none() {
+        operations::identify(session, requested, (stack, in_backward))
+    } else {
+        stack
+    };
     let (free, total) =
         (!session.contexts.is_capturing()).then(|| driver::free_and_total(device)).flatten().unzip();
     let (space, native) = (Space::Gpu(device), libraries::native_stack());

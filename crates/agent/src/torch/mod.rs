@@ -2,5 +2,8 @@
 
 pub mod allocator;
 pub mod autograd;
+mod nodes;
+pub mod operations;
+mod shapes;
 mod sizes;
 pub mod workers;

@@ -10,6 +10,7 @@ use vramscope_wire::driver::Driver;
 use vramscope_wire::{Detail, Event};
 
 use super::destination::Unwritable;
+use super::operators::Operators;
 use super::sources::Sources;
 use super::symbols::Symbols;
 use crate::say;
@@ -25,14 +26,23 @@ pub struct Journal {
     stopped: Option<Writer>,
     flushed: Instant,
     symbols: Symbols,
+    operators: Operators,
 }
 
 impl Journal {
     pub fn new(job: Job, start: u64, writer: Result<Writer, Unwritable>) -> Journal {
-        let (ledger, symbols) = Default::default();
+        let (ledger, symbols, operators) = Default::default();
         let sources = Sources::new(UNIX_EPOCH + Duration::from_micros(job.started_unix_micros));
-        let mut journal =
-            Journal { ledger, sources, start, writer: None, stopped: None, flushed: Instant::now(), symbols };
+        let mut journal = Journal {
+            ledger,
+            sources,
+            start,
+            writer: None,
+            stopped: None,
+            flushed: Instant::now(),
+            symbols,
+            operators,
+        };
         match writer {
             Ok(writer) => journal.writer = Some(writer),
             Err(Unwritable(reason)) => journal.lose_disk(&reason),
@@ -82,6 +92,7 @@ impl Journal {
         let source = match detail {
             Detail::Driver(Driver::Context { native, .. }) => return self.symbols.resolve(native),
             Detail::Oom(oom) => return self.symbols.resolve(&mut oom.native),
+            Detail::Operator(operator) => return self.operators.resolve(operator),
             Detail::Function(function) => {
                 let pid = self.ledger.processes.get(process as usize).and_then(|process| process.about.pid);
                 pid.and_then(|pid| self.sources.for_function(process, pid, function))

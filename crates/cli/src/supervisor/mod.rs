@@ -8,6 +8,7 @@ mod launch;
 mod launcher;
 mod members;
 mod node;
+mod operators;
 mod recorder;
 mod requests;
 mod sampler;

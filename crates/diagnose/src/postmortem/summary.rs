@@ -52,6 +52,7 @@ fn device_use(summary: &Summary) -> Option<DeviceUse> {
         peak_pinned_bytes: 0,
         peak_managed_bytes: 0,
         peak_lines: Vec::new(),
+        capacity: Default::default(),
     })
 }
 
