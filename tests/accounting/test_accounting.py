@@ -127,6 +127,106 @@ def test_a_librarys_own_memory_is_named(record, simulator):
     assert run.use("gpu:0")["peak_managed_bytes"] == 8 * MIB
 
 
+ON_A_GPU = {"gpus": 0 if HAS_GPU else 1, "env": ENVIRONMENT}
+
+
+def mib(moment):
+    assert total(rows(moment, "context")) > 100 * MIB
+    sizes = {row["category"]: row["bytes"] // MIB for row in moment["rows"] if row["category"] != "context"}
+    return {category: size for category, size in sizes.items() if size > 32}
+
+
+def test_a_pool_shrinks_at_a_synchronisation(record):
+    job = """
+    block = take(cuda.cuMemAllocAsync, 800, None)
+    assert cuda.cuMemFreeAsync(block, None) == cuda.cuStreamSynchronize(None) == 0
+    take(cuda.cuMemAlloc_v2, 1200)
+    await_agreement("recording-0")
+    """
+    assert mib(peak(record(DRIVER_CALLS + job, **ON_A_GPU))) == {"library": 1230}
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="the simulator has only primary contexts, which never end")
+@pytest.mark.parametrize(
+    "life",
+    [
+        "cuda.cuCtxCreate_v2(byref(context), 0, 0); take(cuda.cuMemAlloc_v2, 800); "
+        "cuda.cuCtxDestroy_v2(context)",
+        "take(cuda.cuMemAlloc_v2, 800); cuda.cuDevicePrimaryCtxReset_v2(0)",
+    ],
+    ids=["destroyed", "reset"],
+)
+def test_a_contexts_end_frees_its_memory(record, life):
+    job = f"""
+    {life}
+    assert cuda.cuDevicePrimaryCtxRetain(byref(context), 0) == cuda.cuCtxSetCurrent(context) == 0
+    take(cuda.cuMemAlloc_v2, 4000)
+    print(await_agreement("recording-0")["nvml"])
+    """
+    run = record(DRIVER_CALLS + job, **ON_A_GPU)
+    assert (peak(run)["used_bytes"], peak(run)["off_card"]) == (int(run.stdout), [])
+    assert mib(peak(run)) == {"library": pytest.approx(4025, abs=5)}
+
+
+def test_a_pool_that_sleeps_is_shown_as_asleep(record, tmp_path):
+    subprocess.run(["cc", "-shared", "-fPIC", HERE / "sleeper.c", "-o", tmp_path / "sleeper.so"], check=True)
+    job = """
+        import ctypes, os, torch
+        from nvml import await_agreement
+        torch.empty(1, device="cuda")
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+        allocator = torch.cuda.memory.CUDAPluggableAllocator("./sleeper.so", "take", "give_back")
+        pool, engine = torch.cuda.MemPool(allocator.allocator()), ctypes.CDLL("./sleeper.so")
+        with torch.cuda.use_mem_pool(pool):
+            cache = torch.empty(800 << 20, dtype=torch.uint8, device="cuda")
+        assert engine.doze() == engine.wake() == engine.doze() == 0
+        work = torch.empty(1000 << 20, dtype=torch.uint8, device="cuda")
+        await_agreement("recording-0")
+        os._exit(0)
+    """
+    run = record(job, **ON_A_GPU)
+    assert (run.status, mib(peak(run))) == (0, {"tensors": 1000}), run.stderr
+    assert [(part["reason"], part["bytes"] // MIB) for part in peak(run)["off_card"]] == [("asleep", 800)]
+    assert "800 MiB    more is not on the card (asleep" in run.stderr
+
+
+def test_the_verdict_leads_with_the_jobs_own_peak(record):
+    job = """
+    import os, subprocess, sys
+    tenant = open(__file__).read().split("take(cuda.cuMemAlloc_v2, 10)")[0]
+    tenant += "take(cuda.cuMemAlloc_v2, 3000); print(flush=True); input()"
+    block = take(cuda.cuMemAlloc_v2, 2000)
+    await_agreement("recording-0")
+    cuda.cuMemFree_v2(block)
+    unrecorded = {**os.environ, "VRAMSCOPE_SUPERVISOR": ""}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    tenants = [subprocess.Popen([sys.executable, "-c", tenant], env=unrecorded, **pipes) for _ in range(2)]
+    [tenant.stdout.readline() for tenant in tenants]
+    await_agreement("recording-0")
+    if sys.argv[1:]:
+        take(cuda.cuMemAlloc_v2, 2500)
+    [tenant.communicate(b"\\n") for tenant in tenants]
+    """
+    run = record(DRIVER_CALLS + job, gpus=1, env=ENVIRONMENT)
+    assert mib(run.report["devices"][0]["own_peak"]) == {"library": 2030}
+    assert len(rows(peak(run), "other-processes")) == 2
+    assert "at the job's peak: 2550 MiB" in run.stderr
+    assert "with 7590 MiB, of which the job held 550 MiB" in run.stderr
+    shutil.rmtree(run.recording)
+    again = ["vramscope", "run", "--output", run.recording, "--", sys.executable, "train.py", "more"]
+    command = ["vramscope-sim", "--gpus", "1", "--", *again]
+    text = subprocess.run(
+        command, cwd=run.recording.parent, env=ENVIRONMENT, capture_output=True, text=True
+    ).stderr
+    assert "7040 MiB  other processes; the largest is" in text
+
+
+def test_under_mig_the_gpu_is_the_jobs_instance(record):
+    run = record(DRIVER_CALLS, gpus=1, simulator=["--like", "mig"], env=ENVIRONMENT)
+    (device,) = [device for device in run.report["devices"] if device["device"] == "gpu:0"]
+    assert (device["name"].endswith("MIG instances"), device["total_bytes"]) == (True, 16384 * MIB)
+
+
 def test_gpus_are_named_as_nvidia_smi_does_and_backward_goes_to_its_caller(record):
     job = """
         import os, torch

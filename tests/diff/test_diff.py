@@ -103,6 +103,25 @@ def test_thresholds_set_the_status(runs, arguments, status):
     assert (done.returncode, "failed:" in done.stdout) == (status, bool(status))
 
 
+@pytest.mark.parametrize(
+    ("cut", "reason"),
+    [
+        (lambda report: report["job"].update(exit_status=None), "has no end"),
+        (lambda report: report["job"].update(exit_status=137, signal="SIGKILL"), "died of SIGKILL"),
+        (lambda report: report.update(approximate=True), "lost events"),
+        (lambda report: report["processes"][0].update(steps=5), "took 5 steps"),
+    ],
+)
+def test_a_run_that_was_cut_short_fixes_nothing(runs, tmp_path, cut, reason):
+    report = json.loads((runs / "lean.json").read_text())
+    cut(report)
+    (tmp_path / "cut").write_text(json.dumps(report))
+    result = compared(runs, "leaky", tmp_path / "cut")
+    assert [change["status"] for change in result["findings"]] == ["unconfirmed"]
+    assert f"may still be there: the run after {reason}" in result["notices"][-1]
+    assert "fixed" not in diff(runs, "leaky", tmp_path / "cut").stdout
+
+
 def test_a_neighbour_or_another_gpu_index_is_no_change(runs, tmp_path):
     for name, device, neighbour in [("a", "gpu:0", 0), ("b", "gpu:5", 900 * MIB)]:
         report = json.loads((runs / "lean.json").read_text())

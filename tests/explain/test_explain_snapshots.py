@@ -65,6 +65,18 @@ def test_figures_and_findings(folder, name, kinds):
     assert all(finding["holder"] is None for finding in found["findings"])
 
 
+@pytest.mark.parametrize("skipped", [["free_requested"], ["free_requested", "free_completed"], ["alloc"]])
+def test_skipped_actions_make_no_leak_and_no_peak(folder, tmp_path, skipped):
+    snapshot = pickle.loads((folder / "healthy.pickle").read_bytes())
+    for trace in snapshot["device_traces"]:
+        trace[:] = [entry for entry in trace if entry["action"] not in skipped]
+    (tmp_path / "skipping.pickle").write_bytes(pickle.dumps(snapshot))
+    whole, found = report(files=[folder / "healthy.pickle"]), report(files=[tmp_path / "skipping.pickle"])
+    expected = "peak_allocated_bytes" if skipped == ["free_requested"] else "allocated_bytes"
+    assert use(found)["peak_allocated_bytes"] == use(whole)[expected]
+    assert alarms(files=[tmp_path / "skipping.pickle"]) == []
+
+
 def test_growth_and_the_peak_are_given_by_line(folder):
     found = report(files=[folder / "growing.pickle"])
     assert place(found["findings"][0]) == line_of("# leaks")

@@ -1,5 +1,6 @@
 """`top --prometheus`, scraped over loopback and checked by Prometheus's own tool."""
 
+import contextlib
 import http.client
 import re
 import shutil
@@ -52,6 +53,16 @@ def test_bad_clients_and_a_port_in_use(machine, port):
             assert confused.recv(100).startswith(b"HTTP/1.1 400")
         assert [get(port, "/")[0], get(port, method="POST")[0], get(port, "/metrics?x")[0]] == [404, 501, 200]
     assert f"cannot listen on 127.0.0.1:{port}" in machine.run("top", "--prometheus", port, status=2)
+
+
+@pytest.mark.parametrize("count", [32, 400])
+def test_a_scrape_does_not_wait_for_idle_connections(port, count):
+    with contextlib.ExitStack() as stack:
+        idle = [stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(count)]
+        assert get(port)[0] == 200
+        # The last one came before the scrape, and has not been given up on yet.
+        idle[-1].sendall(b"GET / HTTP/1.1\r\n\r\n")
+        assert idle[-1].recv(100).startswith(b"HTTP/1.1 404")
 
 
 @needs_promtool

@@ -63,7 +63,8 @@ fn story() -> Vec<Entry> {
     );
     detail(1, Detail::Driver(Driver::ImportEnd { address: 1 << 41 }));
     entries.extend(events.drain(..).map(|(process, event)| Entry::Event(Time(1), process, event)));
-    let listed = |id, mib| Listed { pid: 10 + id, process: Some(id), name: None, bytes: Some(mib * MIB) };
+    let listed =
+        |id, mib| Listed { pid: 10 + id, process: Some(id), bytes: Some(mib * MIB), ..Listed::default() };
     let sample = Sample { gpu: 1, used: Some(1020 * MIB), processes: vec![listed(0, 520), listed(1, 500)] };
     entries.push(Entry::record(Time(2), Record::Sample(sample)));
     entries.push(Entry::record(Time(2), Record::HostMemory(1, HostMemory::default())));

@@ -1,9 +1,8 @@
 //! Each device's total, and how it divides.
 //!
 //! NVML's figure is the truth. Events say what most of it is, and carry it from one sample to the next.
-//! What they leave over is the context when one has just been opened or kernels have just been loaded,
-//! and is otherwise unexplained.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -11,12 +10,9 @@ use serde::{Deserialize, Serialize};
 use vramscope_recording::{Gpu, Listed, ProcessId, Sample, Time};
 use vramscope_report::Device;
 
-use crate::{HeapKind, LARGEST_BLOCK, Ledger, Process};
+use crate::share::{LARGEST_CONTEXT, take};
+use crate::{Account, Heap, LARGEST_BLOCK, Ledger, Process, Share};
 
-/// A kernel takes its stack memory when it is first launched, soon after it is loaded.
-const SECONDS_AFTER_LOADING: f64 = 0.5;
-
-const LARGEST_CONTEXT: u64 = 2 << 30;
 /// An idle GPU has a few MiB in use that are the driver's own.
 const SMALLEST_PROCESS: u64 = 32 << 20;
 
@@ -29,7 +25,11 @@ pub struct DeviceState {
     /// The tensors of all recorded processes.
     pub live: u64,
     pub split: Arc<Split>,
+    /// The job's own fullest moment.
     pub peak: Peak,
+    /// The card's fullest moment, if other processes made that another one.
+    #[serde(default)]
+    pub card_peak: Option<CardPeak>,
     pub(crate) residents: Vec<ProcessId>,
     others: Vec<Listed>,
     /// What NVML counts as used, and lists under no process.
@@ -38,7 +38,7 @@ pub struct DeviceState {
     unlisted_before: u64,
 }
 
-/// Of the moments when the device was fullest, the one with the most live tensors.
+/// Of the moments when it was fullest, the one with the most live tensors.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Peak {
     pub split: Arc<Split>,
@@ -48,11 +48,18 @@ pub struct Peak {
     pub mark: u64,
 }
 
+/// It moves only when the split does, which is seldom enough to copy each process's live tensors.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct CardPeak {
+    pub peak: Peak,
+    pub accounts: BTreeMap<ProcessId, Vec<Account>>,
+}
+
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Split {
     pub used: u64,
     pub shares: Vec<Share>,
-    /// Processes that are not recorded.
+    /// Processes that are not recorded, and recorded ones that have exited but are still listed.
     pub others: Vec<Listed>,
     /// Processes that NVML does not list, such as other containers'.
     pub hidden: u64,
@@ -60,6 +67,46 @@ pub struct Split {
 }
 
 impl Split {
+    /// The job's part of `used`.
+    pub fn ours(&self) -> u64 {
+        self.shares.iter().map(Share::total).sum()
+    }
+
+    fn allocated(&self) -> u64 {
+        self.shares.iter().map(Share::allocated).sum()
+    }
+
+    /// Between two samples an allocation can succeed in room that was freed unseen. The figures that only a
+    /// sample refreshes give way first.
+    fn fit_into(&mut self, total: u64) {
+        let over = &mut self.used.saturating_sub(total);
+        if *over == 0 {
+            return;
+        }
+        self.used = total;
+        self.others.sort_by_key(|other| Reverse((other.process.is_some(), other.bytes)));
+        let others = self.others.iter_mut().filter_map(|other| other.bytes.as_mut());
+        others.chain([&mut self.unexplained, &mut self.hidden]).for_each(|bytes| _ = take(bytes, over));
+        let steps: [fn(&mut Share, &mut u64); 4] = [
+            |share, over| _ = take(&mut share.unexplained, over) + take(&mut share.inherited, over),
+            Share::trim_libraries,
+            Share::trim_allocator,
+            |share, over| _ = take(&mut share.context, over),
+        ];
+        steps.iter().for_each(|step| self.shares.iter_mut().for_each(|share| step(share, over)));
+    }
+
+    /// A MIG card's instances share no memory, so a process's neighbours are those on its own.
+    pub(crate) fn keep_instance_of(&mut self, process: &Process, device: usize, all: &[Process]) {
+        let instance_of = |process: &Process| process.driver.remainders.get(&device)?.instance;
+        if let own @ Some(_) = instance_of(process) {
+            self.shares.retain(|share| instance_of(&all[share.process as usize]) == own);
+            self.others.retain(|other| other.instance == own);
+            let others: u64 = self.others.iter().filter_map(|other| other.bytes).sum();
+            self.used = self.ours() + others + self.hidden + self.unexplained;
+        }
+    }
+
     /// A failure can come before NVML has been asked about a new context. The driver's own figure for the
     /// whole device then shows what those contexts cost.
     pub(crate) fn catch_up(&mut self, used: u64) {
@@ -70,30 +117,6 @@ impl Split {
             self.shares.iter_mut().filter(|share| share.context == 0).for_each(|share| share.context = each);
             self.used += each * unmeasured;
         }
-    }
-}
-
-/// One recorded process's part.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Share {
-    pub process: ProcessId,
-    pub context: u64,
-    pub libraries: BTreeMap<String, u64>,
-    /// The allocator's: live tensors and idle cache.
-    pub reserved: u64,
-    /// Imported from processes that have exited.
-    pub inherited: u64,
-    pub unexplained: u64,
-}
-
-impl Share {
-    pub fn total(&self) -> u64 {
-        self.allocated() + self.context + self.inherited + self.unexplained
-    }
-
-    /// The part that events account for.
-    fn allocated(&self) -> u64 {
-        self.reserved + self.libraries.values().sum::<u64>()
     }
 }
 
@@ -109,6 +132,7 @@ pub(crate) fn index_of(devices: &mut Vec<DeviceState>, device: Device) -> usize 
             live,
             split,
             peak,
+            card_peak: None,
             residents,
             others,
             unlisted,
@@ -146,68 +170,67 @@ impl DeviceState {
     #[inline]
     pub(crate) fn tensors_grew(&mut self, bytes: u64, sequence: u64, now: Time) {
         self.live += bytes;
-        if self.live > self.peak.live {
+        if self.live > self.peak.live || (self.live == self.peak.live && self.card_peak.is_some()) {
             self.consider_peak(sequence, now);
         }
     }
 
     fn consider_peak(&mut self, mark: u64, time: Time) {
-        if (self.split.used, self.live) > (self.peak.split.used, self.peak.live) {
-            self.peak = Peak { split: self.split.clone(), live: self.live, time, mark };
-        }
-    }
-}
-
-impl Process {
-    fn share(&self, device: usize) -> Share {
-        let remainder = self.driver.remainders.get(&device);
-        let mut share = Share { process: self.id, ..Share::default() };
-        if let Some(remainder) = remainder {
-            (share.context, share.inherited, share.unexplained) =
-                (remainder.context, remainder.inherited, remainder.unexplained);
-        }
-        for heap in self.heaps.iter().filter(|heap| heap.device == device) {
-            match heap.kind {
-                HeapKind::Tensors(_) => share.reserved += heap.reserved,
-                HeapKind::Libraries(_) => {
-                    for (library, site) in heap
-                        .sites
-                        .iter()
-                        .filter(|s| s.live > 0)
-                        .filter_map(|s| Some((s.library.as_ref()?, s)))
-                    {
-                        *share.libraries.entry(library.clone()).or_default() += site.live;
-                    }
-                }
-                HeapKind::Segments(ordinal) if self.driver.spare_in_pools(ordinal) > 0 => {
-                    share
-                        .libraries
-                        .insert("stream-ordered pools, idle".into(), self.driver.spare_in_pools(ordinal));
-                }
-                _ => (),
-            }
-        }
-        share
-    }
-
-    /// Sorts the difference between NVML's figure and the events' into context, inherited and unexplained.
-    fn reconcile(&mut self, device: usize, listed: u64, now: Time) {
-        let left_over = listed.saturating_sub(self.share(device).allocated());
-        let (stranded, code_loaded) = (self.driver.stranded_on(device, self), self.driver.code_loaded);
-        let remainder = self.driver.remainders.entry(device).or_default();
-        let since = remainder.sampled.replace(now).unwrap_or_default();
-        if std::mem::take(&mut remainder.awaits_context)
-            || code_loaded.is_some_and(|loaded| since.seconds_since(loaded) < SECONDS_AFTER_LOADING)
+        let (split, peak) = (&self.split, &self.peak);
+        // A few kernels that are loaded after the tensors have gone do not make a moment worth showing.
+        let is_trifle = self.live < peak.live
+            && split.allocated() <= peak.split.allocated()
+            && split.ours() < peak.split.ours() + SMALLEST_PROCESS;
+        if !is_trifle
+            && (split.ours(), self.live, split.used) > (peak.split.ours(), peak.live, peak.split.used)
         {
-            remainder.context =
-                remainder.context.max(left_over.saturating_sub(remainder.unexplained + stranded));
+            self.peak = Peak { split: split.clone(), live: self.live, time, mark };
+            self.card_peak.take_if(|card| card.peak.split.used <= split.used);
         }
-        remainder.context = remainder.context.min(left_over);
-        remainder.inherited = stranded.min(left_over - remainder.context);
-        remainder.unexplained = left_over - remainder.context - remainder.inherited;
-        remainder.peak_context = remainder.peak_context.max(remainder.context);
-        remainder.unexplained_series.note(self.clock.current(), remainder.unexplained);
-        remainder.gone = false;
+    }
+
+    /// The card's fullest moment, unless that is the job's own.
+    pub fn other_peak(&self) -> Option<&CardPeak> {
+        self.card_peak.as_ref().filter(|card| card.peak.mark != self.peak.mark)
+    }
+
+    fn consider_peaks(&mut self, index: usize, processes: &[Process], mark: u64, time: Time) {
+        let copy = |peak: Peak, accounts: &dyn Fn(&Heap) -> Vec<Account>| {
+            let of = |share: &Share| {
+                Some((share.process, accounts(processes[share.process as usize].tensors_on(index)?)))
+            };
+            Some(CardPeak { accounts: peak.split.shares.iter().filter_map(of).collect(), peak })
+        };
+        // Now that the neighbours hold less, the job's peak can move and leave the card's behind.
+        let neighbours = |split: &Split| split.used - split.ours();
+        if self.card_peak.is_none() && neighbours(&self.split) < neighbours(&self.peak.split) {
+            self.card_peak = copy(self.peak.clone(), &|heap| heap.accounts_at_device_peak(self.peak.mark));
+        }
+        self.consider_peak(mark, time);
+        let fullest = self.card_peak.as_ref().map_or(&self.peak, |card| &card.peak);
+        if (self.split.used, self.live) > (fullest.split.used, fullest.live) {
+            self.card_peak =
+                copy(Peak { split: self.split.clone(), live: self.live, time, mark }, &Heap::live_accounts);
+        }
+    }
+
+    /// A sample shows only that something was taken since the one before. If the peak came in between, a
+    /// context was there by then, and the rest is taken to have been unless memory has been returned since.
+    fn backdate(&mut self, process: &Process, index: usize, last_sample: Option<Time>) {
+        let is_in_between = last_sample.is_none_or(|sampled| sampled <= self.peak.time);
+        let at = self.peak.split.shares.iter().position(|share| share.process == process.id);
+        let Some(at) = at.filter(|_| is_in_between) else { return };
+        let (now, split) = (process.share(index), Arc::make_mut(&mut self.peak.split));
+        let then = &mut split.shares[at];
+        let before = then.total();
+        if now.allocated() >= then.allocated() && now.total() > before {
+            (then.context, then.inherited, then.unexplained) = (now.context, now.inherited, now.unexplained);
+        } else if last_sample.is_none() {
+            then.context = now.context;
+        }
+        split.used = split.used - before + then.total();
+        split.fit_into(self.total.unwrap_or(u64::MAX));
+        self.card_peak.take_if(|card| card.peak.split.used <= split.used);
     }
 }
 
@@ -217,15 +240,21 @@ impl Ledger {
         let device = &mut self.devices[index];
         let bytes = |listed: &Listed| listed.bytes.map(|bytes| bytes.min(LARGEST_BLOCK));
         let mut accounted: u64 = sample.processes.iter().filter_map(bytes).sum();
-        for &id in &device.residents {
+        for id in device.residents.clone() {
             let process = &mut self.processes[id as usize];
-            let listed = sample.processes.iter().find(|listed| listed.process == Some(id)).and_then(bytes);
-            match (listed, process.driver.remainders.get_mut(&index)) {
-                (Some(listed), _) => process.reconcile(index, listed, self.now),
-                (None, Some(remainder)) if remainder.sampled.is_some() => remainder.gone = true,
+            let listed = sample.processes.iter().find(|listed| listed.process == Some(id));
+            let last_sample = process.driver.remainders.get(&index).and_then(|remainder| remainder.sampled);
+            if let Some(bytes) = listed.and_then(bytes) {
+                process.reconcile(index, bytes, self.now);
+                device.backdate(process, index, last_sample);
+            } else if last_sample.is_none() {
                 // NVML gives no figure for it, so its context stays among the device's unexplained.
-                (None, _) => accounted += process.share(index).allocated(),
+                accounted += process.share(index).allocated();
             }
+            process.driver.remainders.entry(index).and_modify(|remainder| {
+                remainder.gone = last_sample.is_some() && listed.and_then(bytes).is_none();
+                remainder.instance = listed.and_then(|listed| listed.instance);
+            });
         }
         let is_other = |listed: &&Listed| !listed.process.is_some_and(|id| device.residents.contains(&id));
         let others = sample
@@ -233,7 +262,13 @@ impl Ledger {
             .iter()
             .filter(is_other)
             .filter(|listed| listed.bytes.is_some_and(|bytes| bytes > 0));
-        device.others = others.map(|listed| Listed { bytes: bytes(listed), ..listed.clone() }).collect();
+        let known = |id: &ProcessId| (*id as usize) < self.processes.len();
+        let other = |listed: &Listed| Listed {
+            bytes: bytes(listed),
+            process: listed.process.filter(known),
+            ..listed.clone()
+        };
+        device.others = others.map(other).collect();
         device.unlisted = sample.used.unwrap_or(0).min(LARGEST_BLOCK).saturating_sub(accounted);
         if device.residents.is_empty() && !device.was_used() {
             device.unlisted_before = if device.unlisted >= SMALLEST_PROCESS { device.unlisted } else { 0 };
@@ -251,21 +286,27 @@ impl Ledger {
         let present =
             residents.filter(|process| !process.driver.remainders.get(&index).is_some_and(|r| r.gone));
         let shares: Vec<Share> = present.map(|process| process.share(index)).collect();
+        for share in shares.iter().filter(|share| share.asleep > 0) {
+            let remainder =
+                self.processes[share.process as usize].driver.remainders.entry(index).or_default();
+            remainder.peak_asleep = remainder.peak_asleep.max(share.asleep);
+        }
         let hidden = device.unlisted.min(device.unlisted_before);
         let ours: u64 = shares.iter().map(Share::total).sum();
         let used = ours + device.others.iter().filter_map(|other| other.bytes).sum::<u64>() + device.unlisted;
-        let split = Split {
+        let mut split = Split {
             used,
             shares,
             others: device.others.clone(),
             hidden,
             unexplained: device.unlisted - hidden,
         };
+        split.fit_into(device.total.unwrap_or(u64::MAX));
         if *device.split != split {
             device.split = Arc::new(split);
         }
         if ours > 0 {
-            device.consider_peak(self.sequence, self.now);
+            device.consider_peaks(index, &self.processes, self.sequence, self.now);
         }
     }
 }

@@ -373,13 +373,17 @@ impl Ledger {
         let process = &self.processes[id as usize];
         let heap = &process.heaps[heap_index];
         let mut split = Split::clone(&self.devices[heap.device].split);
+        split.keep_instance_of(process, heap.device, &self.processes);
+        // Memory that sleeps is in nobody's way.
+        let own =
+            split.shares.iter().find(|share| share.process == id && share.asleep + share.excess > 0).cloned();
         if let Some((total, free)) = oom.total.zip(oom.free) {
             split.catch_up(total.saturating_sub(free).min(LARGEST_BLOCK));
         }
         let neighbour = |share: &Share| {
             let live =
                 self.processes[share.process as usize].tensors_on(heap.device).map_or(0, |heap| heap.live);
-            Neighbour { share: share.clone(), live }
+            Neighbour { share: share.clone(), live: share.live_on_card(live) }
         };
         let failure = Failure {
             oom: oom.clone(),
@@ -390,9 +394,9 @@ impl Ledger {
             tick: process.clock.ticks,
             backwards: process.backwards,
             heap: heap_index,
-            live: heap.live,
-            reserved: heap.reserved,
-            accounts: heap.live_accounts(),
+            live: own.as_ref().map_or(heap.live, |own| own.live_on_card(heap.live)),
+            reserved: own.as_ref().map_or(heap.reserved, |own| own.reserved),
+            accounts: own.map_or_else(|| heap.live_accounts(), |own| own.on_card(heap.live_accounts())),
             neighbours: split.shares.iter().filter(|share| share.process != id).map(neighbour).collect(),
             split,
             allowed: None,

@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use vramscope_report::{
-    Category, Device, DeviceReport, DeviceUse, Job, LineUse, Moment, ProcessReport, Report, Role, Row,
-};
+use vramscope_report::{Bytes, DeviceUse, Job, LineUse, ProcessReport, Report, Role};
 use vramscope_wire::Space;
 
-use crate::{Account, DeviceState, Heap, HeapKind, Ledger, Process, Share, Split};
+use crate::{Account, DeviceState, Heap, HeapKind, Ledger, Process};
 
 const LINES_KEPT: usize = 20;
 
@@ -24,6 +22,7 @@ impl Ledger {
                 "{count} events were dropped, so figures are approximate; findings rest only on what followed"
             ));
         }
+        notices.extend(self.sleep_notice());
         Report {
             dropped_events: self.dropped_events(),
             approximate: self.dropped_events() > 0,
@@ -40,11 +39,30 @@ impl Ledger {
         }
     }
 
-    fn host(&self) -> Option<String> {
+    /// Without it, PyTorch's figures would seem to pass the driver's.
+    fn sleep_notice(&self) -> Option<String> {
+        let sleeps = self.processes.iter().flat_map(|process| {
+            process
+                .driver
+                .remainders
+                .iter()
+                .map(move |(&device, remainder)| (remainder.peak_asleep, device, process))
+        });
+        let (bytes, device, process) =
+            sleeps.filter(|(bytes, ..)| *bytes > 0).max_by_key(|(bytes, ..)| *bytes)?;
+        Some(format!(
+            "up to {} of {}'s memory on {} was asleep at times: PyTorch counted it, but its pages were unmapped",
+            Bytes(bytes),
+            self.role_of(process),
+            self.devices[device].device
+        ))
+    }
+
+    pub(crate) fn host(&self) -> Option<String> {
         self.job.as_ref().map(|job| job.host.clone())
     }
 
-    fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         self.job.is_some() && self.exit_status.is_none()
     }
 
@@ -130,83 +148,5 @@ impl Ledger {
             bytes,
         });
         named.chain(rest.into_iter().map(|(role, bytes)| LineUse { location: None, role, bytes })).collect()
-    }
-
-    fn device_report(&self, index: usize, device: &DeviceState) -> DeviceReport {
-        let mark = device.peak.mark;
-        let peak = self.rows(index, &device.peak.split, mark, |heap| heap.accounts_at_device_peak(mark));
-        let moment = |rows: Vec<Row>, seconds| Moment {
-            used_bytes: rows.iter().map(|row| row.bytes).sum(),
-            seconds: Some(seconds),
-            rows,
-        };
-        DeviceReport {
-            device: device.device,
-            host: self.host(),
-            node: None,
-            source: None,
-            name: device.name.clone(),
-            uuid: device.uuid.clone(),
-            total_bytes: device.total,
-            peak: moment(peak, device.peak.time.seconds()),
-            now: self.is_running().then(|| moment(self.rows_now(index), self.now.seconds())),
-        }
-    }
-
-    /// How the device of this index divides after the latest entry.
-    pub fn rows_now(&self, index: usize) -> Vec<Row> {
-        self.rows(index, &self.devices[index].split, self.sequence, Heap::live_accounts)
-    }
-
-    fn rows(
-        &self,
-        device: usize,
-        split: &Split,
-        moment: u64,
-        accounts: impl Fn(&Heap) -> Vec<Account>,
-    ) -> Vec<Row> {
-        let row = |pid, category, bytes| Row { pid, category, bytes, name: None, lines: Vec::new() };
-        let alive = self.processes.iter().filter(|process| process.was_alive_at(moment));
-        // The CPU has no split: it is only ever tensors.
-        let on_cpu = self.devices[device].device == Device::Cpu;
-        let cpu_shares: Vec<Share> =
-            alive.filter(|_| on_cpu).map(|p| Share { process: p.id, ..Share::default() }).collect();
-        let mut rows = Vec::new();
-        for share in split.shares.iter().chain(&cpu_shares) {
-            let process = &self.processes[share.process as usize];
-            let pid = process.about.pid;
-            rows.push(row(pid, Category::Context, share.context));
-            for (library, &bytes) in &share.libraries {
-                rows.push(Row { name: Some(library.clone()), ..row(pid, Category::Library, bytes) });
-            }
-            let mut idle = share.reserved;
-            if let Some(heap) = process.tensors_on(device) {
-                let (sent, kept): (Vec<_>, Vec<_>) =
-                    accounts(heap).into_iter().partition(|account| account.role == Role::Sent);
-                for (category, accounts) in [(Category::Tensors, kept), (Category::Ipc, sent)] {
-                    let bytes = accounts.iter().map(|account| account.bytes).sum();
-                    idle = idle.saturating_sub(bytes);
-                    rows.push(Row { lines: self.lines(heap, &accounts), ..row(pid, category, bytes) });
-                }
-            }
-            rows.push(row(pid, Category::IdleCache, idle));
-            rows.push(Row {
-                name: Some("its sender has exited".into()),
-                ..row(pid, Category::Ipc, share.inherited)
-            });
-            rows.push(row(pid, Category::Unexplained, share.unexplained));
-        }
-        for other in &split.others {
-            rows.push(Row {
-                name: other.name.clone(),
-                ..row(Some(other.pid), Category::OtherProcesses, other.bytes.unwrap_or(0))
-            });
-        }
-        rows.extend([
-            row(None, Category::OtherProcesses, split.hidden),
-            row(None, Category::Unexplained, split.unexplained),
-        ]);
-        rows.retain(|row| row.bytes > 0);
-        rows
     }
 }

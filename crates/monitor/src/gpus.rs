@@ -62,6 +62,22 @@ pub struct Sample {
     pub processes: Vec<GpuProcess>,
     /// False where the driver refused to list processes, so that an empty list means nothing.
     pub lists_processes: bool,
+    /// A MIG card's instances, each with its number. They share no memory, and the figures above are their sums.
+    pub instances: Vec<(u32, Sample)>,
+}
+
+impl Sample {
+    /// The sum of the instances on which any of these processes is, or `None` if that is none.
+    pub fn on_instances_of(&self, pids: &[u32]) -> Option<Sample> {
+        let has_one = |sample: &&Sample| sample.processes.iter().any(|process| pids.contains(&process.pid));
+        self.instances.iter().map(|(_, sample)| sample).filter(has_one).cloned().reduce(add_instances)
+    }
+
+    pub fn instance_of(&self, pid: u32) -> Option<u32> {
+        let lists_it =
+            |(_, sample): &&(u32, Sample)| sample.processes.iter().any(|process| process.pid == pid);
+        self.instances.iter().find(lists_it).map(|(number, _)| *number)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,6 +91,8 @@ pub struct GpuProcess {
 pub struct Gpus {
     nvml: Nvml,
     devices: Vec<Gpu>,
+    /// The cards that were in MIG mode at the start.
+    divided: Vec<u32>,
 }
 
 impl Gpus {
@@ -84,7 +102,13 @@ impl Gpus {
         if devices.is_empty() {
             return Err(Error::NoDevices);
         }
-        Ok(Self { nvml, devices })
+        let is_divided = |index: &u32| {
+            nvml.device_by_index(*index)
+                .and_then(|device| device.mig_mode())
+                .is_ok_and(|mode| mode.current != 0)
+        };
+        let divided = devices.iter().map(|gpu| gpu.index).filter(is_divided).collect();
+        Ok(Self { nvml, devices, divided })
     }
 
     /// Every GPU, in order of index.
@@ -109,18 +133,19 @@ impl Gpus {
     fn read(&self, index: u32, lists: &[nvml::List]) -> Sample {
         let Ok(device) = self.nvml.device_by_index(index) else { return Sample::default() };
         let whole = read_handle(&device, lists);
-        if whole.lists_processes && whole.used_bytes.is_some() {
-            return whole;
-        }
         // Under MIG only a privileged user may query the whole card, but anyone may query its instances.
-        let instances = (0..device.mig_device_count().unwrap_or(0))
-            .filter_map(|instance| device.mig_device_by_index(instance).ok())
-            .map(|instance| read_handle(&instance, lists))
-            .reduce(add_instances);
-        match instances {
+        let is_divided =
+            whole.used_bytes.is_none() || !whole.lists_processes || self.divided.contains(&index);
+        let numbers = 0..if is_divided { device.mig_device_count().unwrap_or(0) } else { 0 };
+        let read = |number| Some((number, read_handle(&device.mig_device_by_index(number).ok()?, lists)));
+        let instances: Vec<(u32, Sample)> = numbers.filter_map(read).collect();
+        match instances.iter().map(|(_, sample)| sample.clone()).reduce(add_instances) {
             None => whole,
-            Some(sum) if whole.used_bytes.is_none() => sum,
-            Some(sum) => Sample { used_bytes: whole.used_bytes, free_bytes: whole.free_bytes, ..sum },
+            Some(_) if whole.lists_processes && whole.used_bytes.is_some() => Sample { instances, ..whole },
+            Some(sum) if whole.used_bytes.is_none() => Sample { instances, ..sum },
+            Some(sum) => {
+                Sample { used_bytes: whole.used_bytes, free_bytes: whole.free_bytes, instances, ..sum }
+            }
         }
     }
 }
@@ -188,6 +213,7 @@ mod tests {
             free_bytes: Some(100 - used),
             processes: processes.iter().map(|&(pid, bytes)| GpuProcess { pid, bytes }).collect(),
             lists_processes: true,
+            instances: Vec::new(),
         }
     }
 
@@ -199,5 +225,13 @@ mod tests {
         );
         assert_eq!((sum.used_bytes, sum.free_bytes), (Some(80), Some(120)));
         assert_eq!(sum.processes, instance(0, &[(1, Some(15)), (2, None), (3, Some(7))]).processes);
+    }
+
+    #[test]
+    fn a_process_shares_memory_only_with_its_own_instance() {
+        let (ours, theirs) = (instance(30, &[(1, Some(10)), (2, Some(20))]), instance(90, &[(3, Some(90))]));
+        let card = Sample { instances: vec![(0, theirs), (4, ours.clone())], ..Sample::default() };
+        assert_eq!((card.on_instances_of(&[2]), card.instance_of(2)), (Some(ours), Some(4)));
+        assert_eq!(card.on_instances_of(&[9]), None);
     }
 }

@@ -130,6 +130,8 @@ pub struct Listed {
     pub process: Option<ProcessId>,
     pub name: Option<String>,
     pub bytes: Option<u64>,
+    /// Which instance of a MIG card it is on.
+    pub instance: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

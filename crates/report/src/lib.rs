@@ -13,7 +13,9 @@ pub use capacity::{Capacity, Part, Remedy};
 pub use device::Device;
 pub use finding::{Affected, Figures, Finding, Growth, Kind, Location, Severity, Table};
 pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, printable};
-pub use usage::{Category, DeviceReport, DeviceUse, LineUse, Moment, ProcessReport, Role, Row};
+pub use usage::{
+    Absence, Category, DeviceReport, DeviceUse, LineUse, Moment, OffCard, ProcessReport, Role, Row,
+};
 
 use serde::{Deserialize, Serialize};
 

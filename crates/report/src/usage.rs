@@ -75,9 +75,19 @@ pub struct DeviceReport {
     pub name: Option<String>,
     pub uuid: Option<String>,
     pub total_bytes: Option<u64>,
+    /// The card's fullest moment, with other processes' memory.
     pub peak: Moment,
+    /// The moment when the job itself held most, if that is another.
+    pub own_peak: Option<Moment>,
     /// The present, while the job is running.
     pub now: Option<Moment>,
+}
+
+impl DeviceReport {
+    /// The moment when the job itself held most.
+    pub fn jobs_peak(&self) -> &Moment {
+        self.own_peak.as_ref().unwrap_or(&self.peak)
+    }
 }
 
 /// A device at one instant. The rows add up to `used_bytes`.
@@ -88,6 +98,39 @@ pub struct Moment {
     /// Since the job started.
     pub seconds: Option<f64>,
     pub rows: Vec<Row>,
+    /// Memory that is counted elsewhere but was not on the card, and so is in no row.
+    pub off_card: Vec<OffCard>,
+}
+
+impl Moment {
+    /// The rows of the job's own processes.
+    pub fn own_rows(&self) -> impl Iterator<Item = &Row> {
+        let is_others = |row: &Row| {
+            row.category == Category::OtherProcesses
+                || (row.category == Category::Unexplained && row.pid.is_none())
+        };
+        self.rows.iter().filter(move |row| !is_others(row))
+    }
+
+    pub fn own_bytes(&self) -> u64 {
+        self.own_rows().fold(0, |sum, row| sum.saturating_add(row.bytes))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OffCard {
+    pub pid: Option<u32>,
+    pub reason: Absence,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Absence {
+    /// PyTorch counts it, but a library has unmapped its pages for now.
+    Asleep,
+    /// The events count it, and the driver does not.
+    Excess,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -115,8 +115,12 @@ impl Node {
         if reserved < live + 64 * MIB {
             let bytes = (live + 64 * MIB).next_multiple_of(128 * MIB);
             self.event(rank, Detail::Reserved { device: 0, bytes })?;
-            let listed =
-                Listed { pid: 100 + rank, process: Some(rank), name: None, bytes: Some(bytes + CONTEXT) };
+            let listed = Listed {
+                pid: 100 + rank,
+                process: Some(rank),
+                bytes: Some(bytes + CONTEXT),
+                ..Listed::default()
+            };
             self.record(Record::Sample(Sample { gpu: rank, used: listed.bytes, processes: vec![listed] }))?;
         }
         Ok(())

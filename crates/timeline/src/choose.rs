@@ -5,8 +5,9 @@
 
 use std::cmp::Reverse;
 use std::ops::Range;
+use std::sync::Arc;
 
-use vramscope_ledger::Ledger;
+use vramscope_ledger::{Ledger, Split};
 use vramscope_recording::{Entry, Record, Time};
 use vramscope_wire::{Detail, Event};
 
@@ -30,8 +31,8 @@ pub(crate) struct Choice {
 #[derive(Clone, Copy, Default)]
 struct Point {
     sequence: u64,
-    /// The device's total, and its live tensors.
-    level: (u64, u64),
+    /// The job's part of the device, its live tensors, and the device's total.
+    level: (u64, u64, u64),
 }
 
 #[derive(Clone, Copy)]
@@ -61,7 +62,9 @@ impl Slice {
 
 #[derive(Clone, Default)]
 struct Slicer {
-    level: (u64, u64),
+    level: (u64, u64, u64),
+    /// The split changes seldom, so its sum is kept.
+    split: (Arc<Split>, u64),
     changes: u64,
     shift: u32,
     near_peak: Range<u64>,
@@ -143,7 +146,10 @@ pub(crate) fn moments(end: &Ledger, history: &dyn History, most: u64) -> Choice 
             _ => (),
         }
         for (device, slicer) in ledger.devices.iter().zip(&mut slicers) {
-            let level = (device.split.used, device.live);
+            if !Arc::ptr_eq(&slicer.split.0, &device.split) {
+                slicer.split = (device.split.clone(), device.split.ours());
+            }
+            let level = (slicer.split.1, device.live, device.split.used);
             if level != slicer.level {
                 let by_time = (ledger.now.0 - began.0) / (end.now.0.saturating_sub(began.0) / most + 1);
                 slicer.note(Point { sequence: ledger.sequence(), level }, by_time, most);
@@ -159,6 +165,7 @@ pub(crate) fn moments(end: &Ledger, history: &dyn History, most: u64) -> Choice 
         let mut moments = slicer.sequences();
         moments.extend(heaps.iter().take(OWN_PEAKS).map(|heap| heap.peak_mark));
         moments.push(end.devices[device].peak.mark);
+        moments.extend(end.devices[device].other_peak().map(|card| card.peak.mark));
         moments.extend((slicer.level.1 > 0).then_some(last.sequence()));
         moments.extend(
             failures.iter().filter(|(_, failure)| device_of(end, *failure) == device).map(|(at, _)| at),

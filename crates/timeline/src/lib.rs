@@ -57,7 +57,7 @@ pub struct Timeline {
     /// Its index among the ledger's devices.
     pub device: usize,
     pub moments: Vec<Moment>,
-    /// The moment that the report calls the peak.
+    /// The moment when the job itself held most.
     pub peak: usize,
     /// The moments at which an allocation failed, with the process and the index of its failure.
     pub failures: Vec<(usize, (u32, usize))>,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
-use vramscope_ledger::{Account, Ledger, Split};
+use vramscope_ledger::{Account, EXITING, Ledger, Split};
 use vramscope_recording::ProcessId;
 use vramscope_report::{Category, Role};
 
@@ -126,6 +126,16 @@ pub(crate) struct Sheet {
     pub peak: usize,
     pub failures: Vec<(usize, (u32, usize))>,
     figures: Figures,
+    /// Live tensors that were not on the card, in order of moment.
+    absent: Vec<Absent>,
+}
+
+struct Absent {
+    moment: usize,
+    process: ProcessId,
+    /// Unknown where the driver just lists less than the events.
+    site: Option<u32>,
+    bytes: u64,
 }
 
 impl Sheet {
@@ -134,8 +144,8 @@ impl Sheet {
             .processes
             .iter()
             .filter_map(|p| Some((p.backwards, p.tensors_on(device)?.allocations, p.id as usize)));
-        let (moments, peak, failures, figures) = Default::default();
-        Sheet { device, busiest: users.max().map(|(.., id)| id), moments, peak, failures, figures }
+        let (moments, peak, failures, figures, absent) = Default::default();
+        Sheet { device, busiest: users.max().map(|(.., id)| id), moments, peak, failures, figures, absent }
     }
 
     pub fn hold(&mut self, owner: Owner, what: What, moments: Range<usize>, bytes: u64) {
@@ -164,11 +174,17 @@ impl Sheet {
     /// Everything but tensors. `live` gives each process's, which the idle cache is the rest of.
     pub fn add_split(&mut self, split: &Split, live: impl Fn(ProcessId) -> u64) {
         for share in &split.shares {
+            let (moment, process) = (self.moments.len() - 1, share.process);
+            let asleep = share.asleep_tensors.iter().map(|account| (Some(account.site), account.bytes));
+            let on_card = share.live_on_card(live(process));
+            let rest = (live(process) - on_card).saturating_sub(asleep.clone().map(|(_, bytes)| bytes).sum());
+            let absent = asleep.chain([(None, rest)]).filter(|&(_, bytes)| bytes > 0);
+            self.absent.extend(absent.map(|(site, bytes)| Absent { moment, process, site, bytes }));
             let libraries =
                 share.libraries.iter().map(|(name, &bytes)| (Category::Library, Some(name.as_str()), bytes));
             let rows = [
                 (Category::Context, None, share.context),
-                (Category::IdleCache, None, share.reserved.saturating_sub(live(share.process))),
+                (Category::IdleCache, None, share.reserved - on_card),
                 (Category::Ipc, Some("its sender has exited"), share.inherited),
                 (Category::Unexplained, None, share.unexplained),
             ];
@@ -177,14 +193,48 @@ impl Sheet {
             }
         }
         for other in &split.others {
-            let owner = Owner::Other { pid: other.pid, name: other.name.clone() };
-            self.add_else(owner, Category::OtherProcesses, None, other.bytes.unwrap_or(0));
+            let (stranger, bytes) =
+                (Owner::Other { pid: other.pid, name: other.name.clone() }, other.bytes.unwrap_or(0));
+            match other.process {
+                Some(id) => self.add_else(Owner::Recorded(id), Category::Unexplained, Some(EXITING), bytes),
+                None => self.add_else(stranger, Category::OtherProcesses, None, bytes),
+            }
         }
         self.add_else(Owner::Nobody, Category::OtherProcesses, None, split.hidden);
         self.add_else(Owner::Nobody, Category::Unexplained, None, split.unexplained);
     }
 
-    pub fn finish(self) -> Timeline {
+    /// A tensor's track is known only once it has died, so what was off the card is taken out at the end.
+    fn take_out_absent(&mut self) {
+        let absent = std::mem::take(&mut self.absent);
+        let is_in = |absent: &Absent, Key { owner, what }: &Key| {
+            let is_of_site = match *what {
+                What::Tensors { site, .. } => absent.site.is_none() || absent.site == site,
+                What::Unsorted => true,
+                What::Else { .. } => false,
+            };
+            is_of_site && *owner == Owner::Recorded(absent.process)
+        };
+        let mut tracks: Vec<_> = self.figures.0.iter_mut().collect();
+        tracks.sort_by_key(|(key, _)| *key);
+        let mut left: Vec<u64> = absent.iter().map(|absent| absent.bytes).collect();
+        for (key, changes) in tracks {
+            let (mut level, mut next) = (0, 0);
+            for (absent, left) in
+                absent.iter().zip(&mut left).filter(|(absent, left)| **left > 0 && is_in(absent, key))
+            {
+                let moment = absent.moment as u32;
+                level += (next..=moment).filter_map(|at| changes.get(&at)).sum::<i64>();
+                let taken = level.clamp(0, *left as i64);
+                (level, *left, next) = (level - taken, *left - taken as u64, moment + 1);
+                *changes.entry(moment).or_default() -= taken;
+                *changes.entry(next).or_default() += taken;
+            }
+        }
+    }
+
+    pub fn finish(mut self) -> Timeline {
+        self.take_out_absent();
         let Sheet { device, moments, peak, failures, figures, .. } = self;
         Timeline { device, tracks: figures.into_tracks(moments.len()), moments, peak, failures }
     }

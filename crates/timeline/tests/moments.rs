@@ -69,7 +69,7 @@ proptest! {
         let mut timeline = timelines(&end, &history, 8).remove(0);
         let before = totals(&timeline);
         prop_assert!(timeline.moments.len() < 90 && timeline.moments.is_sorted_by_key(|moment| moment.time));
-        prop_assert_eq!(before[timeline.peak], end.summary().devices[0].peak.used_bytes);
+        prop_assert_eq!(before[timeline.peak], end.summary().devices[0].jobs_peak().used_bytes);
         for (moment, total) in timeline.moments.iter().zip(&before).filter(|(moment, _)| moment.is_exact) {
             prop_assert_eq!(*total, after(&entries[..moment.time.0 as usize + 2]).devices[0].live);
         }
@@ -87,4 +87,30 @@ fn a_block_has_its_final_role_from_birth() {
         timeline.sums(|key| if let What::Tensors { role, .. } = key.what { Some(role) } else { None });
     assert_eq!(roles[&Role::Activation], [51 << 20; 4]);
     assert_eq!(roles[&Role::Other], [0, 51 << 20, 0, 0]);
+}
+
+#[test]
+fn tensors_that_sleep_leave_the_timeline_until_they_wake() {
+    use vramscope_wire::Detail;
+    use vramscope_wire::driver::{Driver, Owner, Route};
+    let (address, size, space) = (1 << 40, 8 << 30, Space::Gpu(0));
+    let map = |handle, owner| {
+        let pages = Driver::Alloc { key: handle, size, device: 0, route: Route::Virtual, owner, stack: 0 };
+        [pages, Driver::Map { address, size, handle }].map(|event| Event::from(Detail::Driver(event)))
+    };
+    let sleep =
+        [Driver::Sleep { address, size }, Driver::Unmap { address, size }, Driver::Release { handle: 1 }];
+    let events = (map(1, Owner::Allocator).into_iter())
+        .chain([Event::Alloc(Alloc { address, size, stack: 0, space, in_backward: false })])
+        .chain(sleep.map(|event| Detail::Driver(event).into()))
+        .chain(map(2, Owner::Library("engine".into())));
+    let events = events.zip(1..).map(|(event, time)| Entry::Event(Time(time), 0, event));
+    let entries: Vec<Entry> = entries(&[]).into_iter().chain(events).collect();
+    let history = Window { entries: &entries, from: 0, until: entries.len() };
+    let timeline = timelines(&after(&entries), &history, 100).remove(0);
+    let mut tensors =
+        timeline.sums(|key| matches!(key.what, What::Tensors { .. }).then_some(())).remove(&()).unwrap();
+    tensors.dedup();
+    assert_eq!(tensors, [0, size, 0, size]);
+    assert_eq!(totals(&timeline).into_iter().max(), Some(size));
 }

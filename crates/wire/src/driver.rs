@@ -84,6 +84,16 @@ pub enum Driver {
     },
     /// Kernels were loaded, or something else that takes memory inside the driver.
     CodeLoaded,
+    /// The block just allocated belongs to this context, which is not a primary one.
+    InContext {
+        address: u64,
+        context: u64,
+    },
+    /// The unmapping that follows is not the allocator's doing, so it goes on counting what it has there.
+    Sleep {
+        address: u64,
+        size: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

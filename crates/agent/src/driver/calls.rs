@@ -36,6 +36,7 @@ pub enum Call {
     FreeAsync,
     TrimPool,
     DestroyPool,
+    Synchronize,
     CreateHandle,
     RetainHandle,
     ReleaseHandle,
@@ -53,7 +54,7 @@ pub enum Call {
 
 impl Call {
     fn may_move_memory(self) -> bool {
-        !matches!(self, Call::FreeAsync | Call::LoadCode)
+        !matches!(self, Call::FreeAsync | Call::LoadCode | Call::Synchronize)
     }
 }
 
@@ -82,6 +83,8 @@ pub struct Contexts {
     /// Bit sets of devices.
     described: AtomicU64,
     primary: AtomicU64,
+    /// The contexts that it has that are not primary ones.
+    created: Mutex<Vec<u64>>,
     code_loaded_at: AtomicU64,
     captures: AtomicU64,
     /// By Python stack and depth of the native one, since unwinding is too slow to do for every tensor.
@@ -127,10 +130,16 @@ pub fn before(session: &'static Session, call: Call, arguments: &Arguments) {
             session.totals.forget_reserved();
             emit(session, Driver::Release { handle: first });
         }
-        Call::Unmap => emit(session, Driver::Unmap { address: first, size: second }),
+        Call::Unmap => {
+            if libraries::owner_of_call() != Owner::Allocator {
+                emit(session, Driver::Sleep { address: first, size: second });
+            }
+            emit(session, Driver::Unmap { address: first, size: second });
+        }
         Call::CloseImport => emit(session, Driver::ImportEnd { address: first }),
+        // Before the call, so that no other thread asks about a pool that is gone.
+        Call::DestroyPool => resize_pool(session, first, None, Some(0)),
         Call::BeginCapture => _ = session.contexts.captures.fetch_add(1, Relaxed),
-        Call::DestroyContext => emit(session, Driver::ContextEnd { id: first }),
         Call::LoadCode => {
             // Kernels load in bursts of hundreds, and only the time matters.
             let now = vramscope_wire::now();
@@ -168,10 +177,17 @@ fn succeeded(session: &'static Session, call: Call, arguments: &Arguments) {
     let device = || describe(session, queries::current_device().unwrap_or(0));
     let allocated = |key, size, device, route| {
         REFUSED.set(false);
+        // A pool may have made the room, or have shrunk at a wait that was not seen.
+        measure_pools(session);
         emit(
             session,
             Driver::Alloc { key, size, device, route, owner: libraries::owner_of_call(), stack: stack() },
         );
+        if let Some(context) =
+            created_context(session).filter(|_| !matches!(route, Route::Virtual | Route::PinnedVirtual))
+        {
+            emit(session, Driver::InContext { address: key, context });
+        }
     };
     let token = |handle: Option<[u64; 8]>| FxBuildHasher.hash_one(handle);
     match call {
@@ -183,7 +199,20 @@ fn succeeded(session: &'static Session, call: Call, arguments: &Arguments) {
             session.contexts.primary.fetch_and(!bit(first as u8), Relaxed);
             emit(session, Driver::ContextEnd { id: u64::from(first as u8) });
         }
-        Call::CreateContext => opened_context(session, result(), device()),
+        Call::CreateContext => {
+            _ = session.contexts.created.lock().map(|mut created| created.push(result()));
+            opened_context(session, result(), device());
+        }
+        Call::DestroyContext => {
+            _ = session
+                .contexts
+                .created
+                .lock()
+                .map(|mut created| created.retain(|&context| context != first));
+            emit(session, Driver::ContextEnd { id: first });
+        }
+        // This is when a pool gives back what is over its threshold, which is 0 by default.
+        Call::Synchronize => measure_pools(session),
         Call::Alloc => allocated(result(), second, device(), Route::Linear),
         Call::AllocPitch => allocated(result(), arguments.behind::<u64>(1) * fourth, device(), Route::Linear),
         Call::AllocManaged => allocated(result(), second, device(), Route::Managed),
@@ -195,7 +224,6 @@ fn succeeded(session: &'static Session, call: Call, arguments: &Arguments) {
         Call::AllocAsync => allocated_in_pool(session, result(), second, device(), None),
         Call::AllocFromPool => allocated_in_pool(session, result(), second, device(), Some(third)),
         Call::TrimPool => resize_pool(session, first, None, queries::pool_size(first)),
-        Call::DestroyPool => resize_pool(session, first, None, Some(0)),
         Call::CreateHandle => match handle_device(arguments) {
             Some(device) => allocated(result(), second, describe(session, device), Route::Virtual),
             None => allocated(result(), second, device(), Route::PinnedVirtual),
@@ -277,6 +305,12 @@ fn opened_context(session: &'static Session, id: u64, device: u8) {
     session.errands.after_context(session);
 }
 
+/// This thread's context, unless it is a primary one.
+fn created_context(session: &Session) -> Option<u64> {
+    let created = session.contexts.created.lock().ok().filter(|created| !created.is_empty())?.clone();
+    queries::current_context().filter(|current| created.contains(current))
+}
+
 /// Under `backend:cudaMallocAsync` this is the only trace that a tensor leaves.
 fn allocated_in_pool(session: &'static Session, address: u64, size: u64, device: u8, pool: Option<u64>) {
     // Asking about a pool invalidates a graph capture, whose allocations do not come from it anyway.
@@ -302,6 +336,25 @@ fn allocated_in_pool(session: &'static Session, address: u64, size: u64, device:
     }
 }
 
+/// The lock is held while a pool is asked, so that no other thread can destroy it meanwhile.
+fn measure_pools(session: &Session) {
+    let Ok(mut pools) = session.contexts.pools.lock() else { return };
+    // An empty pool cannot shrink, and may have been destroyed.
+    let in_use = pools.iter_mut().filter(|(_, (_, bytes))| *bytes > 0 && !session.contexts.is_capturing());
+    for (&pool, (device, known)) in in_use {
+        if let Some(bytes) = queries::pool_size(pool).filter(|bytes| bytes != known) {
+            *known = bytes;
+            report_pool(session, pool, *device, bytes);
+        }
+    }
+}
+
+fn report_pool(session: &Session, pool: u64, device: u8, bytes: u64) {
+    session.ring.enter_driver();
+    emit(session, Driver::Pool { pool, device, bytes });
+    session.ring.leave_driver();
+}
+
 fn resize_pool(session: &Session, pool: u64, device: Option<u8>, bytes: Option<u64>) {
     let (Ok(mut pools), Some(bytes)) = (session.contexts.pools.lock(), bytes) else { return };
     let known = pools.get(&pool).copied();
@@ -309,8 +362,6 @@ fn resize_pool(session: &Session, pool: u64, device: Option<u8>, bytes: Option<u
         known.map(|(device, _)| device).or(device).filter(|&device| known != Some((device, bytes)))
     {
         pools.insert(pool, (device, bytes));
-        session.ring.enter_driver();
-        emit(session, Driver::Pool { pool, device, bytes });
-        session.ring.leave_driver();
+        report_pool(session, pool, device, bytes);
     }
 }

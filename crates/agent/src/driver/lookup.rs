@@ -64,6 +64,8 @@ entry_points! {
         FreeAsync: cuMemFreeAsync cuMemFreeAsync_ptsz;
         TrimPool: cuMemPoolTrimTo;
         DestroyPool: cuMemPoolDestroy;
+        Synchronize: cuCtxSynchronize cuCtxSynchronize_v2 cuStreamSynchronize cuStreamSynchronize_ptsz
+            cuEventSynchronize;
         CreateHandle: cuMemCreate;
         RetainHandle: cuMemRetainAllocationHandle;
         ReleaseHandle: cuMemRelease;

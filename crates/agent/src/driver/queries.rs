@@ -8,6 +8,7 @@ pub const DRIVER: &std::ffi::CStr = c"libcuda.so.1";
 
 real! {
     CONTEXT_DEVICE: extern "C" fn(&mut c_int) -> c_int = DRIVER, c"cuCtxGetDevice";
+    CONTEXT: extern "C" fn(&mut u64) -> c_int = DRIVER, c"cuCtxGetCurrent";
     PRIMARY_STATE: extern "C" fn(c_int, &mut u32, &mut c_int) -> c_int = DRIVER, c"cuDevicePrimaryCtxGetState";
     UUID: extern "C" fn(&mut [u8; 16], c_int) -> c_int = DRIVER, c"cuDeviceGetUuid";
     TOTAL: extern "C" fn(&mut u64, c_int) -> c_int = DRIVER, c"cuDeviceTotalMem_v2";
@@ -39,6 +40,10 @@ fn beside_captures<T>(question: impl FnOnce() -> T) -> T {
 
 pub fn current_device() -> Option<u8> {
     ask(|device| Some(CONTEXT_DEVICE.get()?(device))).map(|device: c_int| device as u8)
+}
+
+pub fn current_context() -> Option<u64> {
+    ask(|context| Some(CONTEXT.get()?(context)))
 }
 
 pub fn has_primary_context(device: u8) -> bool {

@@ -94,10 +94,17 @@ fn name_every_line(report: &mut Report, recording: &Recording) {
                 continue;
             };
             let mark = ledger.devices[index].peak.mark;
-            for row in device.peak.rows.iter_mut().filter(|row| row.category == Category::Tensors) {
+            let rows = &mut device.own_peak.as_mut().unwrap_or(&mut device.peak).rows;
+            for row in rows.iter_mut().filter(|row| row.category == Category::Tensors) {
                 let owner = ledger.processes.iter().find(|p| p.about.pid == row.pid && p.was_alive_at(mark));
-                if let Some(heap) = owner.and_then(|process| process.tensors_on(index)) {
+                if let Some((process, heap)) =
+                    owner.and_then(|process| Some((process, process.tensors_on(index)?)))
+                {
                     let mut accounts = heap.accounts_at_device_peak(mark);
+                    let shares = &ledger.devices[index].peak.split.shares;
+                    if let Some(share) = shares.iter().find(|share| share.process == process.id) {
+                        accounts = share.on_card(accounts);
+                    }
                     accounts.retain(|account| account.role != Role::Sent);
                     row.lines = ledger.lines_up_to(usize::MAX, heap, &accounts);
                 }

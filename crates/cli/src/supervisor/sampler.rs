@@ -15,6 +15,8 @@ use super::members::Members;
 const INTERVAL: Duration = Duration::from_millis(50);
 /// An unchanged sample is recorded this often, to show that nothing changed.
 const REPEAT_SECONDS: f64 = 0.25;
+/// A pid that is first listed this soon after its process ended is still that process.
+const SECONDS_TO_EXIT: f64 = 1.0;
 const START_PATIENCE: Duration = Duration::from_secs(5);
 
 type Round = (Vec<(u32, vramscope_monitor::Sample)>, Duration);
@@ -98,10 +100,21 @@ impl Sampler {
     }
 
     fn record(&mut self, gpu: u32, sample: &vramscope_monitor::Sample, journal: &mut Journal) {
-        let Some(processes) = self.pids.identify(gpu, sample, &journal.ledger) else { return };
-        let (sample, now) =
-            (Sample { gpu, used: sample.used_bytes, processes }, journal.time(vramscope_wire::now()));
-        let in_use = sample.processes.iter().any(|listed| listed.process.is_some());
+        let Some(mut processes) = self.pids.identify(gpu, sample, &journal.ledger) else { return };
+        // On a MIG card, the job's GPU is the instances that it is on.
+        let ours: Vec<u32> =
+            processes.iter().filter(|listed| listed.process.is_some()).map(|listed| listed.pid).collect();
+        let own_instances = sample.on_instances_of(&ours);
+        if let Some(own) = &own_instances {
+            processes.retain(|listed| own.processes.iter().any(|process| process.pid == listed.pid));
+            resize(gpu, own, journal);
+        } else if sample.instances.len() > 1 {
+            processes.clear();
+        }
+        let is_others_card = own_instances.is_none() && sample.instances.len() > 1;
+        let used = own_instances.as_ref().unwrap_or(sample).used_bytes.filter(|_| !is_others_card);
+        let (sample, now) = (Sample { gpu, used, processes }, journal.time(vramscope_wire::now()));
+        let in_use = !ours.is_empty();
         let is_old_news = |(then, last): &(Time, Sample)| {
             *last == sample && (!in_use || now.seconds_since(*then) < REPEAT_SECONDS)
         };
@@ -112,12 +125,27 @@ impl Sampler {
     }
 }
 
+/// Gives a MIG card the size of the job's instances: the most of them that it has used at once.
+fn resize(index: u32, instances: &vramscope_monitor::Sample, journal: &mut Journal) {
+    const SUFFIX: &str = ", the job's MIG instances";
+    let total = instances.used_bytes.zip(instances.free_bytes).map(|(used, free)| used + free);
+    let Some(card) = journal.ledger.devices.iter().find(|card| card.device == Device::Gpu(index)) else {
+        return;
+    };
+    let (name, uuid) = (card.name.as_deref().unwrap_or_default(), card.uuid.clone().unwrap_or_default());
+    if !name.ends_with(SUFFIX) || total > card.total {
+        let name = Some(format!("{}{SUFFIX}", name.trim_end_matches(SUFFIX)));
+        journal.record(Record::Gpu(vramscope_recording::Gpu { index, uuid, name, total }));
+    }
+}
+
 /// Matches NVML's pids to recorded processes. In some containers NVML gives the host's numbers.
 #[derive(Default)]
 struct Pids {
     /// When each (GPU, pid) that is listed now was first listed, and the name of a local process of that pid.
     listed: HashMap<(u32, u32), (Time, Option<String>)>,
-    foreign: HashMap<u32, ProcessId>,
+    /// Kept for as long as the pid is listed, which goes on for a while after its process has exited.
+    owners: HashMap<u32, ProcessId>,
 }
 
 impl Pids {
@@ -130,7 +158,7 @@ impl Pids {
                 || process::has_mapped(pid, "libcuda.so")?.then(|| process::stat(pid))?.map(|stat| stat.name);
             self.listed.entry((gpu, pid)).or_insert_with(|| (now, name()));
         }
-        self.foreign.retain(|pid, _| self.listed.keys().any(|(_, listed)| listed == pid));
+        self.owners.retain(|pid, _| self.listed.keys().any(|(_, listed)| listed == pid));
     }
 
     /// `None` while a recorded process could be any of several in the list.
@@ -148,16 +176,29 @@ impl Pids {
         };
         let mut residents: Vec<&Process> = ledger.processes.iter().filter(has_context).collect();
         residents.sort_by_key(|process| process.about.pid);
-        let owner = |foreign: &HashMap<u32, ProcessId>, pid: u32| {
-            let local =
-                || residents.iter().find(|process| process.about.pid == Some(pid)).map(|process| process.id);
-            foreign.get(&pid).copied().or_else(local)
-        };
+        // A process whose context has ended may be listed still, and may even have exited unsampled.
+        for pid in sample.processes.iter().map(|process| process.pid) {
+            let since = self.listed.get(&(gpu, pid)).map_or(ledger.now, |(since, _)| *since);
+            let is_it = |process: &&Process| {
+                process.about.pid == Some(pid)
+                    && process.ended.is_none_or(|ended| since.seconds_since(ended) < SECONDS_TO_EXIT)
+                    && process
+                        .driver
+                        .contexts
+                        .iter()
+                        .any(|context| ledger.devices[context.device].device == Device::Gpu(gpu))
+            };
+            let has_ended = |id: &ProcessId| ledger.processes[*id as usize].ended.is_some();
+            if self.owners.get(&pid).is_none_or(has_ended) {
+                self.owners
+                    .extend(ledger.processes.iter().rev().find(is_it).map(|process| (pid, process.id)));
+            }
+        }
         let listed_pids =
             || sample.processes.iter().filter(|process| process.bytes != Some(0)).map(|process| process.pid);
         let missing: Vec<&&Process> = residents
             .iter()
-            .filter(|p| listed_pids().all(|pid| owner(&self.foreign, pid) != Some(p.id)))
+            .filter(|p| listed_pids().all(|pid| self.owners.get(&pid) != Some(&p.id)))
             .collect();
         if let Some(earliest) = missing.iter().map(|process| process.started).min() {
             let is_new_stranger = |pid: &u32| {
@@ -165,25 +206,29 @@ impl Pids {
                     .get(&(gpu, *pid))
                     .is_some_and(|(since, name)| *since >= earliest && name.is_none())
             };
-            let mut strangers: Vec<u32> = listed_pids()
-                .filter(|&pid| owner(&self.foreign, pid).is_none())
-                .filter(is_new_stranger)
-                .collect();
+            let mut strangers: Vec<u32> =
+                listed_pids().filter(|pid| !self.owners.contains_key(pid)).filter(is_new_stranger).collect();
             if !strangers.is_empty() && strangers.len() != missing.len() {
                 return None;
             }
             // Both namespaces number processes in the order in which they start.
             strangers.sort();
-            self.foreign.extend(strangers.into_iter().zip(missing.iter().map(|process| process.id)));
+            self.owners.extend(strangers.into_iter().zip(missing.iter().map(|process| process.id)));
         }
         let describe = |process: &vramscope_monitor::GpuProcess| {
-            let recorded = owner(&self.foreign, process.pid);
+            let recorded = self.owners.get(&process.pid).copied();
             let name = self
                 .listed
                 .get(&(gpu, process.pid))
                 .and_then(|(_, name)| name.clone())
                 .filter(|_| recorded.is_none());
-            Listed { pid: process.pid, process: recorded, name, bytes: process.bytes }
+            Listed {
+                pid: process.pid,
+                process: recorded,
+                name,
+                bytes: process.bytes,
+                instance: sample.instance_of(process.pid),
+            }
         };
         Some(sample.processes.iter().map(describe).collect())
     }

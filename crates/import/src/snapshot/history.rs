@@ -23,6 +23,7 @@ pub(super) struct History {
 
 impl History {
     pub fn new(reserved: u64, blocks: Vec<Block>, mut entries: Vec<Entry>) -> History {
+        drop_if_one_sided(&mut entries);
         let mut first_blocks = Vec::new();
         // Each address that the trace has used, with the index of its allocation while that is live.
         let mut seen: HashMap<u64, Option<usize>> = HashMap::new();
@@ -77,6 +78,19 @@ impl History {
             first_blocks,
             entries,
             splinters: 0,
+        }
+    }
+}
+
+/// `skip_actions` can leave out every allocation or every free. An address that then comes twice proves it,
+/// and the other half says nothing about what was live when.
+fn drop_if_one_sided(entries: &mut Vec<Entry>) {
+    for (present, absent) in [(Action::Alloc, Action::Free), (Action::Free, Action::Alloc)] {
+        let mut addresses = HashSet::new();
+        if entries.iter().all(|entry| entry.action != absent)
+            && entries.iter().any(|entry| entry.action == present && !addresses.insert(entry.address))
+        {
+            entries.retain(|entry| entry.action != present);
         }
     }
 }

@@ -139,7 +139,10 @@ impl<'a> Reader<'a> {
 
     fn trace(&mut self, ordinal: u64, trace: Value) -> Result<(), Fault> {
         let pickle = self.pickle;
-        let actions = ACTIONS.map(|(name, action)| (pickle.find(name), action));
+        // With `skip_actions=["free_requested"]`, the later entry is the only sign that a tensor has gone.
+        let stand_in = pickle.find("free_requested").is_none().then_some(("free_completed", Action::Free));
+        let actions: Vec<_> =
+            ACTIONS.into_iter().chain(stand_in).map(|(name, action)| (pickle.find(name), action)).collect();
         let [action, address, free, size, time, frames] =
             ["action", "addr", "device_free", "size", "time_us", "frames"].map(|key| pickle.find(key));
         let mut entries = Vec::new();

@@ -66,7 +66,8 @@ impl Layout {
             own.processes.iter_mut().for_each(|process| process.node = node);
             for device in &mut own.devices {
                 device.node = node;
-                let moments = [&mut device.peak].into_iter().chain(&mut device.now);
+                let moments =
+                    [&mut device.peak].into_iter().chain(&mut device.own_peak).chain(&mut device.now);
                 moments.filter_map(|moment| moment.seconds.as_mut()).for_each(|at| *at += self.offset(index));
             }
             report.dropped_events = report.dropped_events.saturating_add(own.dropped_events);

@@ -20,6 +20,8 @@ pub struct FindingChange {
 pub enum Status {
     New,
     Worse,
+    /// It is gone or milder, but the later run shows too little to say that it was cured.
+    Unconfirmed,
     Fixed,
     Better,
     Remains,
@@ -44,7 +46,12 @@ fn same_holder(before: &Finding, after: &Finding) -> bool {
     root(before).is_some() && root(before) == root(after)
 }
 
-pub(crate) fn compare(before: &[Finding], after: &[Finding]) -> Vec<FindingChange> {
+/// `can_clear` says whether the later run shows enough to vouch for an earlier finding's cure.
+pub(crate) fn compare(
+    before: &[Finding],
+    after: &[Finding],
+    can_clear: impl Fn(&Finding) -> bool,
+) -> Vec<FindingChange> {
     let tests = [
         |old: &Finding, new: &Finding| same_holder(old, new) && share_a_line(old, new),
         same_holder,
@@ -58,16 +65,20 @@ pub(crate) fn compare(before: &[Finding], after: &[Finding]) -> Vec<FindingChang
             *partner = found.map(|index| unmatched.remove(index));
         }
     }
+    let if_proven = |status, old: &Finding| if can_clear(old) { status } else { Status::Unconfirmed };
     let change = |(new, old): (&Finding, Option<&Finding>)| {
         let status = old.map_or(Status::New, |old| match new.severity.cmp(&old.severity) {
             Ordering::Greater => Status::Worse,
-            Ordering::Less => Status::Better,
+            Ordering::Less => if_proven(Status::Better, old),
             Ordering::Equal => Status::Remains,
         });
         FindingChange { status, before: old.cloned(), after: Some(new.clone()) }
     };
-    let fixed =
-        |old: &Finding| FindingChange { status: Status::Fixed, before: Some(old.clone()), after: None };
+    let fixed = |old: &Finding| FindingChange {
+        status: if_proven(Status::Fixed, old),
+        before: Some(old.clone()),
+        after: None,
+    };
     let mut changes: Vec<_> =
         after.iter().zip(partners).map(change).chain(unmatched.into_iter().map(fixed)).collect();
     changes.sort_by_key(|change| change.status);

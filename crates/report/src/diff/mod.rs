@@ -5,7 +5,9 @@ mod limit;
 mod lines;
 mod peak;
 
-use crate::{Device, FORMAT, Growth, Report, Severity};
+use std::collections::BTreeSet;
+
+use crate::{Device, FORMAT, Finding, Growth, Report, Severity};
 pub use findings::{FindingChange, Status};
 pub use limit::Limit;
 pub use peak::{DeviceChange, LineChange, RoleChange};
@@ -75,12 +77,40 @@ pub fn compare(before: &Report, after: &Report, limits: Limits) -> Diff {
         lines: peaks.lines,
         growth_per_step: growth(|growth| growth.bytes_per_step),
         growth_per_second: growth(|growth| growth.bytes_per_second),
-        findings: findings::compare(&before.findings, &after.findings),
+        findings: findings::compare(&before.findings, &after.findings, |old| {
+            doubt(before, after, old).is_none()
+        }),
         notices: caveats(before, after),
         failures: Vec::new(),
     };
+    let unconfirmed = diff.findings.iter().filter(|change| change.status == Status::Unconfirmed);
+    let reason = unconfirmed.filter_map(|change| doubt(before, after, change.before.as_ref()?)).next();
+    diff.notices.extend(reason.map(|reason| {
+        format!("a problem that is not seen again may still be there: the run after {reason}")
+    }));
     diff.failures = limit::failures(&diff, limits);
     diff
+}
+
+fn steps(report: &Report) -> Option<u64> {
+    report.processes.iter().filter_map(|process| process.steps).max()
+}
+
+/// Why the later run may simply not have seen this finding of the earlier one.
+fn doubt(before: &Report, after: &Report, finding: &Finding) -> Option<String> {
+    let (job, [earlier, later]) = (after.job.as_ref()?, [before, after].map(|run| steps(run).unwrap_or(0)));
+    let ranks =
+        |report: &Report| report.processes.iter().filter_map(|process| process.rank).collect::<BTreeSet<_>>();
+    let mut shown_by = finding.processes.iter().filter_map(|process| process.rank);
+    match job.failure() {
+        _ if job.exit_status.is_none() => Some("has no end".into()),
+        _ if after.approximate => Some("lost events".into()),
+        Some(failure) if later <= earlier => Some(format!("{failure} before it got further")),
+        _ if later < earlier / 2 && finding.growth.is_some() => {
+            Some(format!("took {later} steps, against {earlier}"))
+        }
+        _ => shown_by.find(|rank| !ranks(after).contains(rank)).map(|rank| format!("has no rank {rank}")),
+    }
 }
 
 /// What makes the two runs less than comparable.
@@ -109,7 +139,6 @@ fn caveats(before: &Report, after: &Report) -> Vec<String> {
             gpus(after)
         ));
     }
-    let steps = |report: &Report| report.processes.iter().filter_map(|process| process.steps).max();
     if let Some((one, other)) =
         steps(before).zip(steps(after)).filter(|(one, other)| one.abs_diff(*other) > one / 10)
     {

@@ -54,11 +54,7 @@ type Side<'a> = Option<&'a DeviceReport>;
 
 /// Neighbours come and go on a shared GPU, and must not fail a build.
 fn own_rows(device: Side<'_>) -> impl Iterator<Item = &Row> {
-    let is_others = |row: &Row| {
-        row.category == Category::OtherProcesses
-            || (row.category == Category::Unexplained && row.pid.is_none())
-    };
-    device.into_iter().flat_map(|device| &device.peak.rows).filter(move |row| !is_others(row))
+    device.into_iter().flat_map(|device| device.jobs_peak().own_rows())
 }
 
 fn sum(bytes: impl Iterator<Item = u64>) -> u64 {

@@ -121,6 +121,7 @@ fn status_word(status: Status) -> &'static str {
     match status {
         Status::New => "new",
         Status::Worse => "worse",
+        Status::Unconfirmed => "unconfirmed",
         Status::Fixed => "fixed",
         Status::Better => "better",
         Status::Remains => "still there",

@@ -2,7 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use crate::{Bytes, Category, Count, Device, DeviceReport, LineUse, MIB, ProcessReport, Report, Row};
+use crate::{
+    Absence, Bytes, Category, Count, Device, DeviceReport, LineUse, MIB, ProcessReport, Report, Row,
+};
 
 use crate::render::RankGroup;
 use crate::render::page::Page;
@@ -20,7 +22,9 @@ pub(crate) fn write(page: &mut Page, report: &Report, groups: &[RankGroup]) {
     }
     let all = devices.len();
     if all > DEVICES_SHOWN {
-        devices.sort_by_key(|device| std::cmp::Reverse(device.peak.used_bytes));
+        devices.sort_by_key(|device| {
+            std::cmp::Reverse((device.jobs_peak().own_bytes(), device.peak.used_bytes))
+        });
         keep_one_of_each_sort(&mut devices, groups);
         devices.truncate(DEVICES_SHOWN);
     }
@@ -32,6 +36,9 @@ pub(crate) fn write(page: &mut Page, report: &Report, groups: &[RankGroup]) {
         let by_pid = processes.filter_map(|process| Some((process.pid?, process))).collect();
         let rows = rows(page, device, &by_pid);
         page.table(2, &[], &rows);
+        if let Some(sentence) = cards_peak(device) {
+            page.paragraph("  ", &sentence);
+        }
         page.blank();
     }
     if left_out > 0 {
@@ -50,7 +57,7 @@ fn keep_one_of_each_sort(devices: &mut Vec<&DeviceReport>, groups: &[RankGroup])
         members.map(|(process, group)| ((process.node, process.pid), group)).collect();
     let mut seen = HashSet::new();
     devices.retain(|device| {
-        let owners = device.peak.rows.chunk_by(|a, b| a.pid == b.pid).map(|rows| rows[0].pid);
+        let owners = device.jobs_peak().rows.chunk_by(|a, b| a.pid == b.pid).map(|rows| rows[0].pid);
         let sort: Vec<_> = owners.flatten().map(|pid| group_of.get(&(device.node, Some(pid)))).collect();
         sort.iter().all(Option::is_none) || seen.insert((device.device == Device::Cpu, sort))
     });
@@ -70,11 +77,15 @@ fn heading(device: &DeviceReport, with_host: bool, approximate: bool) -> String 
         heading += &format!(" in {source}");
     }
     // A pasted table shows some moment, which need not be the peak.
+    let when = match device.peak.seconds {
+        None => "",
+        Some(_) if cards_peak(device).is_some() => " at the job's peak",
+        Some(_) => " at the peak",
+    };
     heading += &format!(
-        "{}: {}{}",
-        if device.peak.seconds.is_some() { " at the peak" } else { "" },
+        "{when}: {}{}",
         if approximate { "about " } else { "" },
-        Bytes(device.peak.used_bytes)
+        Bytes(device.jobs_peak().used_bytes)
     );
     if let Some(total) = device.total_bytes {
         heading += &format!(" of {}", Bytes(total));
@@ -82,8 +93,21 @@ fn heading(device: &DeviceReport, with_host: bool, approximate: bool) -> String 
     heading
 }
 
+fn cards_peak(device: &DeviceReport) -> Option<String> {
+    let (card, own) = (&device.peak, device.own_peak.as_ref()?);
+    (card.used_bytes >= own.used_bytes + WORTH_SHOWING).then(|| {
+        let (seconds, used, ours) =
+            (card.seconds.unwrap_or_default(), Bytes(card.used_bytes), Bytes(card.own_bytes()));
+        format!("The card itself was fullest at {seconds:.1} s, with {used}, of which the job held {ours}.")
+    })
+}
+
 fn rows(page: &Page, device: &DeviceReport, processes: &HashMap<u32, &ProcessReport>) -> Vec<Vec<String>> {
-    let mut owners: Vec<&[Row]> = device.peak.rows.chunk_by(|a, b| a.pid == b.pid).collect();
+    let moment = device.jobs_peak();
+    // In a pasted table every process is another's, and each is worth its row.
+    let is_neighbour = |row: &Row| row.category == Category::OtherProcesses && moment.seconds.is_some();
+    let (neighbours, ours): (Vec<Row>, Vec<Row>) = moment.rows.iter().cloned().partition(is_neighbour);
+    let mut owners: Vec<&[Row]> = ours.chunk_by(|a, b| a.pid == b.pid).collect();
     let total = |rows: &[Row]| rows.iter().map(|row| row.bytes).sum::<u64>();
     owners.sort_by_key(|rows| std::cmp::Reverse(total(rows)));
     let rest = owners.split_off(owners.len().min(PROCESSES_SHOWN));
@@ -104,9 +128,27 @@ fn rows(page: &Page, device: &DeviceReport, processes: &HashMap<u32, &ProcessRep
                 add(line.bytes, depth + 1, line_label(page, line));
             }
         }
+        for absent in
+            moment.off_card.iter().filter(|absent| absent.pid == rows[0].pid && absent.bytes >= WORTH_SHOWING)
+        {
+            let why = match absent.reason {
+                Absence::Asleep => "asleep: PyTorch counts it, but its pages are unmapped",
+                Absence::Excess => "allocated, but the driver no longer lists it",
+            };
+            add(absent.bytes, depth, format!("more is not on the card ({why})"));
+        }
     }
     if !rest.is_empty() {
         add(rest.iter().map(|rows| total(rows)).sum(), 0, format!("{} more processes", rest.len()));
+    }
+    match (neighbours.iter().max_by_key(|row| row.bytes), neighbours.len()) {
+        (None, _) => (),
+        (Some(only), 1) => add(only.bytes, 0, label(only)),
+        (Some(largest), _) => add(
+            total(&neighbours),
+            0,
+            format!("other processes; the largest is {}, with {}", label(largest), Bytes(largest.bytes)),
+        ),
     }
     table
 }

@@ -148,14 +148,14 @@ fn holder(site: &Site, what: &What) -> Option<String> {
 
 impl<'a> Card<'a> {
     fn new(report: &'a DeviceReport, cells: Vec<(usize, u64, Option<u64>)>, chart: String) -> Card<'a> {
-        let DeviceReport { device, node, name, source, total_bytes, peak, .. } = report;
+        let DeviceReport { device, node, name, source, total_bytes, .. } = report;
         Card {
             device: *device,
             node: *node,
             name,
             source,
             total: *total_bytes,
-            peak: peak.used_bytes,
+            peak: report.jobs_peak().used_bytes,
             cells,
             chart,
         }

@@ -2,16 +2,17 @@
 
 mod metrics;
 
+use std::collections::VecDeque;
 use std::io::{self, Read, Write};
-use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
-use std::sync::{Mutex, PoisonError};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use self::metrics::JobNames;
 use crate::Observer;
 
-const WORKERS: usize = 8;
+const MOST_CLIENTS: usize = 128;
 const LONGEST_REQUEST: usize = 8192;
 const CLIENT_PATIENCE: Duration = Duration::from_secs(3);
 /// However often it is scraped, the jobs are asked no more often than this.
@@ -36,7 +37,7 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
         return Ok((Ipv4Addr::LOCALHOST, port).into());
     }
     let resolved = text.to_socket_addrs().ok().and_then(|mut addresses| addresses.next());
-    resolved.ok_or_else(|| "expected PORT or HOST:PORT, such as 9835 or 0.0.0.0:9835".into())
+    resolved.ok_or_else(|| "expected PORT or HOST:PORT, such as 19835 or 0.0.0.0:19835".into())
 }
 
 impl Exporter {
@@ -48,26 +49,31 @@ impl Exporter {
         self.listener.local_addr()
     }
 
-    /// Serves until the process is ended.
+    /// Serves until the process is ended. Each client has a thread, so one that stalls harms only itself.
     pub fn serve(&self) {
+        let mut clients = VecDeque::<Weak<TcpStream>>::new();
         thread::scope(|scope| {
-            for _ in 0..WORKERS {
-                scope.spawn(|| {
-                    for client in self.listener.incoming() {
-                        match client {
-                            // A client that stalls or hangs up harms only itself.
-                            Ok(client) => drop(self.answer(client)),
-                            // Out of descriptors, perhaps: trying again at once would spin.
-                            Err(_) => thread::sleep(FRESH_FOR),
-                        }
-                    }
-                });
+            for client in self.listener.incoming() {
+                let Ok(client) = client.map(Arc::new) else {
+                    // Out of descriptors, perhaps: trying again at once would spin.
+                    thread::sleep(Duration::from_millis(100));
+                    continue;
+                };
+                // A scrape is over in moments, so the oldest connection is an idle one.
+                clients.retain(|client| client.strong_count() > 0);
+                if clients.len() >= MOST_CLIENTS
+                    && let Some(oldest) = clients.pop_front().and_then(|oldest| oldest.upgrade())
+                {
+                    let _ = oldest.shutdown(Shutdown::Both);
+                }
+                clients.push_back(Arc::downgrade(&client));
+                let _ = thread::Builder::new().spawn_scoped(scope, move || self.answer(&client));
             }
         });
     }
 
-    fn answer(&self, mut client: TcpStream) -> io::Result<()> {
-        let request = read_request(&mut client)?;
+    fn answer(&self, mut client: &TcpStream) -> io::Result<()> {
+        let request = read_request(client)?;
         let plain = |status, body: &str| (status, "text/plain", body.to_owned());
         let (status, kind, body) =
             match request.as_ref().map(|(method, path)| (method.as_str(), path.as_str())) {
@@ -97,7 +103,7 @@ impl Exporter {
 }
 
 /// The method, and the path without its query; `None` if the request is malformed or too long.
-fn read_request(client: &mut TcpStream) -> io::Result<Option<(String, String)>> {
+fn read_request(mut client: &TcpStream) -> io::Result<Option<(String, String)>> {
     let deadline = Instant::now() + CLIENT_PATIENCE;
     let (mut buffer, mut length) = ([0; LONGEST_REQUEST], 0);
     while length < buffer.len() {
@@ -127,7 +133,8 @@ mod tests {
 
     #[test]
     fn loopback_unless_told_otherwise() {
-        for (given, meant) in [("9835", "127.0.0.1:9835"), (":9835", "127.0.0.1:9835"), ("[::]:1", "[::]:1")]
+        for (given, meant) in
+            [("19835", "127.0.0.1:19835"), (":19835", "127.0.0.1:19835"), ("[::]:1", "[::]:1")]
         {
             assert_eq!(parse_address(given).unwrap().to_string(), meant);
         }

@@ -120,7 +120,8 @@ fn add_ledger(table: &Smi, report: &mut Report) {
             name: gpu.and_then(|gpu| gpu.name.clone()),
             uuid: None,
             total_bytes: gpu.and_then(|gpu| gpu.total),
-            peak: Moment { used_bytes, seconds: None, rows },
+            peak: Moment { used_bytes, rows, ..Moment::default() },
+            own_peak: None,
             now: None,
         });
     }

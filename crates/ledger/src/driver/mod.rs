@@ -1,21 +1,24 @@
 //! What one process has from the CUDA driver: contexts, libraries' memory, and IPC.
 
+mod contexts;
+mod sleep;
+
 use std::collections::BTreeMap;
 
+pub use contexts::Context;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_recording::{ProcessId, Time};
 use vramscope_report::Device;
 use vramscope_wire::Space;
-use vramscope_wire::driver::{Driver, NativeFrame, Owner, Route};
+use vramscope_wire::driver::{Driver, Owner, Route};
 
 use crate::device::{self, DeviceState};
 use crate::heap::Block;
-use crate::{Books, HeapKind, LARGEST_BLOCK, Ledger, Process, Series, Site, Stack};
+use crate::{Books, HeapKind, LARGEST_BLOCK, Ledger, Process, Remainder, Series, Site, Stack};
 
 /// The driver hands out device memory in pages of this size, and packs small requests into them.
 const PAGE: u64 = 2 << 20;
-const CONTEXTS_KEPT: usize = 64;
 const STRANDED_KEPT: usize = 256;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -36,6 +39,10 @@ pub struct DriverState {
     /// The ledger's device index for each of its ordinals.
     ordinals: BTreeMap<u8, usize>,
     blocks: FxHashMap<u64, (Block, Route)>,
+    /// The context of each block that is not in a primary one.
+    homes: FxHashMap<u64, u64>,
+    /// The allocator's segments whose pages are unmapped, by address.
+    sleepers: BTreeMap<u64, Block>,
     /// Handles by a number of our own, since the driver reuses a released one's while it is still mapped.
     handles: FxHashMap<u64, Handle>,
     handle_numbers: FxHashMap<u64, u64>,
@@ -43,36 +50,6 @@ pub struct DriverState {
     /// Each stream-ordered pool's ordinal and size, and how much of each ordinal's pools libraries use.
     pools: BTreeMap<u64, (u8, u64)>,
     pooled: BTreeMap<u8, u64>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Context {
-    id: u64,
-    pub device: usize,
-    pub stack: Stack,
-    /// Its thread had no Python frames, so `stack` is where the process last allocated.
-    pub stack_is_nearby: bool,
-    pub thread: String,
-    pub native: Vec<NativeFrame>,
-    pub opened: Time,
-    pub open: bool,
-}
-
-/// The part of NVML's figure for a process that no allocation accounts for.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Remainder {
-    pub context: u64,
-    pub peak_context: u64,
-    /// Imports that NVML charges to it, since their exporter has gone.
-    pub inherited: u64,
-    pub unexplained: u64,
-    pub unexplained_series: Series,
-    pub(crate) sampled: Option<Time>,
-    /// A context has been opened since the last sample.
-    pub(crate) awaits_context: bool,
-    /// NVML has stopped listing it.
-    pub(crate) gone: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -98,6 +75,9 @@ pub struct Stranded {
 struct Handle {
     references: u32,
     memory: HandleMemory,
+    /// Where it was mapped, if something other than the allocator unmapped it.
+    #[serde(default)]
+    sleeps_at: Option<u64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -174,7 +154,7 @@ impl DriverState {
     pub(crate) fn forget_blocks(&mut self) -> Vec<Block> {
         let own =
             |handle: Handle| if let HandleMemory::Own(block) = handle.memory { Some(block) } else { None };
-        (self.handle_numbers, self.mappings, self.pooled) = Default::default();
+        (self.handle_numbers, self.mappings, self.pooled, self.homes, self.sleepers) = Default::default();
         let blocks = std::mem::take(&mut self.blocks).into_values().map(|(block, _)| block);
         let imports = std::mem::take(&mut self.imports).into_values().map(|import| import.block);
         blocks.chain(imports).chain(std::mem::take(&mut self.handles).into_values().filter_map(own)).collect()
@@ -252,12 +232,7 @@ impl Process {
             }
             Driver::Context { id, device, stack, ref thread, ref native } => {
                 let device = self.driver.device_index(self.id, Some(device), books.devices);
-                let remainder = self.driver.remainders.entry(device).or_default();
-                (remainder.awaits_context, remainder.gone) = (true, false);
-                if self.driver.contexts.len() == CONTEXTS_KEPT {
-                    self.driver.contexts.retain(|context| context.open);
-                }
-                self.driver.contexts.push(Context {
+                self.open_context(Context {
                     id,
                     device,
                     stack: if stack == 0 { self.latest_stack } else { self.numbering.stack(stack) },
@@ -268,9 +243,9 @@ impl Process {
                     open: true,
                 });
             }
-            Driver::ContextEnd { id } => {
-                self.driver.contexts.iter_mut().filter(|c| c.id == id).for_each(|c| c.open = false)
-            }
+            Driver::ContextEnd { id } => self.end_context(id, books),
+            Driver::InContext { address, context } => _ = self.driver.homes.insert(address, context),
+            Driver::Sleep { address, size } => self.begin_sleep(address, size),
             Driver::Alloc { key, size, device, route, ref owner, stack } => {
                 let block =
                     self.take_from_driver(size, device, route, owner, self.numbering.stack(stack), books);
@@ -280,11 +255,7 @@ impl Process {
                     self.return_to_driver(&stale, route, books);
                 }
             }
-            Driver::Free { address } => match self.driver.blocks.remove(&address) {
-                Some((block, route)) => self.return_to_driver(&block, route, books),
-                // Memory from a pool may also be freed the ordinary way.
-                None => _ = self.free(address, books),
-            },
+            Driver::Free { address } => self.free_from_driver(address, books),
             Driver::Map { address, size, handle } => self.map(address, size, handle, books),
             Driver::Unmap { address, size } => {
                 let mapped: Vec<u64> = self
@@ -327,6 +298,15 @@ impl Process {
             }
             Driver::ImportHandle { handle, .. } => _ = self.driver.handle_numbers.remove(&handle),
             Driver::CodeLoaded => self.driver.code_loaded = Some(books.now),
+        }
+    }
+
+    fn free_from_driver(&mut self, address: u64, books: &mut Books) {
+        self.driver.homes.remove(&address);
+        match self.driver.blocks.remove(&address) {
+            Some((block, route)) => self.return_to_driver(&block, route, books),
+            // Memory from a pool may also be freed the ordinary way.
+            None => _ = self.free(address, books),
         }
     }
 
@@ -392,16 +372,19 @@ impl Process {
 
     fn add_handle(&mut self, handle: u64, memory: HandleMemory, number: u64) {
         self.driver.handle_numbers.insert(handle, number);
-        self.driver.handles.insert(number, Handle { references: 1, memory });
+        self.driver.handles.insert(number, Handle { references: 1, memory, sleeps_at: None });
     }
 
     fn map(&mut self, address: u64, size: u64, handle: u64, books: &mut Books) {
         let Some(&number) = self.driver.handle_numbers.get(&handle) else { return };
         let Some(handle) = self.driver.handles.get_mut(&number) else { return };
-        handle.references += 1;
+        (handle.references, handle.sleeps_at) = (handle.references + 1, None);
         self.driver.mappings.insert(address, number);
-        if let HandleMemory::Imported { site, exporter } = handle.memory {
-            self.begin_import(address, size, site, exporter, books);
+        match handle.memory {
+            HandleMemory::Imported { site, exporter } => {
+                self.begin_import(address, size, site, exporter, books)
+            }
+            HandleMemory::Own(_) => self.wake(address, number, books),
         }
     }
 
@@ -413,9 +396,18 @@ impl Process {
         };
         handle.references -= 1;
         if handle.references == 0
-            && let Some(Handle { memory: HandleMemory::Own(block), .. }) = self.driver.handles.remove(&number)
+            && let Some(Handle { memory: HandleMemory::Own(block), sleeps_at, .. }) =
+                self.driver.handles.remove(&number)
         {
-            self.return_to_driver(&block, Route::Virtual, books);
+            let is_segment = matches!(self.heaps[usize::from(block.heap)].kind, HeapKind::Segments(_));
+            match sleeps_at.filter(|_| is_segment) {
+                // The allocator's own total stays as it is.
+                Some(address) => {
+                    self.remove_block(&block, books);
+                    self.driver.sleepers.insert(address, block);
+                }
+                None => self.return_to_driver(&block, Route::Virtual, books),
+            }
         }
         if self.driver.handle_numbers.len() > 2 * self.driver.handles.len() + 1024 {
             self.driver.handle_numbers.retain(|_, number| self.driver.handles.contains_key(number));
