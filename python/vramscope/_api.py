@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vramscope import _census
+from vramscope import _native
 from vramscope._results import Gpu, Holder, Holders, Line, Process, Release, Usage
 
 _ITEM_TYPES = {"gpus": Gpu, "processes": Process, "_largest": Holder, "holders": Holder, "lines": Line}
@@ -24,7 +24,7 @@ def _fields(result: str) -> Any:
 
 def usage() -> Usage:
     """This process's and its neighbours' memory on each GPU."""
-    return Usage(**_fields(_census.usage()))
+    return Usage(**_fields(_native.usage()))
 
 
 def holders(limit: int = 10) -> Holders:
@@ -35,12 +35,12 @@ def holders(limit: int = 10) -> Holders:
         )
     if limit < 1:
         raise ValueError(f"limit is how many holders to list, so it must be at least 1, not {limit}")
-    return Holders(**_fields(_census.holders(min(limit, sys.maxsize))))
+    return Holders(**_fields(_native.holders(min(limit, sys.maxsize))))
 
 
 def release() -> Release:
     """Collects garbage and gives this process's unused GPU memory back. It frees no live tensor."""
-    return Release(**_fields(_census.release()))
+    return Release(**_fields(_native.release()))
 
 
 @contextmanager
@@ -49,7 +49,7 @@ def no_leaks() -> Iterator[None]:
 
     If the block raises, nothing is checked.
     """
-    baseline = _census.Baseline()
+    baseline = _native.Baseline()
     try:
         yield
         leaks = baseline.leaks()
@@ -64,4 +64,4 @@ def mark(name: str) -> None:
     """Labels this moment on the recording's timeline. It does nothing unless under `vramscope run`."""
     if not isinstance(name, str):
         raise TypeError(f"a mark's name must be a str, not {type(name).__name__}")
-    _census.mark(name)
+    _native.mark(name)

@@ -27,7 +27,7 @@ def python(script, *machine, env=None):
 def test_nothing_imports_torch():
     printed = python("""
         import os, sys, vramscope
-        assert "vramscope._census" not in sys.modules
+        assert "vramscope._native" not in sys.modules
         os.environ["PATH"] = ""
         with vramscope.no_leaks():
             vramscope.mark("unrecorded")

@@ -19,6 +19,7 @@ mod session;
 mod stacks;
 mod symbols;
 mod torch;
+mod unwinding;
 
 // With the shared libgcc_s, preloading would pin the system's copy and break libraries that bring a newer one.
 #[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]

@@ -6,14 +6,14 @@
 //! A stack also says which `nn.Module` each call is of, so like layers that run the same lines are told apart.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
 use vramscope_internals::calls::class_of;
-use vramscope_internals::python::{self, Code, DEALLOC_SLOT, Layout};
+use vramscope_internals::python::{self, Code, Layout};
 use vramscope_wire::operation::ModuleCall;
 use vramscope_wire::{Detail, Frame, Function, Ring, StackId};
 
@@ -41,6 +41,25 @@ pub struct Python {
     pub is_initialized: extern "C" fn() -> c_int,
     pub is_finalizing: extern "C" fn() -> c_int,
     free_code: unsafe extern "C" fn(usize),
+    /// Whether the layout has been tried on a real stack, and whether it failed.
+    is_tested: AtomicBool,
+    has_failed: AtomicBool,
+}
+
+impl Python {
+    /// The layout is tested on the first stack that has frames. `thread` is the caller's own state.
+    #[cold]
+    fn test(&self, thread: usize, ring: &Ring) -> bool {
+        // SAFETY: this thread is inside a C call.
+        let passes =
+            (!self.has_failed.load(Relaxed)).then(|| unsafe { self.layout.passes_on(thread) }).flatten();
+        if passes == Some(false) && !self.has_failed.swap(true, Relaxed) {
+            let notice = "lines and holders are not seen: this Python's frames are not laid out as those of its version";
+            ring.detail(&Detail::Notice(notice.into()));
+        }
+        self.is_tested.fetch_or(passes == Some(true), Relaxed);
+        passes == Some(true)
+    }
 }
 
 static PYTHON: OnceLock<Python> = OnceLock::new();
@@ -51,22 +70,10 @@ pub fn python() -> Option<&'static Python> {
 
 /// Says why there will be no lines, if so. A process with no Python at all needs no explanation.
 pub fn find_python() -> Result<(), String> {
-    let Some(get_version) = symbols::global(c"Py_GetVersion").filter(|_| python().is_none()) else {
-        return Ok(());
-    };
-    // SAFETY: it takes nothing, and returns a static string.
-    let version = unsafe {
-        CStr::from_ptr(std::mem::transmute::<usize, extern "C" fn() -> *const c_char>(get_version)())
-    };
-    let version = version.to_string_lossy();
-    // Free-threaded builds have a longer object header, and so until 3.13 do those that trace references.
-    let exports = |name| symbols::global(name).is_some();
-    let is_usual = |layout: &&Layout| {
-        !exports(c"_Py_DecRefShared") && (layout.minor >= 13 || !exports(c"_Py_ForgetReference"))
-    };
-    Layout::of(&version).filter(is_usual).and_then(attach).ok_or_else(|| {
+    let Some(version) = python::version().filter(|_| python().is_none()) else { return Ok(()) };
+    Layout::of_this_process().and_then(attach).ok_or_else(|| {
         let number = version.split(' ').next().unwrap_or_default();
-        format!("lines and holders are not seen in this Python ({number}): they need a standard build of 3.10 to 3.14")
+        format!("lines and holders are not seen in this Python ({number}): they need {}", python::SUPPORTED)
     })
 }
 
@@ -74,7 +81,7 @@ fn attach(layout: &'static Layout) -> Option<()> {
     let finalizing = symbols::global(c"Py_IsFinalizing").or_else(|| symbols::global(c"_Py_IsFinalizing"))?;
     let (own_thread, initialized) =
         (symbols::global(c"PyGILState_GetThisThreadState")?, symbols::global(c"Py_IsInitialized")?);
-    let dealloc = symbols::global(c"PyCode_Type")? + DEALLOC_SLOT;
+    let dealloc = python::code_dealloc_slot()?;
     // SAFETY: the signatures are those of CPython's headers, and the slot is an aligned, writable pointer.
     unsafe {
         use std::mem::transmute;
@@ -85,6 +92,8 @@ fn attach(layout: &'static Layout) -> Option<()> {
             is_initialized: transmute::<usize, extern "C" fn() -> c_int>(initialized),
             is_finalizing: transmute::<usize, extern "C" fn() -> c_int>(finalizing),
             free_code: transmute::<usize, unsafe extern "C" fn(usize)>(dealloc.load(Relaxed)),
+            is_tested: false.into(),
+            has_failed: false.into(),
         });
         dealloc.store(free_code as *const () as usize, Release);
     }
@@ -208,6 +217,9 @@ impl Stacks {
     fn walk(&self, python: &Python, ring: &Ring, base: StackId) -> StackId {
         let thread = (python.own_thread)();
         if thread == 0 || (python.is_finalizing)() != 0 {
+            return base;
+        }
+        if !python.is_tested.load(Relaxed) && !python.test(thread, ring) {
             return base;
         }
         // SAFETY: the state is this thread's own, and this thread is inside a C call.

@@ -2,24 +2,21 @@
 
 use std::sync::Mutex;
 
-use pyo3::prelude::*;
-use pyo3::types::{PyFunction, PyTuple};
 use vramscope_wire::{Detail, Identity};
 
 use crate::agent;
-use crate::heap::Still;
-use crate::modules::{field, global};
+use crate::inert::{Builtin, Call, Object, Still};
 
 /// A spawned process has no target and no arguments until it has unpickled them.
-pub fn is_unpickling_itself(still: &Still) -> bool {
-    still.call_of("multiprocessing/spawn.py", "_main").is_some()
-        && still.call_of("multiprocessing/process.py", "_bootstrap").is_none()
+pub fn is_unpickling_itself(calls: &[Call]) -> bool {
+    let is_in = |file, function| calls.iter().any(|call| call.is(file, function));
+    is_in("multiprocessing/spawn.py", "_main") && !is_in("multiprocessing/process.py", "_bootstrap")
 }
 
 /// Tells the supervisor, if there is news.
-pub fn introduce(still: &Still) -> Identity {
+pub fn introduce(still: &Still, calls: &[Call], group: Option<(u32, u32)>) -> Identity {
     static TOLD: Mutex<Option<(u32, Identity)>> = Mutex::new(None);
-    let mut identity = discover(still);
+    let mut identity = discover(still, calls, group);
     let Ok(mut told) = TOLD.try_lock() else { return identity };
     let before = told.take().filter(|(pid, _)| *pid == std::process::id()).map(|(_, before)| before);
     if let Some(before) = &before {
@@ -37,37 +34,37 @@ pub fn introduce(still: &Still) -> Identity {
     identity
 }
 
-fn discover(still: &Still) -> Identity {
-    let py = still.py();
-    let process = global(py, "multiprocessing.process", "_current_process");
-    let of_process = |name| field(process.as_ref()?, name);
-    let name_of = |function: Bound<'_, PyAny>| {
-        function.cast_into::<PyFunction>().ok()?.getattr("__name__").ok()?.extract::<String>().ok()
-    };
-    let target = of_process("_target").and_then(name_of);
+fn discover(still: &Still, calls: &[Call], group: Option<(u32, u32)>) -> Identity {
+    let as_number = |object: Object| u32::try_from(object.integer()?).ok();
+    let process = still.global("multiprocessing.process", "_current_process");
+    let of_process = |name| process?.attribute(name);
+    let target = of_process("_target").filter(|target| target.builtin() == Some(Builtin::Function));
+    let target = target.and_then(|target| Some(target.function()?.name()));
     // `mp.spawn` starts `_wrap(function, index, ...)`.
     let spawned = of_process("_args")
         .filter(|_| target.as_deref() == Some("_wrap"))
-        .and_then(|arguments| arguments.cast_into::<PyTuple>().ok()?.get_item(1).ok()?.extract().ok());
-    let (group_rank, world_size) = process_group(py).unzip();
+        .and_then(|arguments| as_number(arguments.item(1)?));
+    let (group_rank, world_size) = group.unzip();
     let rank = group_rank.or(spawned);
     let number = |name: &str| std::env::var(name).ok()?.parse::<u32>().ok();
     let from_scheduler = || number("SLURM_PROCID").filter(|_| number("SLURM_STEP_NUM_TASKS") > Some(1));
+    let worker_loop = calls.iter().rfind(|call| call.is_worker_loop());
     Identity {
         rank: rank
             .or_else(|| number("RANK").or_else(|| number("OMPI_COMM_WORLD_RANK")).or_else(from_scheduler)),
         rank_is_inherited: rank.is_none(),
         world_size,
-        loader_worker: still.worker_loop().and_then(|call| call.local("worker_id")?.bound().extract().ok()),
+        loader_worker: worker_loop.and_then(|call| as_number(call.local("worker_id")?)),
         target,
-        child_number: of_process("_identity").and_then(|numbers| numbers.extract::<Vec<u32>>().ok()?.pop()),
+        child_number: of_process("_identity").and_then(|numbers| as_number(numbers.items().last()?)),
     }
 }
 
-fn process_group(py: Python<'_>) -> Option<(u32, u32)> {
-    let group = field(&global(py, "torch.distributed.distributed_c10d", "_world")?, "_default_pg")?;
-    // A subclass could override these in Python.
-    let is_plain = group.get_type().is(&global(py, "torch._C._distributed_c10d", "ProcessGroup")?);
-    let number = |method| group.call_method0(method).ok()?.extract().ok();
-    is_plain.then(|| number("rank").zip(number("size")))?
+/// The addresses of a method of `ProcessGroup`, and of the default group.
+pub fn group_method(still: &Still, method: &str) -> Option<(usize, usize)> {
+    let group = still.global("torch.distributed.distributed_c10d", "_world")?.attribute("_default_pg")?;
+    // A subclass could override it in Python.
+    let class =
+        still.global("torch._C._distributed_c10d", "ProcessGroup").filter(|&class| class == group.class())?;
+    Some((class.attribute(method)?.address(), group.address()))
 }

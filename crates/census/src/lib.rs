@@ -1,20 +1,19 @@
 //! Answers "what is this block, and who holds it?" from inside the job, with the GIL.
 //!
-//! The agent loads this library to run errands, and the Python package imports it as `vramscope._census`.
-//! A census changes nothing that the job can observe: it runs no bytecode, collects no garbage, imports
-//! nothing, leaves CUDA alone, and writes no reference counts but those of tensors and their graphs.
+//! The agent loads this library to run errands, and the Python API is built on it.
+//!
+//! The job cannot observe a census. All that reads its heap is written against [`inert`], and may use no
+//! `unsafe`. This crate links no binding to Python, so without `unsafe` there is no way to call out.
 
-mod agent;
-mod api;
-mod errands;
-mod heap;
+pub mod agent;
+mod entry;
+#[forbid(unsafe_code)]
+pub mod heap;
+#[forbid(unsafe_code)]
 mod identity;
-mod modules;
-mod release;
+pub mod inert;
+mod interpreter;
+#[forbid(unsafe_code)]
+mod survey;
 
-use pyo3::prelude::*;
-
-#[pymodule]
-fn _census(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    api::register(module)
-}
+pub use interpreter::release;

@@ -7,7 +7,7 @@ use crate::python::class_name;
 /// `object` is a live Python object.
 pub unsafe fn class_of(object: usize) -> String {
     // SAFETY: an object's type follows its reference count, and lives as long as it does.
-    unsafe { class_name(field(object, 8)) }
+    unsafe { class_name(field(object, 8)) }.to_string_lossy().into()
 }
 
 /// The number that a `torch::autograd::Node` was given when the forward pass made it.

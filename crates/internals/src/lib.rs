@@ -1,12 +1,17 @@
 //! Reads CPython's, NumPy's and PyTorch's private structures, with no headers and no GIL.
 //!
-//! Every byte offset in the project is in this crate. They hold for 64-bit Linux.
+//! Every byte offset in the project is in this crate. They hold for 64-bit Linux, and each is tested on
+//! an object whose answer is known before it is followed.
 
 pub mod calls;
 mod lines;
 pub mod numpy;
+mod probe;
 pub mod python;
+mod rtti;
 pub mod torch;
+
+pub use probe::word as probe;
 
 /// Reads a field of a foreign structure.
 ///

@@ -1,6 +1,15 @@
-//! Frames and code objects of CPython 3.10 to 3.14.
+//! Frames and code objects of CPython 3.10 to 3.15.
 
-use crate::{field, lines};
+mod check;
+mod objects;
+
+pub use check::{code_dealloc_slot, version};
+pub use objects::{Attributes, Generations, instance_fields, wrapper_in};
+
+use crate::{field, lines, probe};
+
+/// The Pythons that have a layout, in words.
+pub const SUPPORTED: &str = "a standard build of 3.10 to 3.15";
 
 /// Byte offsets in one version's thread state, frames and code objects.
 #[derive(Clone, Copy, Debug)]
@@ -21,25 +30,35 @@ pub struct Layout {
     file: usize,
     first_line: usize,
     line_table: usize,
+    arguments: usize,
+    /// The tuples that name a frame's slots, in their order. 3.10 has three: locals, cells and free variables.
+    variables: &'static [usize],
+    /// Where a generator or a coroutine keeps its frame. In 3.10 that is the address of a frame object.
+    generator_frame: usize,
+    /// Where a class keeps the keys that its instances share.
+    shared_keys: usize,
 }
 
 #[rustfmt::skip]
-const LAYOUTS: [Layout; 5] = {
+const LAYOUTS: [Layout; 6] = {
     let v310 = Layout {
         minor: 10, top_frame: 24, c_frame: None, previous: 24, code: 32, globals: 48, instruction: 96, owner: 0,
-        locals: 352, bytecode: 0, first_traceable: 0, file: 104, first_line: 40, line_table: 120,
+        locals: 352, bytecode: 0, first_traceable: 0, file: 104, first_line: 40, line_table: 120, arguments: 16,
+        variables: &[72, 88, 80], generator_frame: 16, shared_keys: 872,
     };
     let v311 = Layout {
         minor: 11, top_frame: 56, c_frame: Some(8), previous: 48, code: 32, globals: 8, instruction: 56, owner: 69,
-        locals: 72, bytecode: 184, first_traceable: 168, file: 112, first_line: 72, line_table: 136,
+        locals: 72, bytecode: 184, first_traceable: 168, file: 112, first_line: 72, line_table: 136, arguments: 56,
+        variables: &[96], generator_frame: 80, shared_keys: 872,
     };
     let v312 = Layout {
         minor: 12, c_frame: Some(0), previous: 8, code: 0, globals: 24, owner: 70, bytecode: 192,
-        first_traceable: 176, first_line: 68, ..v311
+        first_traceable: 176, first_line: 68, arguments: 52, generator_frame: 72, shared_keys: 880, ..v311
     };
     let v313 = Layout { minor: 13, top_frame: 72, c_frame: None, bytecode: 200, first_traceable: 184, ..v312 };
     let v314 = Layout { minor: 14, owner: 74, locals: 80, bytecode: 208, first_traceable: 192, ..v313 };
-    [v310, v311, v312, v313, v314]
+    let v315 = Layout { minor: 15, shared_keys: 888, ..v314 };
+    [v310, v311, v312, v313, v314, v315]
 };
 
 const OWNED_BY_GENERATOR: u8 = 1;
@@ -50,7 +69,7 @@ const TAGS: usize = 3;
 
 impl Layout {
     /// The layout for the text of `Py_GetVersion`, if that Python is known.
-    pub fn of(version: &str) -> Option<&'static Layout> {
+    fn of(version: &str) -> Option<&'static Layout> {
         let minor: u32 = version.strip_prefix("3.")?.split('.').next()?.parse().ok()?;
         LAYOUTS.iter().find(|layout| layout.minor == minor && !version.contains("free-threading"))
     }
@@ -62,10 +81,10 @@ impl Layout {
     /// the calling thread's own, or the caller holds the GIL.
     #[inline]
     pub unsafe fn frames(&self, thread: usize) -> impl Iterator<Item = Frame<'_>> {
-        // SAFETY: the caller's promise, and a thread state always has a `_PyCFrame` where the version does.
+        // SAFETY: the caller's promise. 3.11 lists a new thread's state before it gives it a `_PyCFrame`.
         let mut address: usize = unsafe {
             let top = field(thread, self.top_frame);
-            self.c_frame.map_or(top, |offset| field(top, offset))
+            self.c_frame.filter(|_| top != 0).map_or(top, |offset| field(top, offset))
         };
         std::iter::from_fn(move || {
             let frame = (address != 0).then_some(Frame { layout: self, address })?;
@@ -82,6 +101,25 @@ impl Layout {
         // SAFETY: from 3.11, `f_frame` follows the object's header and `f_back`.
         let address = if self.minor == 10 { object } else { unsafe { field(object, 24) } };
         Frame { layout: self, address }
+    }
+
+    /// The frame of a generator or a coroutine that has not finished. The known answer is that it has code.
+    ///
+    /// # Safety
+    /// `object` is a live one, `code_class` is `PyCode_Type`, and the caller holds the GIL while the result is in use.
+    pub unsafe fn frame_of_generator(&self, object: usize, code_class: usize) -> Option<Frame<'_>> {
+        let address = match self.minor {
+            10 => probe::word(object, self.generator_frame)?,
+            _ => object + self.generator_frame,
+        };
+        let has_code = probe::word(probe::word(address, self.code)? & !TAGS, 8)? == code_class;
+        has_code.then_some(Frame { layout: self, address })
+    }
+
+    /// # Safety
+    /// `address` is a code object that stays alive while the result is in use.
+    pub unsafe fn code(&self, address: usize) -> Code<'_> {
+        Code { layout: self, address }
     }
 
     /// # Safety
@@ -204,45 +242,36 @@ impl Code<'_> {
         unsafe { self.layout.text(self.read(self.layout.file + 8)) }
     }
 
+    pub fn first_line(self) -> u32 {
+        self.read(self.layout.first_line)
+    }
+
+    /// How many arguments it takes by position.
+    pub fn arguments(self) -> u32 {
+        self.read(self.layout.arguments)
+    }
+
+    /// The addresses of the tuples that name its frame's slots. The free variables come last.
+    pub fn variables(self) -> impl Iterator<Item = usize> {
+        self.layout.variables.iter().map(move |&offset| self.read(offset))
+    }
+
     pub fn line(self, instruction: u32) -> u32 {
         let bytes: usize = self.read(self.layout.line_table);
         // SAFETY: the table is a `bytes` that the code owns, with its length at 16 and its data at 32.
         let table = unsafe { std::slice::from_raw_parts((bytes + 32) as *const u8, field(bytes, 16)) };
         let decode = if self.layout.minor == 10 { lines::line_in_310 } else { lines::line_in_311 };
-        decode(table, self.read(self.layout.first_line), instruction)
+        decode(table, self.first_line(), instruction)
     }
 }
 
 /// A class's `tp_name`. `__name__` could be a metaclass's property.
 ///
 /// # Safety
-/// `class` is a live type object.
-pub unsafe fn class_name(class: usize) -> String {
+/// `class` is a live type object, and is not renamed while the result is in use.
+pub unsafe fn class_name<'a>(class: usize) -> &'a std::ffi::CStr {
     // SAFETY: the name follows the header and the size, and is terminated.
-    unsafe { std::ffi::CStr::from_ptr(field(class, 24)) }.to_string_lossy().into()
-}
-
-/// Where a type object keeps `tp_dealloc`.
-pub const DEALLOC_SLOT: usize = 48;
-
-/// Objects that the cycle collector tracks, youngest generation first and newest first within each.
-///
-/// # Safety
-/// The caller holds the GIL while the result is in use, `newest` is the last object that was tracked, and
-/// nothing is tracked or freed meanwhile.
-pub unsafe fn tracked_objects(newest: usize) -> impl Iterator<Item = usize> {
-    // An object follows its links, (next, previous). The newest one's `next` is the youngest generation's
-    // list head, and the three heads are neighbours.
-    const LINKS: usize = 16;
-    const GENERATION: usize = 24;
-    // SAFETY: the caller's promise keeps every link valid.
-    let link = |node: usize, offset: usize| unsafe { field::<usize>(node, offset) & !TAGS };
-    let youngest = link(newest - LINKS, 0);
-    (0..3).map(move |generation| youngest + generation * GENERATION).flat_map(move |head| {
-        std::iter::successors(Some(link(head, 8)), move |&node| Some(link(node, 8)))
-            .take_while(move |&node| node != head)
-            .map(|node| node + LINKS)
-    })
+    unsafe { std::ffi::CStr::from_ptr(field(class, 24)) }
 }
 
 #[cfg(test)]

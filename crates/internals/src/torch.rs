@@ -1,13 +1,207 @@
-//! The first few fields of PyTorch's tensors and storages, which have kept their order since 2.0.
+//! PyTorch's tensors and storages.
+//!
+//! No offset is taken on trust. [`layout`] has PyTorch make a tensor whose every field is known, and looks
+//! where they went.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+mod dtypes;
+pub mod graph;
+mod specimen;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+pub use dtypes::Dtype;
 
 use crate::field;
 
+const CPU: u8 = 0;
+const CUDA: u8 = 1;
+/// A tensor of more dimensions keeps its sizes elsewhere.
+const INLINE_DIMENSIONS: usize = 5;
+/// From the count of dimensions to the count of elements: sizes, strides and the offset lie between.
+const ELEMENTS: usize = 8 + 16 * INLINE_DIMENSIONS + 8;
+/// In the counts of an `intrusive_ptr_target`, from PyTorch 2.10: one reference is its Python object's.
+const HAS_PYTHON_OBJECT: u64 = 1 << 63;
+
+/// Where this PyTorch keeps what is read here.
+pub struct Layout {
+    /// Where the fields of a tensor or a storage begin, after the reference counts.
+    start: usize,
+    /// Where a tensor keeps its count of dimensions. The address of its Python object comes just before.
+    dimensions: usize,
+    /// The vtable of `TensorImpl` itself. Its subclasses keep their sizes in their own ways.
+    plain_class: usize,
+    autograd: Option<Autograd>,
+}
+
+struct Autograd {
+    /// Where a tensor points to its `AutogradMeta`, and where that keeps the gradient. The node follows.
+    meta: usize,
+    gradient: usize,
+    /// What stands for "no tensor".
+    undefined: usize,
+    // These three only read fields. The first two take a handle.
+    is_view: extern "C-unwind" fn(&usize) -> bool,
+    base: extern "C-unwind" fn(&usize) -> *const usize,
+    requires_grad: extern "C-unwind" fn(usize) -> bool,
+}
+
+/// `None` if PyTorch is not loaded, or fails the test. It needs no GIL, and takes no lock that a fork could strand.
+#[inline]
+pub fn layout() -> Option<&'static Layout> {
+    const UNTESTED: usize = 0;
+    const FAILED: usize = 1;
+    static LAYOUT: AtomicUsize = AtomicUsize::new(UNTESTED);
+    if LAYOUT.load(Acquire) == UNTESTED {
+        LAYOUT.store(
+            specimen::measure().map_or(FAILED, |layout| Box::into_raw(layout.into()) as usize),
+            Release,
+        );
+    }
+    let address = LAYOUT.load(Acquire);
+    // SAFETY: any greater value is the address of a leaked layout.
+    (address > FAILED).then(|| unsafe { &*(address as *const Layout) })
+}
+
+impl Layout {
+    pub fn knows_autograd(&self) -> bool {
+        self.autograd.is_some()
+    }
+
+    /// The tensor in an `at::Tensor`, or in a `SavedVariable`, which starts with one.
+    ///
+    /// # Safety
+    /// `handle` points to one of those, and nothing frees its tensor while the result is in use.
+    #[inline]
+    pub unsafe fn tensor_in(&'static self, handle: usize) -> Option<Tensor> {
+        // SAFETY: a handle is one pointer.
+        let address: usize = unsafe { field(handle, 0) };
+        let is_undefined = self.autograd.as_ref().is_some_and(|autograd| autograd.undefined == address);
+        (address != 0 && !is_undefined).then_some(Tensor { address, layout: self })
+    }
+
+    /// Where a Python tensor keeps its handle, which has moved between releases. The known answer is that
+    /// the tensor points back to the object.
+    pub fn find_handle(&self, object: usize) -> Option<usize> {
+        let points_back = |tensor| crate::probe::word(tensor, self.dimensions - 8).map(|back| back & !1);
+        [16, 24]
+            .into_iter()
+            .find(|&offset| crate::probe::word(object, offset).and_then(points_back) == Some(object))
+    }
+}
+
 /// A live `c10::TensorImpl`.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Tensor(usize);
+#[derive(Clone, Copy)]
+pub struct Tensor {
+    address: usize,
+    layout: &'static Layout,
+}
+
+/// A tensor's Python object.
+#[derive(Clone, Copy)]
+pub struct Wrapper {
+    pub address: usize,
+    /// One of its references is the tensor's, so that its attributes last while C++ uses the tensor.
+    pub is_kept: bool,
+    /// One of the tensor's references is its.
+    pub keeps: bool,
+}
+
+impl Tensor {
+    #[inline]
+    fn read<T: Copy>(self, offset: usize) -> T {
+        // SAFETY: the tensor is alive, by the promise that made it, and offsets come from its layout.
+        unsafe { field(self.address, offset) }
+    }
+
+    pub fn address(self) -> usize {
+        self.address
+    }
+
+    /// How many handles refer to it.
+    pub fn owners(self) -> u32 {
+        self.read(8)
+    }
+
+    /// Its memory, if it has any on the CPU or a CUDA device.
+    #[inline]
+    pub fn storage(self) -> Option<Storage> {
+        let start = self.layout.start;
+        let address = Some(self.read::<usize>(start)).filter(|&storage| storage != 0)?;
+        // SAFETY: the tensor owns its storage.
+        unsafe { StorageImpl { address, start }.read() }
+    }
+
+    pub fn wrapper(self) -> Option<Wrapper> {
+        // Before 2.10, the low bit says that Python has let go, and that the two have changed places.
+        let slot: usize = self.read(self.layout.dimensions - 8);
+        let is_shared = self.read::<u64>(8) & HAS_PYTHON_OBJECT != 0 && self.owners() > 1;
+        (slot > 1).then_some(Wrapper {
+            address: slot & !1,
+            is_kept: slot & 1 == 1 || is_shared,
+            keeps: slot & 1 == 0,
+        })
+    }
+
+    fn is_plain(self) -> bool {
+        self.read::<usize>(0) == self.layout.plain_class
+    }
+
+    pub fn dtype(self) -> Option<Dtype> {
+        Dtype::numbered(self.read(self.layout.dimensions + ELEMENTS + 8))
+    }
+
+    pub fn sizes(self) -> Option<Vec<u64>> {
+        const MOST_DIMENSIONS: usize = 64;
+        let count: usize = self.read(self.layout.dimensions);
+        let inline = self.layout.dimensions + 8;
+        let sizes = if count <= INLINE_DIMENSIONS { self.address + inline } else { self.read(inline) };
+        // Another thread may be resizing it, and have written the count but not yet the pointer.
+        let is_there =
+            count <= INLINE_DIMENSIONS || count <= MOST_DIMENSIONS && crate::probe::covers(sizes, 8 * count);
+        // SAFETY: that many sizes are there.
+        (self.is_plain() && is_there)
+            .then(|| (0..count).map(|index| unsafe { field(sizes, 8 * index) }).collect())
+    }
+
+    /// The bytes of its elements, which for a view may be fewer than its storage's.
+    pub fn bytes(self) -> Option<u64> {
+        let elements = self.is_plain().then(|| self.read::<u64>(self.layout.dimensions + ELEMENTS))?;
+        elements.checked_mul(self.dtype()?.bytes)
+    }
+
+    /// The address of the gradient's handle.
+    fn autograd(self) -> Option<(&'static Autograd, usize)> {
+        let autograd = self.layout.autograd.as_ref()?;
+        let meta = Some(self.read::<usize>(autograd.meta)).filter(|&meta| meta != 0)?;
+        Some((autograd, meta + autograd.gradient))
+    }
+
+    pub fn requires_grad(self) -> bool {
+        self.autograd().is_some_and(|(autograd, _)| (autograd.requires_grad)(self.address))
+    }
+
+    /// # Safety
+    /// No backward pass runs while the result is in use.
+    pub unsafe fn gradient(self) -> Option<Tensor> {
+        // SAFETY: the tensor keeps its gradient.
+        unsafe { self.layout.tensor_in(self.autograd()?.1) }
+    }
+
+    /// The address of the node that it has now. PyTorch's own `grad_fn` may build a new one for a view.
+    pub fn node(self) -> Option<usize> {
+        // SAFETY: the tensor keeps its `AutogradMeta`.
+        Some(unsafe { field(self.autograd()?.1, 8) }).filter(|&node| node != 0)
+    }
+
+    /// The tensor that autograd knows it to be a view of.
+    pub fn base(self) -> Option<Tensor> {
+        let (autograd, _) = self.autograd()?;
+        let handle = (autograd.is_view)(&self.address).then(|| (autograd.base)(&self.address))?;
+        // SAFETY: a view keeps its base.
+        unsafe { self.layout.tensor_in(handle as usize) }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Storage {
@@ -21,59 +215,10 @@ pub struct Storage {
     pub of: StorageImpl,
 }
 
-const CPU: u8 = 0;
-const CUDA: u8 = 1;
-
-impl Tensor {
-    /// The tensor in an `at::Tensor`, or in a `SavedVariable`, which starts with one.
-    ///
-    /// # Safety
-    /// `handle` points to one of those, and nothing changes it or frees its tensor while the result is in use.
-    #[inline]
-    pub unsafe fn in_handle(handle: usize) -> Tensor {
-        // SAFETY: a handle is one pointer, and never null: an undefined tensor is a singleton.
-        Tensor(unsafe { field(handle, 0) })
-    }
-
-    /// # Safety
-    /// `address` is a `TensorImpl` that stays alive while the result is in use.
-    pub unsafe fn at(address: usize) -> Tensor {
-        Tensor(address)
-    }
-
-    /// The tensor in a `torch._C._autograd.SavedTensor`.
-    ///
-    /// # Safety
-    /// As for [`Tensor::in_handle`], with `object` a live instance of that class.
-    pub unsafe fn in_saved_object(object: usize) -> Tensor {
-        // SAFETY: pybind11 keeps the pointer to a plain instance's value right after the object's header.
-        unsafe { Tensor::in_handle(field(object, 16)) }
-    }
-
-    /// How many handles refer to it.
-    pub fn owners(self) -> u32 {
-        // SAFETY: the strong count follows the vtable pointer in every `intrusive_ptr_target`.
-        unsafe { field(self.0, 8) }
-    }
-
-    /// Its memory, if it has any on the CPU or a CUDA device.
-    #[inline]
-    pub fn storage(self) -> Option<Storage> {
-        // SAFETY: the tensor is alive and owns its storage. Both start with a vtable pointer and two counts.
-        unsafe {
-            // The counts were 64 bits each in early 2.x, so there this word is the weak count, not a pointer.
-            let start = if (1..4096).contains(&field::<usize>(self.0, 16)) { 24 } else { 16 };
-            let address = Some(field::<usize>(self.0, start)).filter(|&storage| storage != 0)?;
-            StorageImpl { address, start }.read()
-        }
-    }
-}
-
 /// Where a `c10::StorageImpl` is. That outlasts its memory for as long as a weak reference does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StorageImpl {
     pub address: usize,
-    /// Where its fields begin, after the counts.
     start: usize,
 }
 
@@ -100,6 +245,12 @@ impl StorageImpl {
         })
     }
 
+    /// Whether one of its references is that of a Python object, of `class`, which only it keeps.
+    pub fn has_idle_wrapper(self, class: usize) -> bool {
+        let is_idle = |slot| crate::python::wrapper_in(self.address, slot, class).is_some_and(is_only_kept);
+        has_wrapper(self.address) && (self.start + 40..self.start + 104).step_by(8).any(is_idle)
+    }
+
     /// Does what `UntypedStorage._weak_ref` does, with no Python object. `_free_weak_ref` undoes it.
     ///
     /// # Safety
@@ -110,4 +261,12 @@ impl StorageImpl {
         // SAFETY: the word is live and aligned, and PyTorch changes it only atomically.
         unsafe { AtomicU64::from_ptr((self.address + self.start - 8) as *mut u64) }.fetch_add(one, Relaxed);
     }
+}
+
+fn has_wrapper(target: usize) -> bool {
+    crate::probe::word(target, 8).is_some_and(|counts| counts as u64 & HAS_PYTHON_OBJECT != 0)
+}
+
+fn is_only_kept(wrapper: usize) -> bool {
+    crate::probe::word(wrapper, 0).is_some_and(|references| references as u32 == 1)
 }

@@ -5,6 +5,7 @@
 pub mod census;
 pub mod driver;
 mod event;
+pub mod files;
 pub mod handshake;
 pub mod operation;
 mod path;

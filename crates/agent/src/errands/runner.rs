@@ -143,29 +143,30 @@ fn await_work(session: &'static Session) -> Option<(&'static Runner, u32)> {
 ///
 /// A release runs finalisers, which may end this thread or fork, so the call is outside `record`.
 fn run(errands: u32) {
-    let Some(Some((entry, errands, live, began))) = session::record(|session| begin(session, errands)) else {
+    let Some(session) = session::current() else { return };
+    if session.errands.runner.running.swap(true, AcqRel) {
         return;
-    };
-    let too_early = entry(errands, live);
-    session::record(|session| {
-        session.passes.resume();
-        if errands & (RELEASE | OOM) == 0 {
-            session.errands.spent.fetch_add(thread_time().saturating_sub(began), Relaxed);
-        }
-        if too_early != 0 {
-            // Whichever comes first retries: the next event, or the helper.
-            session.errands.defer(too_early);
-            session.errands.pending.fetch_or(too_early, AcqRel);
-        }
-        session.errands.runner.running.store(false, Release);
-    });
+    }
+    if let Some(Some((entry, errands, live, began))) = session::record(|session| begin(session, errands)) {
+        let too_early = entry(errands, live);
+        session::record(|session| {
+            if errands & (RELEASE | OOM) == 0 {
+                session.errands.spent.fetch_add(thread_time().saturating_sub(began), Relaxed);
+            }
+            if too_early != 0 {
+                // Whichever comes first retries: the next event, or the helper.
+                session.errands.defer(too_early);
+                session.errands.pending.fetch_or(too_early, AcqRel);
+            }
+        });
+    }
+    // Not in `record`, which does nothing once the agent is off. A backward pass may be waiting for this.
+    session.passes.resume();
+    session.errands.runner.running.store(false, Release);
 }
 
 fn begin(session: &'static Session, extra: u32) -> Option<(CensusEntry, u32, u64, u64)> {
     let (pending, runner) = (&session.errands.pending, &session.errands.runner);
-    if runner.running.load(Acquire) {
-        return None;
-    }
     let mut errands = match extra {
         RELEASE if session.contexts.is_capturing() => RELEASE | CAPTURING,
         RELEASE => RELEASE,
@@ -173,7 +174,7 @@ fn begin(session: &'static Session, extra: u32) -> Option<(CensusEntry, u32, u64
     };
     let entry = census_entry(session).filter(|_| errands != 0 && python_is_running())?;
     let began = now();
-    if errands & CENSUS != 0 && session.passes.hold(session) {
+    if errands & CENSUS != 0 && session.passes.hold() {
         runner.waiting_since.store(0, Relaxed);
     } else if errands & CENSUS != 0 {
         session.passes.resume();
@@ -186,7 +187,6 @@ fn begin(session: &'static Session, extra: u32) -> Option<(CensusEntry, u32, u64
         runner.waiting_since.store(0, Relaxed);
         errands |= GRAPH_BUSY;
     }
-    runner.running.store(true, Release);
     Some((entry, errands, session.totals.live(), thread_time()))
 }
 

@@ -5,11 +5,12 @@ use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use vramscope_internals::torch::Tensor;
+use vramscope_internals::torch;
 use vramscope_wire::{Backward, Detail, StackId};
 
 use crate::session::{self, Session};
 use crate::symbols::real;
+use crate::unwinding::watched_call;
 
 real! {
     SAVE: extern "C-unwind" fn(usize, usize, u8, u8)
@@ -49,8 +50,7 @@ thread_local! {
 
 impl Passes {
     /// Keeps new passes from starting until `resume`, and says whether none is in progress.
-    pub fn hold(&self, session: &Session) -> bool {
-        notice_exception(session);
+    pub fn hold(&self) -> bool {
         self.held.store(true, SeqCst);
         self.active.load(SeqCst) == 0
     }
@@ -77,21 +77,9 @@ pub fn origin(session: &Session) -> (StackId, bool) {
             0 => passes.latest.load(Relaxed),
             stack => stack,
         },
-        Some(_) => 0,
-        None => {
-            notice_exception(session);
-            0
-        }
+        _ => 0,
     };
     (session.stacks.capture(&session.ring, base), task.is_some())
-}
-
-/// A pass that throws skips the end of [`around_pass`], so its caller tidies up here.
-#[inline]
-fn notice_exception(session: &Session) {
-    if CALLING.get() && session.passes.task().is_none() {
-        finish(session);
-    }
 }
 
 fn finish(session: &Session) {
@@ -165,7 +153,7 @@ execute!(
 );
 
 /// `pass` is `Copy`, and so has no destructor for an exception to run.
-fn around_pass([keep_graph, create_graph, accumulate]: [u8; 3], pass: impl Fn() -> usize + Copy) -> usize {
+fn around_pass<F: Fn() -> usize + Copy>([keep_graph, create_graph, accumulate]: [u8; 3], pass: F) -> usize {
     let backward = Backward {
         stack: 0,
         retain_graph: keep_graph != 0,
@@ -173,7 +161,15 @@ fn around_pass([keep_graph, create_graph, accumulate]: [u8; 3], pass: impl Fn() 
         accumulates: accumulate != 0,
     };
     let begun = session::record(move |session| begin(session, backward));
-    let result = pass();
+    watched_call!(call_outermost, || session::record(finish));
+    extern "C-unwind" fn run<F: Fn() -> usize>(pass: usize) -> usize {
+        // SAFETY: that is the address of the closure below, which outlives the call.
+        unsafe { (*(pass as *const F))() }
+    }
+    let result = match begun {
+        Some((_, true)) => call_outermost(&raw const pass as usize, run::<F>),
+        _ => pass(),
+    };
     if let Some((number, outermost)) = begun {
         session::record(move |session| {
             session.passes.stacks.0[number as usize % REMEMBERED].store(0, Relaxed);
@@ -194,7 +190,8 @@ extern "C-unwind" fn save(this: usize, tensor: usize, is_output: u8, is_inplace_
     session::record(move |session| {
         // What it kept is read, not what it was given: under checkpointing or offloading that is nothing.
         // SAFETY: the variable has just been constructed, and only this thread knows of it.
-        if let Some(storage) = unsafe { Tensor::in_handle(this) }.storage() {
+        if let Some(storage) = torch::layout().and_then(|layout| unsafe { layout.tensor_in(this) }?.storage())
+        {
             session.ring.saved(storage.data);
         }
     });

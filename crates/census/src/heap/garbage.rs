@@ -5,11 +5,10 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use vramscope_wire::census::Root;
 
-use super::clock::CpuTime;
-use super::object::{Object, Still};
-use super::ownership::Island;
+use super::island::Island;
 use super::roots::Name;
 use super::walk::Walk;
+use crate::inert::Object;
 
 /// Garbage is mostly young. Among older objects only the user's own and modules are worth a look.
 const YOUNG: usize = 10_000;
@@ -22,29 +21,26 @@ pub struct Unreached<'s> {
 }
 
 impl<'s> Unreached<'s> {
-    pub fn find(still: &'s Still, walk: &Walk<'s>) -> Unreached<'s> {
-        // This leaves time for the libraries.
-        let after = |quarters: u32| CpuTime::now() + walk.deadline().time_left() / 4 * quarters;
-        let (mut tracked, mut count, scan_ends) = (Vec::new(), 0, after(1));
-        still.tracked(|object| {
-            count += 1;
-            if count <= YOUNG || object.class().is_heap_class() {
-                tracked.push(object);
-            }
-            count % 1024 != 0 || CpuTime::now() < scan_ends
-        });
+    pub fn find(walk: &Walk<'s>) -> Unreached<'s> {
+        // The shares leave time for the libraries.
+        let (still, names) = (walk.still, walk.names);
+        let tracked = still.with_share(0.2, || still.tracked());
         let mut of_interest = FxHashMap::default();
         let is_of_interest = |object: &&Object<'s>| {
-            let (class, module) = (object.class(), walk.torch.module_class);
-            *of_interest.entry(class).or_insert_with(|| {
-                module.is_some_and(|module| class.derives_from(module)) || walk.is_users_class(class)
-            })
+            let is_module = || names.module_class.is_some_and(|class| object.is_instance(class));
+            let class = object.class();
+            class.is_heap_class()
+                && *of_interest.entry(class).or_insert_with(|| is_module() || names.is_users_class(class))
         };
         let (young, old) = tracked.split_at(tracked.len().min(YOUNG));
-        let seeds: Vec<Object> = old.iter().filter(is_of_interest).chain(young).copied().collect();
-        let island =
-            Island::around(seeds, |object| walk.is_fixture(object) || walk.has_seen(object), after(2));
-        let held_from_outside = island.held_from_outside(walk, &[]);
+        let old: Vec<Object> = still.with_share(0.2, || {
+            old.iter().take_while(|_| still.step()).filter(is_of_interest).copied().collect()
+        });
+        let seeds = young.iter().chain(&old).copied();
+        let island = still.with_share(0.4, || {
+            Island::around(seeds, |object| walk.is_fixture(object) || walk.has_seen(object))
+        });
+        let held_from_outside = island.held_from_outside(walk.torch);
         Unreached { is_garbage: island.owned(&held_from_outside), held_from_outside, island }
     }
 
@@ -56,14 +52,14 @@ impl<'s> Unreached<'s> {
         let is_plain = |object: Object| !object.class().is_heap_class();
         candidates.sort_by_cached_key(|&index| {
             (
-                !walk.is_users_class(objects[index].class()),
+                !walk.names.is_users_class(objects[index].class()),
                 is_plain(objects[index]),
                 !objects[index].is_exception(),
             )
         });
         let mut cycles = 0;
         for index in candidates {
-            if cycles == MOST_CYCLES || walk.is_out_of_time() || CpuTime::now() >= walk.deadline() {
+            if cycles == MOST_CYCLES || !walk.still.step() {
                 break;
             }
             let Some(cycle) = (!walk.has_seen(objects[index])).then(|| self.cycle_through(index)).flatten()
@@ -72,18 +68,15 @@ impl<'s> Unreached<'s> {
             };
             cycles += 1;
             walk.cycles.insert(walk.roots.len() as u32, cycle);
-            walk.from([Name {
-                root: Root::Garbage { class: objects[index].class().name(), cycle: 0 },
-                object: objects[index],
-                line: None,
-            }]);
+            let root = Root::Garbage { class: objects[index].class().name(), cycle: 0 };
+            walk.from([Name::new(root, objects[index])]);
         }
     }
 
     fn garbage_that_keeps_tensors(&self, walk: &Walk<'s>) -> Vec<usize> {
         let garbage = || (0..self.is_garbage.len()).filter(|&index| self.is_garbage[index]);
         let mut referrers = FxHashMap::<usize, Vec<usize>>::default();
-        for index in garbage() {
+        for index in garbage().take_while(|_| walk.still.long_step()) {
             self.island
                 .referents(index)
                 .for_each(|referent| referrers.entry(referent).or_default().push(index));
@@ -105,6 +98,7 @@ impl<'s> Unreached<'s> {
     fn cycle_through(&self, start: usize) -> Option<Vec<Object<'s>>> {
         let (mut came_from, mut queue) = (FxHashMap::default(), VecDeque::from([start]));
         while let Some(index) = queue.pop_front().filter(|_| !came_from.contains_key(&start)) {
+            self.island.objects[index].still.step().then_some(())?;
             for referent in self.island.referents(index).filter(|&referent| self.is_garbage[referent]) {
                 came_from.entry(referent).or_insert_with(|| {
                     queue.push_back(referent);
@@ -130,16 +124,11 @@ impl<'s> Unreached<'s> {
             .zip(&self.held_from_outside)
             .filter(|(_, held)| **held)
             .map(|(&object, _)| object);
-        // A tensor that only C++ has is no news, and autograd's nodes are those that this census made.
-        let is_news = |&object: &Object<'s>| {
-            !walk.has_seen(object) && !walk.torch.is_tensor(object) && !walk.graphs.has_seen(object)
-        };
-        let name = |object: Object<'s>| Name {
-            root: Root::Unnamed { class: object.class().name() },
-            object,
-            line: None,
-        };
-        let names: Vec<Name> = held.filter(is_news).map(name).collect();
+        // A tensor that only C++ has is no news.
+        let is_news = |&object: &Object<'s>| !walk.has_seen(object) && !walk.torch.is_tensor(object);
+        let name = |object: Object<'s>| Name::new(Root::Unnamed { class: object.class().name() }, object);
+        let names: Vec<Name> =
+            held.take_while(|_| walk.still.long_step()).filter(is_news).map(name).collect();
         walk.from(names);
     }
 }

@@ -2,18 +2,19 @@
 
 use std::time::Duration;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use vramscope_internals::torch::Storage;
 use vramscope_wire::census::{Holding, Root};
 
-use super::clock::CpuTime;
+use super::models::Models;
 use super::notebook::Notebook;
-use super::object::Still;
+use super::owners::Owners;
 use super::roots::{Name, Roots};
-use super::tensors::Torch;
 use super::walk::Walk;
 use super::{holdings, search};
+use crate::inert::Torch;
 
+/// For the walk, and as much again for its description.
 const BUDGET: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -27,49 +28,54 @@ pub struct Inventory {
 }
 
 /// Lists the storages that are `wanted`, and their holders too if it `names` them.
-pub fn inventory(
-    still: &Still,
-    reads_graphs: bool,
-    names: bool,
-    wanted: impl Fn(&Storage) -> bool,
-) -> Inventory {
-    let Some(torch) = Torch::find(still) else { return Inventory::default() };
-    let (roots, notebook) = (Roots::find(still), Notebook::find(still));
-    let mut walk = Walk::new(&torch, &roots, CpuTime::now() + BUDGET, reads_graphs);
+pub fn inventory<'s>(torch: &'s Torch<'s>, names: bool, wanted: impl Fn(&Storage) -> bool) -> Inventory {
+    let still = torch.still;
+    still.allow(BUDGET);
+    let (roots, notebook) = (Roots::find(still, still.calls()), Notebook::find(still));
+    let mut walk = Walk::new(torch, &roots);
     let users = match &notebook {
         Some(notebook) => notebook.in_rounds(roots.users()),
         None => vec![roots.users()],
     };
     let aliases = notebook.map(|notebook| notebook.aliases(users.iter().flatten()));
-    for round in [roots.given_to_worker()].into_iter().chain(users).chain([roots.library_calls()]) {
-        walk.from(round);
-        walk.through_large_containers();
-    }
-    search(still, &roots, &mut walk);
-    add_unreached_tensors(still, &mut walk);
-    walk.found.retain(|found| wanted(&found.storage));
-    let describe = || holdings::describe(&walk, &FxHashSet::default(), CpuTime::now() + BUDGET).holdings;
+    let is_whole = still.completes(|| {
+        for round in [roots.given_to_worker().collect()]
+            .into_iter()
+            .chain(users)
+            .chain([roots.library_calls().collect()])
+        {
+            walk.from(round);
+            walk.through_large_containers();
+        }
+        search(&roots, &mut walk);
+        add_unreached_tensors(&mut walk);
+    });
+    still.allow(2 * BUDGET);
+    let describe = || {
+        holdings::describe(&walk, &Models::default(), Owners::default(), |found| wanted(&found.storage))
+            .holdings
+    };
+    let storages = walk.tensors.iter().filter_map(|&(id, _)| walk.tensor(id)?.fields().storage());
     Inventory {
-        storages: walk.found.iter().map(|found| found.storage).collect(),
+        storages: storages.filter(&wanted).collect(),
         holdings: if names { describe() } else { Vec::new() },
-        is_out_of_time: walk.is_out_of_time(),
+        is_out_of_time: !is_whole,
         aliases,
     }
 }
 
-/// Those behind something that cannot be traversed, such as a NumPy array or a C++ hook.
-fn add_unreached_tensors<'s>(still: &'s Still, walk: &mut Walk<'s>) {
-    let mut names = Vec::new();
-    still.tracked(|object| {
-        if walk.torch.is_tensor(object) && !walk.has_seen(object) {
-            names.push(Name { root: Root::Unnamed { class: object.class().name() }, object, line: None });
-        }
-        true
-    });
-    let (named, count): (FxHashSet<u64>, _) =
-        (walk.found.iter().map(|found| found.storage.data).collect(), walk.found.len());
+/// Those behind something that cannot be traversed, such as a C++ hook.
+fn add_unreached_tensors(walk: &mut Walk) {
+    let tensors = walk
+        .still
+        .tracked()
+        .into_iter()
+        .filter(|&object| walk.torch.is_tensor(object) && !walk.has_seen(object));
+    let names: Vec<Name> =
+        tensors.map(|object| Name::new(Root::Unnamed { class: object.class().name() }, object)).collect();
+    let (named, count) = (walk.found.len() as u32, walk.tensors.len());
     walk.from(names);
     walk.through_large_containers();
     // A view's base is among them, and would hide that only a part of the storage is in use.
-    walk.found.extract_if(count.., |found| named.contains(&found.storage.data)).for_each(drop);
+    walk.tensors.extract_if(count.., |&mut (_, storage)| storage < named).for_each(drop);
 }

@@ -4,73 +4,81 @@
 //! tensor is the shortest. That usually finds everything within a millisecond. Only what is then still
 //! missing is searched for: in garbage, and in libraries' globals.
 
-mod calls;
-mod clock;
 mod dataset;
 mod garbage;
-mod graph;
 mod holdings;
 mod inventory;
+mod island;
+mod models;
 mod naming;
 mod notebook;
-mod object;
-mod ownership;
+mod owners;
+mod paths;
 mod roots;
-mod stale;
-mod tensors;
 mod walk;
 
 use std::time::{Duration, Instant};
 
 pub use dataset::containers as dataset_containers;
 pub use inventory::{Inventory, inventory};
-pub use object::Still;
 use vramscope_wire::census::Census;
 
+use self::models::Models;
+use self::owners::Owners;
 use self::roots::Roots;
-use self::tensors::Torch;
 use self::walk::Walk;
+use crate::inert::{Call, Torch};
 
-pub struct Plan<'a> {
-    pub budget: Duration,
-    /// False while a backward pass may be freeing them.
-    pub reads_graphs: bool,
-    pub finds_stale: bool,
-    /// Given the bytes that the user's names reach, says whether to look for the rest.
-    pub searches: &'a dyn Fn(u64) -> bool,
-}
+/// A census is one event, which has room for this many of each. The largest holdings are kept.
+const MOST_HOLDINGS: usize = 1000;
+const MOST_MODULES: usize = 4000;
 
+/// The walk has until the deadline that is set, and its description until `end`. Given the bytes that the
+/// user's names reach, `searches` says whether to look for the rest.
+///
 /// Also returns the bytes that were found, if there was a search.
-pub fn take(still: &Still, plan: &Plan) -> (Census, Option<u64>) {
-    let (began, deadline) = (Instant::now(), clock::CpuTime::now() + plan.budget);
-    let Some(torch) = Torch::find(still) else { return (Census::default(), None) };
-    let roots = Roots::find(still);
-    let mut walk = Walk::new(&torch, &roots, deadline, plan.reads_graphs);
-    for names in [roots.given_to_worker(), roots.users(), roots.library_calls()] {
-        walk.from(names);
-    }
-    let (stale, stale_names) =
-        if plan.finds_stale { stale::storages(&walk, &roots) } else { Default::default() };
-    let searches = (plan.searches)(walk.found_bytes);
+pub fn take<'s>(
+    torch: &'s Torch<'s>,
+    calls: Vec<Call<'s>>,
+    end: Duration,
+    searches: impl Fn(u64) -> bool,
+) -> (Census, Option<u64>) {
+    let (still, began) = (torch.still, Instant::now());
+    let roots = still.with_share(0.25, || Roots::find(still, calls));
+    let (mut walk, mut users) = (Walk::new(torch, &roots), Vec::new());
+    let mut is_whole = still.completes(|| {
+        users = still.with_share(0.25, || roots.users());
+        walk.from(roots.given_to_worker());
+        walk.from(users.iter().cloned());
+        walk.from(roots.library_calls());
+    });
+    let owners = still.with_share(0.5, || Owners::find(&walk, &users));
+    // What a search finds is held by no name, which only a whole walk can show.
+    let searches = is_whole && searches(walk.found_bytes);
     if searches {
-        search(still, &roots, &mut walk);
+        is_whole = search(&roots, &mut walk);
     }
-    let mut census = holdings::describe(&walk, &stale, deadline + plan.budget / 5);
-    census.partial |= walk.is_out_of_time() || !plan.reads_graphs;
-    census.stale_names = stale_names;
+
+    still.allow(end);
+    let models = still.with_share(0.3, || Models::find(&walk, MOST_MODULES));
+    let mut census = holdings::describe(&walk, &models, owners, |_| true);
+    census.partial |= !is_whole || !torch.reads_graphs() || census.holdings.len() > MOST_HOLDINGS;
+    census.holdings.truncate(MOST_HOLDINGS);
     census.exhaustive = searches && !census.partial;
+    models.add_to(&mut census);
     let found = searches.then_some(walk.found_bytes);
     drop(walk);
     census.pause_micros = began.elapsed().as_micros() as u64;
     (census, found)
 }
 
-/// Goes on from where the user's names end.
-fn search<'s>(still: &'s Still, roots: &Roots<'s>, walk: &mut Walk<'s>) {
-    let unreached = garbage::Unreached::find(still, walk);
-    unreached.walk_garbage(walk);
-    walk.open_libraries();
-    walk.from(roots.library_globals());
-    walk.through_large_containers();
-    unreached.walk_unnamed(walk);
+/// Goes on from where the user's names end, and says whether it got through the libraries.
+fn search<'s>(roots: &Roots<'s>, walk: &mut Walk<'s>) -> bool {
+    let (still, unreached) = (walk.still, garbage::Unreached::find(walk));
+    still.completes(|| {
+        unreached.walk_garbage(walk);
+        walk.open_libraries();
+        walk.from(roots.library_globals());
+        walk.through_large_containers();
+    }) && still.completes(|| unreached.walk_unnamed(walk))
 }

@@ -1,84 +1,61 @@
 //! Says what a reference is called.
 
-use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 use vramscope_wire::census::Step;
 
-use super::object::{Object, Still};
+use crate::inert::{Builtin, Object};
 
 /// A dict with more keys than this is a collection, not a record.
-const MOST_KEYS: usize = 32;
+const MOST_KEYS: u64 = 32;
 
 /// The step from `parent` to `child`, or `None` where the reference is only plumbing, as from an object to
 /// its `__dict__`. `above` is the object before `parent`.
-pub fn step<'s>(
-    still: &'s Still,
-    above: Option<Object<'s>>,
-    parent: Object<'s>,
-    child: Object<'s>,
-) -> Option<Step> {
+pub fn step<'s>(above: Option<Object<'s>>, parent: Object<'s>, child: Object<'s>) -> Option<Step> {
     let class = parent.class().name();
-    let is_a =
-        |object: Option<Object>, name: &str| object.is_some_and(|object| object.class().name() == name);
-    match class.as_str() {
-        _ if parent.is_dict() => Some(in_dict(above, parent, child)),
-        "tuple" if is_a(above, "function") => in_function(still, above?, parent, child),
+    let function = above.filter(|above| above.builtin() == Some(Builtin::Function));
+    let local = || parent.variable_for(child).map(|(function, name)| Step::Local { name, function });
+    match parent.builtin() {
         // A traceback may be kept without its exception, as in `sys.exc_info()`.
-        "traceback" => Some(Step::Traceback { exception: "an exception".into() }),
-        "cell" | "function" => None,
-        "numpy.ndarray" => Some(Step::Attribute { name: "base".into(), class }),
-        "method" => Some(in_method(still, parent, child)),
-        "frame" => local(still, parent, child),
-        "generator" | "coroutine" => {
-            let frame = attribute(still, parent, if class == "generator" { "gi_frame" } else { "cr_frame" })
-                .filter(|&frame| frame != child)?;
-            local(still, frame, child).or(Some(Step::Inside { class }))
-        }
-        _ if parent.is_exception() && is_a(Some(child), "traceback") => {
+        Some(Builtin::Traceback) => Some(Step::Traceback { exception: "an exception".into() }),
+        Some(Builtin::Cell | Builtin::Function) => None,
+        Some(Builtin::Method) => Some(in_method(parent, child)),
+        Some(Builtin::Frame) => local(),
+        Some(Builtin::Generator) if child.builtin() == Some(Builtin::Frame) => None,
+        Some(Builtin::Generator) => local().or(Some(Step::Inside { class })),
+        // An instance refers to its class, whose attributes it shares.
+        None if child == parent.class() || parent.namespace() == Some(child) => None,
+        None if parent.is_dict() => Some(in_dict(above, parent, child)),
+        None if parent.is_tuple() && function.is_some() => in_function(function?, parent, child),
+        None if parent.array_base().is_some() => Some(Step::Attribute { name: "base".into(), class }),
+        None if parent.is_exception() && child.builtin() == Some(Builtin::Traceback) => {
             Some(Step::Traceback { exception: class })
         }
-        _ if parent.length().is_some()
-            || ["set", "frozenset", "collections.deque"].contains(&class.as_str()) =>
-        {
-            Some(Step::Item { container: class })
-        }
-        // An instance refers to its class, whose attributes it shares.
-        _ if child == parent.class() || parent.namespace() == Some(child) => None,
-        _ => Some(
-            match parent
-                .namespace()
-                .and_then(|namespace| key_of(namespace, child))
-                .or_else(|| slot(parent, child))
-            {
-                Some(name) => Step::Attribute { name, class },
-                None => Step::Inside { class },
-            },
-        ),
+        None if parent.length().is_some() => Some(Step::Item { container: class }),
+        None => Some(match key_of(parent.attributes(), child).or_else(|| parent.slot_of(child)) {
+            Some(name) => Step::Attribute { name, class },
+            None => Step::Inside { class },
+        }),
     }
 }
 
-/// An attribute of a built-in object, whose getters are C.
-fn attribute<'s>(still: &'s Still, object: Object<'s>, name: &str) -> Option<Object<'s>> {
-    let value = (!object.class().is_heap_class()).then(|| object.bound().getattr(name).ok())??;
-    Some(still.keep(value))
+fn key_of<'s>(
+    mut entries: impl Iterator<Item = (Object<'s>, Object<'s>)>,
+    value: Object<'s>,
+) -> Option<String> {
+    entries.find(|&(_, found)| found == value)?.0.text()
 }
 
-fn key_of(dict: Object, value: Object) -> Option<String> {
-    dict.entries().find(|&(_, found)| found == value).and_then(|(key, _)| key.text())
-}
-
-fn in_dict(owner: Option<Object>, dict: Object, child: Object) -> Step {
+fn in_dict<'s>(owner: Option<Object<'s>>, dict: Object<'s>, child: Object<'s>) -> Step {
     let owner = owner.filter(|owner| owner.namespace() == Some(dict));
-    if let Some((owner, name)) = owner.and_then(|owner| Some((owner, key_of(dict, child)?))) {
+    if let Some((owner, name)) = owner.and_then(|owner| Some((owner, key_of(dict.entries(), child)?))) {
         return Step::Attribute {
             name,
             class: if owner.is_class() { owner.name() } else { owner.class().name() },
         };
     }
     // A numbered key names one of many, except for a child of `nn.Sequential`.
-    let is_layer = child.class().is_heap_class()
-        && child.namespace().is_some_and(|namespace| namespace.get(c"_modules").is_some());
-    let key = (dict.length() <= Some(MOST_KEYS) || is_layer).then(|| key_of(dict, child)).flatten();
+    let is_layer = child.class().is_heap_class() && child.attribute("_modules").is_some();
+    let is_record = dict.length().is_some_and(|length| length.items <= MOST_KEYS);
+    let key = (is_record || is_layer).then(|| key_of(dict.entries(), child)).flatten();
     match key.filter(|key| {
         key.len() <= 40 && (is_layer || !key.contains(|c: char| c.is_ascii_digit() || c == '/'))
     }) {
@@ -87,63 +64,24 @@ fn in_dict(owner: Option<Object>, dict: Object, child: Object) -> Step {
     }
 }
 
-/// `tuple` is the function's closure, or its default arguments.
-fn in_function<'s>(
-    still: &'s Still,
-    function: Object<'s>,
-    tuple: Object<'s>,
-    child: Object<'s>,
-) -> Option<Step> {
-    let code = attribute(still, function, "__code__")?.bound();
-    let items = tuple.bound().cast::<PyTuple>().ok()?;
-    let position = items.iter_borrowed().position(|item| item.as_ptr() as usize == child.address())?;
-    let (names, index) = match attribute(still, function, "__closure__") == Some(tuple) {
-        true => ("co_freevars", position),
-        false => (
-            "co_varnames",
-            (code.getattr("co_argcount").ok()?.extract::<usize>().ok()? + position)
-                .checked_sub(items.len())?,
-        ),
-    };
-    let text = |name| code.getattr(name).ok()?.extract::<String>().ok();
+/// `tuple` is the function's closure, or its default arguments. Either lines up with the end of its variables.
+fn in_function<'s>(function: Object<'s>, tuple: Object<'s>, child: Object<'s>) -> Option<Step> {
+    let (code, position) = (function.function()?, tuple.items().position(|item| item == child)?);
+    let end = if function.closure() == Some(tuple) { code.variables().count() } else { code.arguments() };
+    let index = (end + position).checked_sub(tuple.length()?.items as usize)?;
     Some(Step::Closure {
-        variable: code.getattr(names).ok()?.get_item(index).ok()?.extract().ok()?,
-        function: text("co_name")?,
-        file: text("co_filename")?,
-        line: code.getattr("co_firstlineno").ok()?.extract().ok()?,
+        variable: code.variables().nth(index)?.text()?,
+        function: code.name(),
+        file: code.file(),
+        line: code.first_line(),
     })
 }
 
-fn in_method<'s>(still: &'s Still, method: Object<'s>, child: Object<'s>) -> Step {
-    let name = attribute(still, method, "__func__")
-        .filter(|&function| function != child)
-        .and_then(|function| attribute(still, function, "__name__")?.text());
-    name.map_or(Step::Inside { class: "a method".into() }, |name| Step::Method {
-        name,
-        class: child.class().name(),
-    })
-}
-
-fn local<'s>(still: &'s Still, frame: Object<'s>, child: Object<'s>) -> Option<Step> {
-    let call = still.call_in(frame)?;
-    let (name, _) = call.locals().into_iter().find(|&(_, value)| value == child)?;
-    Some(Step::Local { name, function: call.function })
-}
-
-/// The name of the `__slots__` entry that holds `child`.
-fn slot(object: Object, child: Object) -> Option<String> {
-    let members = object
-        .class()
-        .namespace()?
-        .entries()
-        .filter(|(_, member)| member.class().name() == "member_descriptor");
-    let holds = |member: Object| {
-        member
-            .bound()
-            .call_method1("__get__", (object.bound(),))
-            .is_ok_and(|value| value.as_ptr() as usize == child.address())
-    };
-    members.into_iter().find(|&(_, member)| holds(member)).and_then(|(name, _)| name.text())
+fn in_method(method: Object, child: Object) -> Step {
+    match method.function().filter(|_| child.builtin() != Some(Builtin::Function)) {
+        Some(function) => Step::Method { name: function.name(), class: child.class().name() },
+        None => Step::Inside { class: "a method".into() },
+    }
 }
 
 /// Each link of a traceback's chain is a reference, and all of them are one step.
@@ -151,12 +89,12 @@ pub fn continues_traceback(last: Option<&Step>, step: &Step) -> bool {
     matches!((last, step), (Some(Step::Traceback { .. }), Step::Traceback { .. }))
 }
 
-/// The steps along a chain of objects, each of which refers to the next.
-pub fn steps_along<'s>(still: &'s Still, chain: &[Object<'s>]) -> Vec<Step> {
+/// The steps along a chain of objects, each of which refers to the next, with the object that each leaves.
+pub fn steps_along<'s>(chain: &[Object<'s>]) -> Vec<(Step, Object<'s>)> {
     let above = |index: usize| index.checked_sub(1).map(|at| chain[at]);
-    let mut steps: Vec<Step> = (0..chain.len().saturating_sub(1))
-        .filter_map(|index| step(still, above(index), chain[index], chain[index + 1]))
+    let mut steps: Vec<_> = (0..chain.len().saturating_sub(1))
+        .filter_map(|index| Some((step(above(index), chain[index], chain[index + 1])?, chain[index])))
         .collect();
-    steps.dedup_by(|later, earlier| continues_traceback(Some(earlier), later));
+    steps.dedup_by(|(later, _), (earlier, _)| continues_traceback(Some(earlier), later));
     steps
 }

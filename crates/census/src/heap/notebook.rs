@@ -3,9 +3,8 @@
 use rustc_hash::FxHashMap;
 use vramscope_wire::census::Root;
 
-use super::object::{Object, Still};
 use super::roots::Name;
-use crate::modules::global;
+use crate::inert::{Object, Still};
 
 const LATEST: [&str; 3] = ["_", "__", "___"];
 /// Each of these leads to every output, by a path that says less.
@@ -18,12 +17,10 @@ pub struct Notebook<'s> {
 
 impl<'s> Notebook<'s> {
     pub fn find(still: &'s Still) -> Option<Notebook<'s>> {
-        let of_main = |name| global(still.py(), "__main__", name).map(|object| still.keep(object));
+        let of_main = |name| still.global("__main__", name);
         of_main("get_ipython")?;
-        let numbered = |(number, result): (Object, Object<'s>)| {
-            let number: u64 = (number.class().name() == "int").then(|| number.bound().extract().ok())??;
-            Some((format!("Out[{number}]"), result))
-        };
+        let numbered =
+            |(number, result): (Object, Object<'s>)| Some((format!("Out[{}]", number.integer()?), result));
         let latest = LATEST.into_iter().filter_map(|name| Some((name.to_owned(), of_main(name)?)));
         Some(Notebook { outputs: of_main("_oh")?.entries().filter_map(numbered).chain(latest).collect() })
     }
@@ -32,7 +29,7 @@ impl<'s> Notebook<'s> {
     pub fn in_rounds(&self, names: Vec<Name<'s>>) -> Vec<Vec<Name<'s>>> {
         let (mut own, mut traceback, mut shell) = (Vec::new(), Vec::new(), Vec::new());
         for name in names {
-            match &name.root {
+            match &name.root() {
                 Root::Global { module, .. } if module == "sys" => traceback.push(name),
                 Root::Global { name: variable, module, .. }
                     if module == "__main__" && is_shells(variable) =>
@@ -42,10 +39,11 @@ impl<'s> Notebook<'s> {
                 _ => own.push(name),
             }
         }
-        let output = |(name, object): &(String, Object<'s>)| Name {
-            root: Root::Global { name: name.clone(), module: "__main__".into(), file: String::new() },
-            object: *object,
-            line: None,
+        let output = |(name, object): &(String, Object<'s>)| {
+            Name::new(
+                Root::Global { name: name.clone(), module: "__main__".into(), file: String::new() },
+                *object,
+            )
         };
         vec![own, self.outputs.iter().map(output).collect(), traceback, shell]
     }
@@ -58,12 +56,10 @@ impl<'s> Notebook<'s> {
         let mut by_object = FxHashMap::<Object, Vec<&String>>::default();
         self.outputs.iter().for_each(|(output, object)| by_object.entry(*object).or_default().push(output));
         let others = |name: &Name<'s>| {
-            let is_other =
-                |output: &&String| !matches!(&name.root, Root::Global { name, .. } if name == *output);
-            Some((
-                name.root.clone(),
-                by_object.get(&name.object)?.iter().copied().filter(is_other).cloned().collect(),
-            ))
+            let (outputs, root) = (by_object.get(&name.object)?, name.root());
+            let others =
+                outputs.iter().copied().filter(|&output| root.variable() != Some(output)).cloned().collect();
+            Some((root, others))
         };
         names.filter_map(others).collect()
     }

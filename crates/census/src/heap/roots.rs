@@ -1,22 +1,48 @@
 //! The names that a walk starts from.
 
-use rustc_hash::FxHashSet;
-use vramscope_source::is_library;
+use std::rc::Rc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_wire::census::Root;
+use vramscope_wire::files::is_library;
 
-use super::calls::Call;
-use super::object::{Object, Still};
-use crate::modules;
+use crate::inert::{Call, Object, Still};
 
-/// A root, and the line that its frame is at, if it has one.
+/// Most names lead to no tensor, so they share their scope, and are spelled out only when needed.
+#[derive(Clone)]
 pub struct Name<'s> {
-    pub root: Root,
+    scope: Rc<Root>,
+    variable: Option<Object<'s>>,
     pub object: Object<'s>,
+    /// The line that its frame is at, if it has one.
     pub line: Option<u32>,
+    /// It is not among its object's references, and deleting it frees nothing.
+    pub is_borrowed: bool,
+}
+
+impl<'s> Name<'s> {
+    pub fn new(root: Root, object: Object<'s>) -> Name<'s> {
+        Name { scope: root.into(), variable: None, object, line: None, is_borrowed: false }
+    }
+
+    /// Whether it is a local or a global that was found in its frame or its module.
+    pub fn is_variable(&self) -> bool {
+        self.variable.is_some()
+    }
+
+    pub fn root(&self) -> Root {
+        let mut root = Root::clone(&self.scope);
+        if let (Root::Local { name, .. } | Root::Global { name, .. }, Some(variable)) =
+            (&mut root, self.variable)
+        {
+            *name = variable.text().unwrap_or_default();
+        }
+        root
+    }
 }
 
 struct Module<'s> {
-    name: Object<'s>,
+    name: String,
     globals: Object<'s>,
     /// Present for the user's own.
     users_file: Option<String>,
@@ -27,38 +53,46 @@ pub struct Roots<'s> {
     calls: Vec<Call<'s>>,
     modules: Vec<Module<'s>>,
     users_modules: FxHashSet<String>,
+    pub module_class: Option<Object<'s>>,
+    pub optimizer_class: Option<Object<'s>>,
+    pub parameter_class: Option<Object<'s>>,
 }
 
 impl<'s> Roots<'s> {
-    pub fn find(still: &'s Still) -> Roots<'s> {
-        let all = modules::all(still.py()).map(|all| still.keep(all));
-        let entries = all.into_iter().flat_map(Object::entries).filter(|(_, module)| module.is_module());
+    pub fn find(still: &'s Still, calls: Vec<Call<'s>>) -> Roots<'s> {
         let mut is_package_users = (String::new(), false);
         let describe = |(name, module): (Object<'s>, Object<'s>)| {
-            let (globals, text) = (module.namespace()?, name.text()?);
-            let package = text.split('.').next()?;
+            let (globals, name) = (module.is_module().then(|| module.namespace())??, name.text()?);
+            let package = name.split('.').next()?;
             // Modules come package by package, and a library's submodules are a library's.
             let file = (package != is_package_users.0 || is_package_users.1)
-                .then(|| globals.get(c"__file__")?.text())
+                .then(|| globals.get("__file__")?.text())
                 .flatten();
-            let is_main = matches!(text.as_str(), "__main__" | "__mp_main__");
+            let is_main = matches!(name.as_str(), "__main__" | "__mp_main__");
             // Python takes `__file__` from a script that has ended, and the census at exit comes later.
-            let loaded = || globals.get(c"__loader__")?.namespace()?.get(c"path")?.text();
+            let loaded = || globals.get("__loader__")?.attribute("path")?.text();
             let users_file = file.or_else(|| is_main.then(|| loaded().unwrap_or_default()));
             let users_file = users_file.filter(|file| !is_library(file));
             is_package_users = (package.into(), users_file.is_some());
             Some(Module { name, globals, users_file })
         };
-        let mut modules: Vec<Module> = entries.filter_map(describe).collect();
-        modules.sort_by_cached_key(|module| {
-            module.users_file.is_none() || module.name.text().as_deref() != Some("__main__")
-        });
+        let mut modules: Vec<Module> = still.modules().filter_map(describe).collect();
+        modules.sort_by_key(|module| module.users_file.is_none() || module.name != "__main__");
         let users_modules = modules
             .iter()
             .filter(|module| module.users_file.is_some())
-            .filter_map(|module| module.name.text())
+            .map(|module| module.name.clone())
             .collect();
-        Roots { still, calls: still.calls(), modules, users_modules }
+        let class = |module: &str, name| modules.iter().find(|found| found.name == module)?.globals.get(name);
+        Roots {
+            still,
+            calls,
+            users_modules,
+            module_class: class("torch.nn.modules.module", "Module"),
+            optimizer_class: class("torch.optim.optimizer", "Optimizer"),
+            parameter_class: class("torch.nn.parameter", "Parameter"),
+            modules,
+        }
     }
 
     /// Every module's globals. A walk enters them only by name, never through a function that has them.
@@ -67,88 +101,98 @@ impl<'s> Roots<'s> {
     }
 
     pub fn is_users_class(&self, class: Object) -> bool {
-        let module = class.namespace().and_then(|namespace| namespace.get(c"__module__")?.text());
-        module.is_some_and(|module| self.users_modules.contains(&module))
+        class
+            .attribute("__module__")
+            .and_then(Object::text)
+            .is_some_and(|module| self.users_modules.contains(&module))
+    }
+
+    fn calls_in(&self, libraries: bool) -> impl Iterator<Item = &Call<'s>> {
+        self.calls
+            .iter()
+            .take_while(|_| self.still.long_step())
+            .filter(move |call| is_library(&call.file) == libraries)
     }
 
     /// In a loader worker, how a tensor arrived matters more than any shorter way to it.
-    pub fn given_to_worker(&self) -> Vec<Name<'s>> {
-        let worker =
-            self.calls.iter().filter(|call| call.function == "_worker_loop" && is_library(&call.file));
-        let is_given = |name: &Name| matches!(&name.root, Root::Local { name, .. } if matches!(name.as_str(), "dataset" | "collate_fn" | "init_fn"));
-        worker.flat_map(locals).filter(is_given).collect()
+    pub fn given_to_worker(&self) -> impl Iterator<Item = Name<'s>> {
+        let is_given =
+            |name: &Name| matches!(name.root().variable(), Some("dataset" | "collate_fn" | "init_fn"));
+        self.calls.iter().filter(|call| call.is_worker_loop()).flat_map(locals).filter(is_given)
     }
 
     /// Globals come before locals, and outer calls before inner ones, since their names last longer.
     pub fn users(&self) -> Vec<Name<'s>> {
-        let calls = || self.calls.iter().filter(|call| !is_library(&call.file));
-        let mut seen = FxHashSet::default();
+        let calls: Vec<&Call> = self.calls_in(false).collect();
+        let top_levels: FxHashMap<Object, &Call> = calls
+            .iter()
+            .rev()
+            .filter(|call| call.function == "<module>")
+            .map(|&call| (call.globals(), call))
+            .collect();
         let modules = self
             .modules
             .iter()
-            .filter_map(|module| Some((module.name.text()?, module.globals, module.users_file.clone()?)));
+            .filter_map(|module| Some((module.name.as_str(), module.globals, module.users_file.as_deref()?)));
         // `runpy` and `exec` give code globals that no module has.
-        let unlisted = calls().map(|call| ("__main__".to_owned(), call.globals(), call.file.clone()));
-        let mut names = Vec::new();
+        let unlisted = calls.iter().map(|call| ("__main__", call.globals(), call.file.as_str()));
+        let (mut names, mut seen) = (Vec::new(), FxHashSet::default());
         for (module, namespace, file) in
             modules.chain(unlisted).filter(|(_, namespace, _)| seen.insert(*namespace))
         {
             // Only a script's own top level is sure that no other module reads its globals.
-            let top_level = calls().find(|call| {
-                call.globals() == namespace && call.function == "<module>" && module == "__main__"
-            });
-            names.extend(globals(&module, namespace, &file, top_level.map(|call| call.line)));
+            let top_level = top_levels.get(&namespace).filter(|_| module == "__main__");
+            names.extend(globals(module, namespace, file, top_level.map(|call| call.line())));
         }
-        names.extend(calls().flat_map(locals));
-        let last = modules::global(self.still.py(), "sys", "last_value").map(|last| self.still.keep(last));
-        let last_root =
-            || Root::Global { name: "last_value".into(), module: "sys".into(), file: String::new() };
-        names.extend(last.map(|object| Name { root: last_root(), object, line: None }));
-        names.extend(self.still.handled_exception().map(|object| Name {
-            root: Root::Handling,
-            object,
-            line: None,
-        }));
+        names.extend(calls.into_iter().take_while(|_| self.still.long_step()).flat_map(locals));
+        let last = Root::Global { name: "last_value".into(), module: "sys".into(), file: String::new() };
+        names.extend(self.still.global("sys", "last_value").map(|object| Name::new(last, object)));
+        names.extend(self.still.handled_exception().map(|object| Name::new(Root::Handling, object)));
         names
     }
 
-    pub fn library_calls(&self) -> Vec<Name<'s>> {
-        self.calls
-            .iter()
-            .filter(|call| is_library(&call.file))
-            .flat_map(locals)
-            .map(|name| Name { line: None, ..name })
-            .collect()
+    pub fn library_calls(&self) -> impl Iterator<Item = Name<'s>> {
+        self.calls_in(true).flat_map(locals)
     }
 
     pub fn library_globals(&self) -> impl Iterator<Item = Name<'s>> {
         let libraries = self.modules.iter().filter(|module| module.users_file.is_none());
         // What the job itself imported comes last in `sys.modules`, and is likeliest to hold its tensors.
-        libraries
-            .rev()
-            .flat_map(|module| globals(&module.name.text().unwrap_or_default(), module.globals, "", None))
+        libraries.rev().flat_map(|module| globals(&module.name, module.globals, "", None))
     }
 }
 
-fn locals<'s>(call: &Call<'s>) -> Vec<Name<'s>> {
-    let named = |(name, object, is_borrowed): (_, _, bool)| Name {
-        root: Root::Local { name, function: call.function.clone(), file: call.file.clone() },
-        object,
-        // Deleting a borrowed name frees nothing, so it must never pass for a finished one.
-        line: (!is_borrowed).then_some(call.line),
-    };
-    call.slots().into_iter().filter(|(_, object, _)| object.is_container()).map(named).collect()
+fn locals<'s>(call: &Call<'s>) -> impl Iterator<Item = Name<'s>> + use<'s> {
+    let scope = Rc::new(Root::Local {
+        name: String::new(),
+        function: call.function.clone(),
+        file: call.file.clone(),
+    });
+    let line = call.line();
+    call.slots().filter(|slot| slot.value.is_container()).map(move |slot| Name {
+        scope: scope.clone(),
+        variable: Some(slot.name),
+        object: slot.value,
+        line: (!slot.is_borrowed).then_some(line),
+        is_borrowed: slot.is_borrowed,
+    })
 }
 
-fn globals<'s>(module: &str, namespace: Object<'s>, file: &str, line: Option<u32>) -> Vec<Name<'s>> {
-    let named = |(name, object): (Object, Object<'s>)| {
-        let name =
-            name.text().filter(|name| !(name.starts_with("__") && name.ends_with("__") && name.len() > 4))?;
-        Some(Name { root: Root::Global { name, module: module.into(), file: file.into() }, object, line })
+fn globals<'s>(
+    module: &str,
+    namespace: Object<'s>,
+    file: &str,
+    line: Option<u32>,
+) -> impl Iterator<Item = Name<'s>> + use<'s> {
+    let scope = Rc::new(Root::Global { name: String::new(), module: module.into(), file: file.into() });
+    let is_data = |&(name, object): &(Object, Object)| {
+        object.is_container() && !object.is_module() && name.is_plain_name()
     };
-    namespace
-        .entries()
-        .filter(|(_, object)| object.is_container() && !object.is_module())
-        .filter_map(named)
-        .collect()
+    namespace.entries().filter(is_data).map(move |(name, object)| Name {
+        scope: scope.clone(),
+        variable: Some(name),
+        object,
+        line,
+        is_borrowed: false,
+    })
 }

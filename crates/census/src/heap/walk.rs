@@ -1,17 +1,13 @@
-//! The breadth-first walk itself. It notes only how each object was reached; naming comes later, and only
+//! The breadth-first walk itself. It notes only how each thing was reached; naming comes later, and only
 //! for the few that lead to tensors.
 
-use std::rc::Rc;
+use std::collections::VecDeque;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_internals::torch::Storage;
-use vramscope_wire::census::Root;
 
-use super::clock::CpuTime;
-use super::graph::{Graphs, Kept};
-use super::object::Object;
 use super::roots::{Name, Roots};
-use super::tensors::{History, Torch};
+use crate::inert::{Kept, Node, Object, Still, Tensor, Torch};
 
 /// A longer container is walked to its end only if these first items lead to a tensor, or in a search.
 const SAMPLE: usize = 256;
@@ -20,10 +16,41 @@ const SAMPLE: usize = 256;
 pub type EntryId = u32;
 
 #[derive(Clone, Copy)]
+pub enum Item<'s> {
+    Object(Object<'s>),
+    Tensor(Tensor<'s>),
+    Node(Node<'s>),
+}
+
+impl<'s> Item<'s> {
+    fn address(self) -> usize {
+        match self {
+            Item::Object(object) => object.address(),
+            Item::Tensor(tensor) => tensor.fields().address(),
+            Item::Node(node) => node.address(),
+        }
+    }
+
+    pub fn references(self) -> u32 {
+        match self {
+            Item::Object(object) => object.references(),
+            Item::Tensor(tensor) => tensor.fields().owners(),
+            Item::Node(node) => node.owners(),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
 pub struct Entry<'s> {
-    pub object: Object<'s>,
+    pub item: Item<'s>,
     pub via: Via,
-    leads_to_tensor: bool,
+    pub leads_to_tensor: bool,
+    /// Only its first items have been looked at.
+    is_sampled: bool,
+    /// Of a tensor: something wants it for itself, and not only as the base of a view.
+    pub is_used: bool,
+    pub is_saved: bool,
+    pub is_gradient: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -31,30 +58,45 @@ pub enum Via {
     /// An index into [`Walk::roots`].
     Root(u32),
     Reference(EntryId),
+    /// From a Python object to its tensor, or back.
+    Same(EntryId),
     Grad(EntryId),
-    Graph {
+    Base(EntryId),
+    /// To a node, from the node or the tensor before it. `tensor` is the one that the whole graph hangs on.
+    Edge {
+        previous: EntryId,
         tensor: EntryId,
-        node: u32,
+    },
+    /// From a node. One saved tensor has the name that its operator gives it.
+    Saved {
+        node: EntryId,
         name: &'static str,
     },
+    Leaf(EntryId),
+    Context(EntryId),
 }
 
 impl Via {
+    /// The entry before it in its path, in which a whole chain of nodes is one step.
     pub fn parent(self) -> Option<EntryId> {
         match self {
             Via::Root(_) => None,
-            Via::Reference(parent) | Via::Grad(parent) | Via::Graph { tensor: parent, .. } => Some(parent),
+            Via::Reference(parent)
+            | Via::Same(parent)
+            | Via::Grad(parent)
+            | Via::Base(parent)
+            | Via::Edge { tensor: parent, .. }
+            | Via::Saved { node: parent, .. }
+            | Via::Leaf(parent)
+            | Via::Context(parent) => Some(parent),
         }
     }
 }
 
-/// One tensor on a storage.
-pub struct Found<'s> {
+/// Memory, and the first tensor that was found on it.
+pub struct Found {
     pub storage: Storage,
-    /// The tensor, or the one whose graph saved it.
-    pub entry: EntryId,
-    /// The node, what it calls the tensor, and the `SavedTensor`.
-    pub saved: Option<(usize, Rc<str>, Object<'s>)>,
+    pub first: EntryId,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,80 +109,81 @@ enum Sort {
     Closed,
 }
 
+/// What waits to be visited, in order of urgency.
+#[derive(Default)]
+struct Queues {
+    plain: VecDeque<EntryId>,
+    /// Sampled containers that turned out to hold tensors.
+    promising: Vec<EntryId>,
+    /// Graphs wait until no plain path is left, so that a tensor that has a name is given by it.
+    nodes: VecDeque<EntryId>,
+    bases: VecDeque<EntryId>,
+    sampled: Vec<EntryId>,
+}
+
 pub struct Walk<'s> {
     pub torch: &'s Torch<'s>,
-    names: &'s Roots<'s>,
+    pub still: &'s Still,
+    pub names: &'s Roots<'s>,
     pub entries: Vec<Entry<'s>>,
-    pub roots: Vec<Root>,
+    /// Each counted reference from one entry to another.
+    pub references: Vec<(EntryId, EntryId)>,
+    pub roots: Vec<Name<'s>>,
     /// For a root that is garbage: the objects of its cycle, from it and back to it.
     pub cycles: FxHashMap<u32, Vec<Object<'s>>>,
-    pub graphs: Graphs<'s>,
-    pub found: Vec<Found<'s>>,
+    pub found: Vec<Found>,
     pub found_bytes: u64,
-    pub modules: Vec<Object<'s>>,
+    /// Each tensor that has memory, and that memory's index in `found`.
+    pub tensors: Vec<(EntryId, u32)>,
+    pub modules: Vec<EntryId>,
     pub optimizers: Vec<Object<'s>>,
-    pub gradients: FxHashSet<Object<'s>>,
-    seen: FxHashSet<Object<'s>>,
+    seen: FxHashMap<usize, EntryId>,
+    by_data: FxHashMap<u64, u32>,
     users_classes: FxHashMap<Object<'s>, bool>,
     namespaces: FxHashSet<Object<'s>>,
-    storages: FxHashSet<u64>,
     sorts: FxHashMap<Object<'s>, Sort>,
-    sampled: Vec<EntryId>,
-    next: usize,
+    queues: Queues,
     in_libraries: bool,
-    reads_graphs: bool,
-    deadline: CpuTime,
-    out_of_time: bool,
-    work: u32,
 }
 
 impl<'s> Walk<'s> {
-    pub fn new(
-        torch: &'s Torch<'s>,
-        names: &'s Roots<'s>,
-        deadline: CpuTime,
-        reads_graphs: bool,
-    ) -> Walk<'s> {
-        let (entries, roots, cycles, graphs, found, modules, optimizers, seen, storages, sorts, sampled) =
-            Default::default();
-        let (gradients, users_classes) = Default::default();
+    pub fn new(torch: &'s Torch<'s>, names: &'s Roots<'s>) -> Walk<'s> {
+        let (entries, references, roots, cycles, found, tensors, modules, optimizers) = Default::default();
+        let (seen, by_data, users_classes, sorts, queues) = Default::default();
         Walk {
-            gradients,
-            users_classes,
             torch,
+            still: torch.still,
             names,
             entries,
+            references,
             roots,
             cycles,
-            graphs,
             found,
             found_bytes: 0,
+            tensors,
             modules,
             optimizers,
             seen,
+            by_data,
+            users_classes,
             namespaces: names.namespaces().collect(),
-            storages,
             sorts,
-            sampled,
-            next: 0,
+            queues,
             in_libraries: false,
-            reads_graphs,
-            deadline,
-            out_of_time: false,
-            work: 0,
         }
     }
 
     /// Walks from these names until nothing new is left.
     pub fn from(&mut self, names: impl IntoIterator<Item = Name<'s>>) {
-        for name in names {
-            if !self.has_time() {
-                break;
+        let still = self.still;
+        // However many names there are, the first of them must be walked.
+        still.with_share(0.5, || {
+            for name in names.into_iter().take_while(|_| still.step()) {
+                let count = self.entries.len();
+                self.reach_object(name.object, Via::Root(self.roots.len() as u32));
+                self.roots.extend((self.entries.len() > count).then_some(name));
             }
-            if self.reach(name.object, Via::Root(self.roots.len() as u32)) {
-                self.roots.push(name.root);
-            }
-        }
+        });
         self.run();
     }
 
@@ -150,14 +193,34 @@ impl<'s> Walk<'s> {
     }
 
     pub fn through_large_containers(&mut self) {
-        while let Some(id) = self.sampled.pop().filter(|_| !self.out_of_time) {
-            self.expand(id, usize::MAX);
+        while let Some(id) = self.queues.sampled.pop().filter(|_| self.still.step()) {
+            self.finish(id);
             self.run();
         }
     }
 
-    pub fn has_seen(&self, object: Object<'s>) -> bool {
-        self.seen.contains(&object)
+    pub fn entry_of(&self, object: Object) -> Option<EntryId> {
+        self.seen.get(&object.address()).copied()
+    }
+
+    pub fn has_seen(&self, object: Object) -> bool {
+        self.entry_of(object).is_some()
+    }
+
+    pub fn entry(&self, id: EntryId) -> &Entry<'s> {
+        &self.entries[id as usize]
+    }
+
+    pub fn object(&self, id: EntryId) -> Option<Object<'s>> {
+        if let Item::Object(object) = self.entry(id).item { Some(object) } else { None }
+    }
+
+    pub fn tensor(&self, id: EntryId) -> Option<Tensor<'s>> {
+        if let Item::Tensor(tensor) = self.entry(id).item { Some(tensor) } else { None }
+    }
+
+    pub fn node(&self, id: EntryId) -> Option<Node<'s>> {
+        if let Item::Node(node) = self.entry(id).item { Some(node) } else { None }
     }
 
     /// Whether it is part of the program rather than of its data.
@@ -165,150 +228,183 @@ impl<'s> Walk<'s> {
         !object.is_container() || object.is_class() || object.is_module() || self.namespaces.contains(&object)
     }
 
-    pub fn is_users_class(&self, class: Object<'s>) -> bool {
-        self.names.is_users_class(class)
-    }
-
-    pub fn deadline(&self) -> CpuTime {
-        self.deadline
-    }
-
-    pub fn is_out_of_time(&self) -> bool {
-        self.out_of_time
-    }
-
-    fn has_time(&mut self) -> bool {
-        self.work += 1;
-        self.out_of_time |= self.work.is_multiple_of(256) && CpuTime::now() >= self.deadline;
-        !self.out_of_time
-    }
-
     fn run(&mut self) {
-        while self.has_time() {
-            if self.next < self.entries.len() {
-                self.next += 1;
-                self.visit(self.next as EntryId - 1);
-            } else if let Some(at) =
-                self.sampled.iter().position(|&id| self.entries[id as usize].leads_to_tensor)
-            {
-                let id = self.sampled.swap_remove(at);
-                self.expand(id, usize::MAX);
-            } else if !self.advance_graphs() {
+        while self.still.step() {
+            if let Some(id) = self.queues.plain.pop_front() {
+                self.visit(id);
+            } else if let Some(id) = self.queues.promising.pop() {
+                self.finish(id);
+            } else if let Some(id) = self.queues.nodes.pop_front() {
+                self.visit(id);
+            } else if let Some(view) = self.queues.bases.pop_front() {
+                if let Some(base) = self.tensor(view).and_then(Tensor::base) {
+                    self.follow(view, Item::Tensor(base), Via::Base(view));
+                }
+            } else {
                 break;
             }
         }
     }
 
-    /// Graphs wait until no plain path is left, so that a tensor that has a name is given by it.
-    fn advance_graphs(&mut self) -> bool {
-        let mut advanced = false;
-        while self.has_time()
-            && let Some((node, tensor, kept)) = self.graphs.advance(self.torch.still)
-        {
-            advanced = true;
-            for kept in kept {
-                match kept {
-                    Kept::Saved { name, storage, saved } => {
-                        self.note(Found { storage, entry: tensor, saved: Some((node, name, saved)) })
-                    }
-                    Kept::Object { name, object } => {
-                        _ = self.reach(object, Via::Graph { tensor, node: node as u32, name })
-                    }
-                }
-            }
+    fn reach(&mut self, item: Item<'s>, via: Via) -> EntryId {
+        let id = *self.seen.entry(item.address()).or_insert(self.entries.len() as EntryId);
+        if id as usize == self.entries.len() {
+            let [leads_to_tensor, is_sampled, is_used, is_saved, is_gradient] = [false; 5];
+            self.entries.push(Entry {
+                item,
+                via,
+                leads_to_tensor,
+                is_sampled,
+                is_used,
+                is_saved,
+                is_gradient,
+            });
+            let queue =
+                if matches!(item, Item::Node(_)) { &mut self.queues.nodes } else { &mut self.queues.plain };
+            queue.push_back(id);
         }
-        advanced
+        id
+    }
+
+    /// Reaches it through a reference that is among its count.
+    fn follow(&mut self, from: EntryId, item: Item<'s>, via: Via) -> &mut Entry<'s> {
+        let id = self.reach(item, via);
+        self.references.push((from, id));
+        &mut self.entries[id as usize]
+    }
+
+    fn reach_object(&mut self, object: Object<'s>, via: Via) -> Option<EntryId> {
+        if !object.is_container() || object.is_dict() && self.namespaces.contains(&object) {
+            return None;
+        }
+        if object.is_class() && !self.in_libraries {
+            // Every instance refers to its class, so this is asked often.
+            let names = self.names;
+            (*self.users_classes.entry(object).or_insert_with(|| names.is_users_class(object)))
+                .then_some(())?;
+        }
+        Some(self.reach(Item::Object(object), via))
+    }
+
+    fn visit(&mut self, id: EntryId) {
+        match self.entry(id).item {
+            Item::Object(object) => self.visit_object(id, object),
+            Item::Tensor(tensor) => self.visit_tensor(id, tensor),
+            Item::Node(node) => self.visit_node(id, node),
+        }
     }
 
     fn sort(&mut self, object: Object<'s>) -> Sort {
-        let (class, torch) = (object.class(), self.torch);
-        let derives = |base: Option<Object>| base.is_some_and(|base| class.derives_from(base));
-        *self.sorts.entry(class).or_insert_with(|| match () {
+        let (torch, names) = (self.torch, self.names);
+        let is_a = |class: Option<Object>| class.is_some_and(|class| object.is_instance(class));
+        *self.sorts.entry(object.class()).or_insert_with(|| match () {
             _ if torch.is_tensor(object) => Sort::Tensor,
             _ if object.is_module() => Sort::Closed,
-            _ if derives(torch.module_class) => Sort::Module,
-            _ if derives(torch.optimizer_class) => Sort::Optimizer,
+            _ if is_a(names.module_class) => Sort::Module,
+            _ if is_a(names.optimizer_class) => Sort::Optimizer,
             _ => Sort::Plain,
         })
     }
 
-    /// Returns whether it is new.
-    fn reach(&mut self, object: Object<'s>, via: Via) -> bool {
-        if !object.is_container() || self.seen.contains(&object) || self.namespaces.contains(&object) {
-            return false;
-        }
-        if object.is_class() && !self.in_libraries && !self.is_users(object) {
-            return false;
-        }
-        self.seen.insert(object);
-        self.entries.push(Entry { object, via, leads_to_tensor: false });
-        true
-    }
-
-    fn is_users(&mut self, class: Object<'s>) -> bool {
-        // Every instance refers to its class, so this is asked often.
-        let names = self.names;
-        *self.users_classes.entry(class).or_insert_with(|| names.is_users_class(class))
-    }
-
-    fn visit(&mut self, id: EntryId) {
-        let object = self.entries[id as usize].object;
+    fn visit_object(&mut self, id: EntryId, object: Object<'s>) {
         match self.sort(object) {
             Sort::Closed => return,
-            Sort::Tensor => self.visit_tensor(id, object),
-            Sort::Module => self.modules.push(object),
+            Sort::Tensor => self.enter_tensor(id, object),
+            Sort::Module => self.modules.push(id),
             Sort::Optimizer => self.optimizers.push(object),
             Sort::Plain => (),
         }
-        self.expand(id, SAMPLE);
-    }
-
-    fn expand(&mut self, id: EntryId, mut limit: usize) {
-        let finished = self.entries[id as usize].object.referents(|referent| {
-            self.reach(referent, Via::Reference(id));
-            limit -= 1;
-            limit > 0 && self.has_time()
-        });
-        if !finished {
-            self.sampled.push(id);
+        if !self.expand(id, 0..SAMPLE) {
+            let entry = &mut self.entries[id as usize];
+            entry.is_sampled = true;
+            if entry.leads_to_tensor { &mut self.queues.promising } else { &mut self.queues.sampled }
+                .push(id);
         }
     }
 
-    fn visit_tensor(&mut self, id: EntryId, tensor: Object<'s>) {
-        // A tensor with no memory of its own is a wrapper, whose getters may be Python.
-        let Some(storage) = self.torch.native(tensor).and_then(|native| native.storage()) else { return };
-        self.note(Found { storage, entry: id, saved: None });
-        match self.reads_graphs.then(|| self.torch.history(tensor)) {
-            Some(History::Node(node)) => self.graphs.enter(node, None, id),
-            Some(History::Gradient(gradient)) => {
-                self.gradients.insert(gradient);
-                self.reach(gradient, Via::Grad(id));
+    fn finish(&mut self, id: EntryId) {
+        if std::mem::take(&mut self.entries[id as usize].is_sampled) {
+            // What it has already given must be visited, however long the rest of it is.
+            let still = self.still;
+            still.with_share(0.3, || self.expand(id, SAMPLE..usize::MAX));
+        }
+    }
+
+    /// Follows these of an object's references, and says whether they were its last.
+    fn expand(&mut self, id: EntryId, wanted: std::ops::Range<usize>) -> bool {
+        let mut count = 0;
+        self.object(id).is_none_or(|object| {
+            object.referents(|referent| {
+                if count >= wanted.start
+                    && let Some(to) = self.reach_object(referent, Via::Reference(id))
+                {
+                    self.references.push((id, to));
+                }
+                count += 1;
+                count < wanted.end
+            })
+        })
+    }
+
+    fn enter_tensor(&mut self, id: EntryId, object: Object<'s>) {
+        let Some(tensor) = self.torch.tensor(object) else { return };
+        let entry = self.reach(Item::Tensor(tensor), Via::Same(id));
+        if tensor.fields().wrapper().is_none_or(|wrapper| wrapper.keeps) {
+            self.references.push((id, entry));
+        }
+        self.entries[entry as usize].is_used |= !matches!(self.entry(id).via, Via::Same(_));
+    }
+
+    fn visit_tensor(&mut self, id: EntryId, tensor: Tensor<'s>) {
+        if let Some(storage) = tensor.fields().storage() {
+            self.note(id, storage);
+        }
+        // Its object has its hooks, and if it only wraps other tensors, those.
+        match tensor.object() {
+            Some((object, true)) => _ = self.follow(id, Item::Object(object), Via::Same(id)),
+            Some((object, false)) => _ = self.reach(Item::Object(object), Via::Same(id)),
+            None => (),
+        }
+        if let Some(gradient) = tensor.gradient() {
+            let entry = self.follow(id, Item::Tensor(gradient), Via::Grad(id));
+            (entry.is_gradient, entry.is_used) = (true, true);
+        }
+        if let Some(node) = tensor.node() {
+            self.follow(id, Item::Node(node), Via::Edge { previous: id, tensor: id });
+        }
+        self.queues.bases.extend(tensor.base().map(|_| id));
+    }
+
+    fn visit_node(&mut self, id: EntryId, node: Node<'s>) {
+        let tensor = self.entry(id).via.parent().unwrap_or(id);
+        for next in node.edges() {
+            self.follow(id, Item::Node(next), Via::Edge { previous: id, tensor });
+        }
+        for kept in node.kept() {
+            match kept {
+                Kept::Saved(name, saved) => {
+                    self.follow(id, Item::Tensor(saved), Via::Saved { node: id, name }).is_saved = true
+                }
+                Kept::Leaf(leaf) => self.follow(id, Item::Tensor(leaf), Via::Leaf(id)).is_used = true,
+                // Which of the two keeps the other has changed between releases, so it is not counted.
+                Kept::Context(context) => _ = self.reach_object(context, Via::Context(id)),
             }
-            _ => (),
         }
     }
 
-    fn note(&mut self, found: Found<'s>) {
-        if self.storages.insert(found.storage.data) {
-            self.found_bytes += found.storage.bytes;
+    fn note(&mut self, id: EntryId, storage: Storage) {
+        let index = *self.by_data.entry(storage.data).or_insert(self.found.len() as u32);
+        if index as usize == self.found.len() {
+            self.found.push(Found { storage, first: id });
+            self.found_bytes += storage.bytes;
         }
-        let mut at = Some(found.entry);
-        while let Some(entry) =
-            at.map(|id| &mut self.entries[id as usize]).filter(|entry| !entry.leads_to_tensor)
-        {
+        self.tensors.push((id, index));
+        let mut at = Some(id);
+        while let Some(id) = at.filter(|&id| !self.entry(id).leads_to_tensor) {
+            let entry = &mut self.entries[id as usize];
             entry.leads_to_tensor = true;
+            self.queues.promising.extend(entry.is_sampled.then_some(id));
             at = entry.via.parent();
-        }
-        self.found.push(found);
-    }
-
-    /// The index of the root that an entry hangs on.
-    pub fn root_of(&self, mut id: EntryId) -> u32 {
-        loop {
-            match self.entries[id as usize].via {
-                Via::Root(root) => return root,
-                via => id = via.parent().unwrap_or(0),
-            }
         }
     }
 }

@@ -4,9 +4,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::clock::CpuTime;
-use super::object::Object;
-use super::walk::Walk;
+use crate::inert::{Object, Torch};
 
 const MOST_OBJECTS: usize = 100_000;
 
@@ -24,23 +22,18 @@ impl<'s> Island<'s> {
     pub fn around(
         seeds: impl IntoIterator<Item = Object<'s>>,
         excludes: impl Fn(Object<'s>) -> bool,
-        deadline: CpuTime,
     ) -> Island<'s> {
         let mut island =
             Island { objects: Vec::new(), starts: vec![0], edges: Vec::new(), index: FxHashMap::default() };
-        seeds.into_iter().filter(|&seed| !excludes(seed)).for_each(|seed| _ = island.add(seed));
-        let mut work = 0u32;
-        let mut has_time = || {
-            work += 1;
-            !work.is_multiple_of(512) || CpuTime::now() < deadline
-        };
+        let seeds = seeds.into_iter().take_while(|seed| seed.still.step());
+        seeds.filter(|&seed| !excludes(seed)).for_each(|seed| _ = island.add(seed));
         while let Some(&object) = island.objects.get(island.starts.len() - 1) {
             let finished = object.referents(|referent| {
                 if !excludes(referent) {
                     let index = island.add(referent);
                     island.edges.extend(index);
                 }
-                has_time()
+                true
             });
             island.starts.push(island.edges.len() as u32);
             if !finished {
@@ -65,35 +58,18 @@ impl<'s> Island<'s> {
         self.edges[range].iter().map(|&referent| referent as usize)
     }
 
-    /// For each object, whether something outside refers to it, not counting the `bindings` of names.
-    pub fn held_from_outside(&self, walk: &Walk<'s>, bindings: &[Object<'s>]) -> Vec<bool> {
-        let mut outside: Vec<isize> = self.objects.iter().map(|object| object.references()).collect();
-        let bound = bindings.iter().filter_map(|object| self.index.get(object));
-        self.edges.iter().chain(bound).for_each(|&referent| outside[referent as usize] -= 1);
+    /// For each object, whether something outside refers to it.
+    pub fn held_from_outside(&self, torch: &'s Torch<'s>) -> Vec<bool> {
+        let mut outside: Vec<i64> = self.objects.iter().map(|object| object.references().into()).collect();
+        self.edges.iter().for_each(|&referent| outside[referent as usize] -= 1);
         // A tensor that C++ also has a handle to counts that as one reference to its Python object.
-        let is_only_held_natively = |object| {
-            walk.torch.is_tensor(object)
-                && walk.torch.native(object).is_some_and(|native| native.owners() > 1)
-        };
+        let is_only_held_natively =
+            |object| torch.tensor(object).is_some_and(|tensor| tensor.fields().owners() > 1);
         outside
             .iter()
             .zip(&self.objects)
             .map(|(&count, &object)| count > 1 || (count == 1 && !is_only_held_natively(object)))
             .collect()
-    }
-
-    /// Whether any object that `from` reaches passes `test`.
-    pub fn leads_to(&self, from: Object<'s>, test: impl Fn(Object<'s>) -> bool) -> bool {
-        let mut pending: Vec<usize> =
-            self.index.get(&from).map(|&index| index as usize).into_iter().collect();
-        let mut seen = rustc_hash::FxHashSet::default();
-        while let Some(index) = pending.pop() {
-            if test(self.objects[index]) {
-                return true;
-            }
-            pending.extend(self.referents(index).filter(|&referent| seen.insert(referent)));
-        }
-        false
     }
 
     /// For each object, whether nothing outside reaches it.

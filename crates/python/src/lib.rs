@@ -3,6 +3,7 @@
 mod cuda;
 mod holders;
 mod leaks;
+mod modules;
 mod page;
 mod release;
 mod survey;
@@ -13,11 +14,12 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 use vramscope_wire::Detail;
 
-use crate::agent;
+use vramscope_census::agent;
 
 const LONGEST_MARK: usize = 200;
 
-pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(holders::holders, module)?)?;
     module.add_function(wrap_pyfunction!(mark, module)?)?;
     module.add_function(wrap_pyfunction!(release::release, module)?)?;

@@ -8,11 +8,12 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 use vramscope_internals::torch::{Storage, StorageImpl};
 
-use super::holders::Holders;
-use super::page::Page;
-use super::survey::survey;
-use crate::heap::{self, Inventory, Still};
+use crate::holders::Holders;
 use crate::modules::global;
+use crate::page::Page;
+use crate::survey::survey;
+use vramscope_census::heap::{self, Inventory};
+use vramscope_census::inert::Torch;
 
 const HOLDERS_NAMED: usize = 10;
 /// Freeing one cycle can leave another, where C++ stood between them.
@@ -28,13 +29,16 @@ pub struct Baseline {
 impl Baseline {
     #[new]
     fn new(py: Python<'_>) -> PyResult<Baseline> {
-        survey(py, |still, reads_graphs| {
-            let found = whole_inventory(still, reads_graphs, false, |_| true)?.storages;
-            let storages: FxHashSet<StorageImpl> = found.iter().map(|storage| storage.of).collect();
-            // SAFETY: a tensor was just seen on each, and none dies while `still` lasts.
-            storages.iter().for_each(|storage| unsafe { storage.add_weak_reference() });
-            Ok(Baseline { storages })
-        })?
+        let inventory = whole_inventory(py, |torch| {
+            let mut inventory = heap::inventory(torch, false, |_| true);
+            let mut seen = FxHashSet::default();
+            let is_whole = torch.reads_graphs() && !inventory.is_out_of_time;
+            inventory.storages.retain(|storage| is_whole && seen.insert(storage.of));
+            // SAFETY: a tensor was just seen on each, and none dies while `torch` lasts.
+            inventory.storages.iter().for_each(|storage| unsafe { storage.of.add_weak_reference() });
+            inventory
+        })?;
+        Ok(Baseline { storages: inventory.storages.iter().map(|storage| storage.of).collect() })
     }
 
     /// What is new and still held, in words.
@@ -70,15 +74,15 @@ impl Baseline {
 
 impl Baseline {
     fn news(&self, py: Python<'_>) -> PyResult<Inventory> {
-        survey(py, |still, reads_graphs| {
+        whole_inventory(py, |torch| {
             let old = self.memory();
             // DLPack and NumPy make new storages over old memory.
             let is_new = |storage: &Storage| {
                 let below = old[..old.partition_point(|&(start, _)| start <= storage.data)].last();
                 !self.storages.contains(&storage.of) && below.is_none_or(|&(_, end)| storage.data >= end)
             };
-            whole_inventory(still, reads_graphs, true, is_new)
-        })?
+            heap::inventory(torch, true, is_new)
+        })
     }
 
     /// Where each survivor's memory starts, in order, and the furthest that it or an earlier one reaches.
@@ -96,20 +100,15 @@ impl Baseline {
 }
 
 /// With part of the heap unseen, either verdict could be false.
-fn whole_inventory(
-    still: &Still,
-    reads_graphs: bool,
-    names: bool,
-    wanted: impl Fn(&Storage) -> bool,
-) -> PyResult<Inventory> {
-    if !reads_graphs {
-        return Err(PyRuntimeError::new_err(
-            "no_leaks() cannot look while a backward pass is running: put it around the call to backward()",
-        ));
-    }
-    Some(heap::inventory(still, true, names, wanted))
-        .filter(|inventory| !inventory.is_out_of_time)
-        .ok_or_else(|| {
-            PyRuntimeError::new_err("no_leaks() gave up: there are too many Python objects to search")
-        })
+fn whole_inventory(py: Python<'_>, work: impl for<'s> Fn(&'s Torch<'s>) -> Inventory) -> PyResult<Inventory> {
+    let refusal = match survey(py, work)? {
+        (_, false) => {
+            "no_leaks() cannot look while a backward pass is running: put it around the call to backward()"
+        }
+        (Inventory { is_out_of_time: true, .. }, _) => {
+            "no_leaks() gave up: there are too many Python objects to search"
+        }
+        (inventory, _) => return Ok(inventory),
+    };
+    Err(PyRuntimeError::new_err(refusal))
 }

@@ -6,8 +6,8 @@ use vramscope_report::Bytes;
 use vramscope_report::render::Style;
 use vramscope_top::{GpuUse, Mark, Observer, ProcessUse};
 
-use super::cuda::{self, Allocator};
-use super::page::Page;
+use crate::cuda::{self, Allocator};
+use crate::page::Page;
 
 #[pyfunction]
 pub fn usage(py: Python<'_>) -> String {

@@ -5,9 +5,9 @@ use pyo3::prelude::*;
 use serde_json::json;
 use vramscope_report::Bytes;
 
-use super::cuda::{self, Allocator};
-use super::holders::Holders;
-use super::page::Page;
+use crate::cuda::{self, Allocator};
+use crate::holders::Holders;
+use crate::page::Page;
 
 const HOLDERS_NAMED: usize = 5;
 const CAPTURING: &str = "a CUDA graph is being captured";
@@ -29,7 +29,8 @@ pub fn release(py: Python<'_>) -> PyResult<String> {
         );
         return Ok(page.with(json!({"returned_bytes": 0, "refusal": null, "holders": []})));
     }
-    aside(py, crate::release::release)?;
+    // SAFETY: `aside` gives that thread the GIL.
+    aside(py, |_| unsafe { vramscope_census::release() }.map_err(PyRuntimeError::new_err))?;
     let changes = ordinals.iter().zip(before).map(|(&ordinal, before)| {
         let change = before.zip(cuda::allocator(py, ordinal));
         page.sentence(&format!("{}: {}", cuda::name(ordinal), describe(change)));

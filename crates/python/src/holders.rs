@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use serde_json::json;
@@ -13,10 +14,11 @@ use vramscope_top::control::Supervisor;
 use vramscope_wire::SUPERVISOR_VARIABLE;
 use vramscope_wire::census::{Path, Root, Seen};
 
-use super::cuda;
-use super::page::Page;
-use super::survey::survey;
-use crate::heap::{self, Inventory};
+use crate::cuda;
+use crate::page::Page;
+use crate::survey::survey;
+use vramscope_census::heap::{self, Inventory};
+use vramscope_census::inert::{Feature, failed_features};
 
 const LINES_SHOWN: usize = 3;
 const TRACEBACK: &str = "the last traceback";
@@ -64,9 +66,7 @@ pub fn holders(py: Python<'_>, limit: usize) -> PyResult<String> {
 
 impl Holders {
     pub fn find(py: Python<'_>, limit: usize, wanted: impl Fn(&Storage) -> bool) -> PyResult<Holders> {
-        let (inventory, read_graphs) = survey(py, |still, reads_graphs| {
-            (heap::inventory(still, reads_graphs, true, &wanted), reads_graphs)
-        })?;
+        let (inventory, read_graphs) = survey(py, |torch| heap::inventory(torch, true, &wanted))?;
         let mut holders = Holders::of(py, inventory, limit);
         if !read_graphs {
             holders
@@ -101,6 +101,7 @@ impl Holders {
         holders.largest.sort_by_key(|holder| Reverse(holder.bytes));
         holders.largest.truncate(limit);
         holders.add_lines(py);
+        holders.notices.extend(failed_features().map(Feature::notice));
         if inventory.is_out_of_time {
             holders.notices.push("The search ran out of time, so some holders are missing.".into());
         }
@@ -185,10 +186,11 @@ impl Line {
     }
 }
 
-/// A notebook's cells are in no file, only in `linecache`.
+/// A notebook's cells are in no file, only in `linecache`, whose entries hold their lines third.
 fn cached_source(py: Python<'_>, file: &str, line: u32) -> Option<String> {
-    let text: String =
-        crate::modules::global(py, "linecache", "getline")?.call1((file, line)).ok()?.extract().ok()?;
+    let cache = crate::modules::global(py, "linecache", "cache")?.cast_into::<PyDict>().ok()?;
+    let lines = cache.get_item(file).ok()??.get_item(2).ok()?;
+    let text: String = lines.get_item(line.checked_sub(1)?).ok()?.extract().ok()?;
     Some(text.trim_end().to_owned()).filter(|text| !text.is_empty())
 }
 

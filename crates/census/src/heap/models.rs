@@ -1,0 +1,151 @@
+//! What modules and optimizers say about themselves, and what their tensors are for.
+
+use rustc_hash::FxHashMap;
+use vramscope_wire::census::{Census, Module, Optimizer, Parameter, Step, Usage};
+
+use super::naming;
+use super::walk::{EntryId, Via, Walk};
+use crate::inert::{Object, Tensor};
+
+const MOST_OPTIMIZERS: usize = 64;
+const MOST_PARAMETERS: usize = 64;
+
+#[derive(Default)]
+pub struct Models {
+    /// By the tensor's address.
+    usages: FxHashMap<usize, Usage>,
+    modules: Vec<Module>,
+    optimizers: Vec<Optimizer>,
+    train_bytes: u64,
+    eval_bytes: u64,
+}
+
+impl Models {
+    /// Only the first `most_modules` are described.
+    pub fn find(walk: &Walk, most_modules: usize) -> Models {
+        let mut models = Models::default();
+        for &optimizer in walk.optimizers.iter().take(MOST_OPTIMIZERS) {
+            let states = values(optimizer, "state").flat_map(Object::entries).map(|(_, state)| state);
+            models.note(walk, states, Usage::OptimizerState);
+            models
+                .optimizers
+                .push(Optimizer { class: optimizer.class().name(), settings: settings(optimizer) });
+        }
+        let mut parents = FxHashMap::<Object, (Object, Object)>::default();
+        let modules = || {
+            walk.modules
+                .iter()
+                .take_while(|_| walk.still.step())
+                .filter_map(|&id| Some((id, walk.object(id)?)))
+        };
+        for (_, module) in modules() {
+            for (name, child) in module.attribute("_modules").into_iter().flat_map(Object::entries) {
+                parents.entry(child).or_insert((module, name));
+            }
+        }
+        for (id, module) in modules() {
+            let training = module.attribute("training").and_then(Object::flag) != Some(false);
+            let parameters: Vec<Tensor> =
+                values(module, "_parameters").filter_map(|value| walk.torch.tensor(value)).collect();
+            let bytes: u64 =
+                parameters.iter().filter_map(|tensor| Some(tensor.fields().storage()?.bytes)).sum();
+            *(if training { &mut models.train_bytes } else { &mut models.eval_bytes }) += bytes;
+            models.note(walk, values(module, "_buffers"), Usage::Buffer);
+            if models.modules.len() < most_modules {
+                let described =
+                    Module { training, ..describe(walk, id, module, parents.get(&module), &parameters) };
+                models.modules.extend(walk.still.long_step().then_some(described));
+            }
+        }
+        models
+    }
+
+    fn note<'s>(&mut self, walk: &Walk<'s>, objects: impl Iterator<Item = Object<'s>>, usage: Usage) {
+        let tensors = objects.filter_map(|object| walk.torch.tensor(object));
+        self.usages.extend(tensors.map(|tensor| (tensor.fields().address(), usage)));
+    }
+
+    pub fn usage(&self, walk: &Walk, id: EntryId) -> Option<Usage> {
+        let tensor = walk.tensor(id)?;
+        let is_parameter = tensor
+            .object()
+            .zip(walk.names.parameter_class)
+            .is_some_and(|((object, _), class)| object.is_instance(class));
+        let listed = || self.usages.get(&tensor.fields().address()).copied();
+        is_parameter
+            .then_some(Usage::Parameter)
+            .or_else(listed)
+            .or(walk.entry(id).is_gradient.then_some(Usage::Gradient))
+    }
+
+    pub fn add_to(self, census: &mut Census) {
+        census.optimizers = self.optimizers.iter().map(|optimizer| optimizer.class.clone()).collect();
+        census.optimizers.sort();
+        census.optimizers.dedup();
+        (census.train_bytes, census.eval_bytes) = (self.train_bytes, self.eval_bytes);
+        (census.modules, census.optimizer_settings) = (self.modules, self.optimizers);
+    }
+}
+
+/// Of the dict that is this attribute.
+fn values<'s>(owner: Object<'s>, name: &str) -> impl Iterator<Item = Object<'s>> {
+    owner.attribute(name).into_iter().flat_map(Object::entries).map(|(_, value)| value)
+}
+
+fn describe(
+    walk: &Walk,
+    id: EntryId,
+    module: Object,
+    parent: Option<&(Object, Object)>,
+    parameters: &[Tensor],
+) -> Module {
+    let parameter = |tensor: &Tensor| Parameter {
+        address: tensor.fields().storage().map_or(0, |storage| storage.data),
+        dims: tensor.fields().sizes().unwrap_or_default(),
+        requires_grad: tensor.fields().requires_grad(),
+    };
+    Module {
+        address: module.address() as u64,
+        parent: parent.map(|(parent, _)| parent.address() as u64),
+        name: parent.map_or_else(|| found_under(walk, id), |(_, name)| name.text()).unwrap_or_default(),
+        class: module.class().name(),
+        defined_in: module.class().attribute("__module__").and_then(Object::text).unwrap_or_default(),
+        checkpointing: ["gradient_checkpointing", "grad_checkpointing"]
+            .iter()
+            .find_map(|name| module.attribute(name)?.flag()),
+        parameters: parameters.iter().take(MOST_PARAMETERS).map(parameter).collect(),
+        ..Module::default()
+    }
+}
+
+/// The nearest variable or attribute on the way to an entry.
+fn found_under(walk: &Walk, id: EntryId) -> Option<String> {
+    const FURTHEST: usize = 8;
+    let parent = |id: EntryId| walk.entry(id).via.parent();
+    let name = |id: EntryId| match walk.entry(id).via {
+        Via::Root(root) => walk.roots[root as usize].root().variable().map(str::to_owned),
+        Via::Reference(from) => match naming::step(
+            parent(from).and_then(|above| walk.object(above)),
+            walk.object(from)?,
+            walk.object(id)?,
+        )? {
+            Step::Attribute { name, .. } | Step::Key(name) | Step::Local { name, .. } => Some(name),
+            _ => None,
+        },
+        _ => None,
+    };
+    std::iter::successors(Some(id), |&id| parent(id)).take(FURTHEST).find_map(name)
+}
+
+fn settings(optimizer: Object) -> Vec<(String, String)> {
+    const MOST_SETTINGS: usize = 32;
+    let as_python_prints = |value: Object| match (value.flag(), value.integer(), value.float()) {
+        (Some(flag), ..) => Some(if flag { "True" } else { "False" }.to_owned()),
+        (_, Some(number), _) => Some(number.to_string()),
+        (.., Some(number)) => Some(format!("{number:?}")),
+        _ => value.is_none().then(|| "None".to_owned()),
+    };
+    let group = optimizer.attribute("param_groups").and_then(|groups| groups.item(0));
+    let entries = group.into_iter().flat_map(Object::entries).take(MOST_SETTINGS);
+    entries.filter_map(|(key, value)| Some((key.text()?, as_python_prints(value)?))).collect()
+}

@@ -1,0 +1,161 @@
+//! Autograd graphs, read from memory.
+//!
+//! Asking PyTorch for a node gives it a Python object for good, and a long chain of such nodes is later
+//! freed by a recursion that overflows the stack. Asking for a saved tensor can run the model again.
+
+use rustc_hash::FxHashMap;
+use vramscope_internals::python::instance_fields;
+use vramscope_internals::torch::graph::{self, Layout, Sort};
+
+use super::Feature;
+use super::object::Object;
+use super::saved::{self, Field, Sizes};
+use super::tensors::{Tensor, Torch};
+
+/// What has been measured of this PyTorch's nodes.
+#[derive(Default)]
+pub(super) struct NodeClasses {
+    layout: Option<Layout>,
+    sizes: Option<Option<Sizes>>,
+    /// Where a `ctx` keeps its saved tensors.
+    in_context: Option<usize>,
+    by_vtable: FxHashMap<usize, &'static NodeClass>,
+}
+
+struct NodeClass {
+    name: String,
+    sort: Sort,
+    fields: Vec<Field>,
+}
+
+/// Something that a node keeps, besides the nodes before it.
+pub enum Kept<'s> {
+    /// With the operator's name for it.
+    Saved(&'static str, Tensor<'s>),
+    Leaf(Tensor<'s>),
+    /// A custom function's `ctx`.
+    Context(Object<'s>),
+}
+
+/// A node that lives at least as long as the [`Torch`] that it came from.
+#[derive(Clone, Copy)]
+pub struct Node<'s> {
+    address: usize,
+    torch: &'s Torch<'s>,
+}
+
+impl<'s> Node<'s> {
+    pub(super) fn of_tensor(torch: &'s Torch<'s>, address: usize) -> Option<Node<'s>> {
+        let node = Node { address, torch };
+        let sort = node.class()?.sort;
+        let layout = &mut torch.learned.borrow_mut().nodes.layout;
+        if layout.is_none() {
+            // Only an operator's node is sure to have an edge to measure by.
+            let measured = torch.still.long_step().then(|| Layout::measure(address))?;
+            *layout = if sort == Sort::Operator { Feature::Graphs.tested(measured) } else { measured };
+        }
+        layout.is_some().then_some(node)
+    }
+
+    /// `None` if it is no node. Another thread's operation may have freed it, which overwrites its vtable.
+    fn class(self) -> Option<&'static NodeClass> {
+        // SAFETY: a live tensor or node has just pointed to it.
+        let vtable = unsafe { *(self.address as *const usize) };
+        let classes = &mut self.torch.learned.borrow_mut().nodes;
+        if let Some(class) = classes.by_vtable.get(&vtable) {
+            return Some(class);
+        }
+        // A class is measured once, so that must not be cut short.
+        let still = self.torch.still;
+        let (name, sort) = still.long_step().then(|| graph::identify(self.address))??;
+        let operators = self.torch.core.attribute("_functions");
+        let class_named = |name: &str| operators?.attribute(name);
+        let (reference, own) = (class_named(saved::REFERENCE_CLASS), class_named(&name));
+        still.has_time().then_some(())?;
+        let sizes = *classes
+            .sizes
+            .get_or_insert_with(|| Feature::SavedTensors.tested(reference.and_then(saved::sizes)));
+        let fields = match (sort, own, sizes) {
+            (Sort::Operator, Some(own), Some(sizes)) => saved::fields(own, sizes),
+            // The tensor is the first thing after what all nodes have.
+            (Sort::Leaf, _, Some(Sizes { node, .. })) if graph::holds_tensor(self.address + node) => {
+                vec![Field { name: "", offset: node, is_list: false }]
+            }
+            _ => Vec::new(),
+        };
+        Some(classes.by_vtable.entry(vtable).or_insert(Box::leak(Box::new(NodeClass { name, sort, fields }))))
+    }
+
+    pub fn address(self) -> usize {
+        self.address
+    }
+
+    fn with_layout<T>(self, read: impl FnOnce(&Layout) -> T) -> Option<T> {
+        self.torch.learned.borrow().nodes.layout.as_ref().map(read)
+    }
+
+    /// A number that nodes of the same [`Node::name`] share.
+    pub fn kind(self) -> usize {
+        let class = || self.class().map_or(0, |class| std::ptr::from_ref(class) as usize);
+        self.context().map_or_else(class, |context| context.class().address())
+    }
+
+    pub fn name(self) -> String {
+        let class = || self.class().map(|class| class.name.clone()).unwrap_or_default();
+        self.context().map_or_else(class, |context| context.class().name())
+    }
+
+    pub fn owners(self) -> u32 {
+        // SAFETY: the node is alive.
+        self.with_layout(|layout| unsafe { layout.owners(self.address) }).unwrap_or(u32::MAX)
+    }
+
+    /// The nodes that made its inputs.
+    pub fn edges(self) -> impl Iterator<Item = Node<'s>> {
+        // SAFETY: the node is alive, and keeps them.
+        let edges = self.with_layout(|layout| unsafe { layout.edges(self.address) }).into_iter().flatten();
+        let nodes =
+            edges.take_while(move |_| self.torch.still.step()).map(move |address| Node { address, ..self });
+        nodes.filter(|node| node.class().is_some())
+    }
+
+    fn context(self) -> Option<Object<'s>> {
+        let base = self.class().filter(|class| class.sort == Sort::Python).and(self.torch.context_class)?;
+        self.torch.still.long_step();
+        base.part(self.with_layout(|layout| layout.context(self.address, base.address()))??)
+    }
+
+    pub fn kept(self) -> Vec<Kept<'s>> {
+        let Some(class) = self.class() else { return Vec::new() };
+        let context = self.context();
+        let own = class.fields.iter().map(|&field| (self.address, field));
+        let in_context = context.and_then(|context| Some((context.address(), self.field_of(context)?)));
+        let stride = self.torch.learned.borrow().nodes.sizes.flatten().map_or(1, |sizes| sizes.saved);
+        let mut kept = Vec::new();
+        for (owner, Field { name, offset, is_list }) in own.chain(in_context) {
+            let sorted = |tensor| {
+                if class.sort == Sort::Leaf { Kept::Leaf(tensor) } else { Kept::Saved(name, tensor) }
+            };
+            // SAFETY: the field was measured for this class, and no backward pass is running to reset it.
+            unsafe {
+                let list = is_list.then(|| graph::elements(owner + offset, stride)).into_iter().flatten();
+                let handles =
+                    list.chain((!is_list).then_some(owner + offset)).take_while(|_| self.torch.still.step());
+                kept.extend(handles.filter_map(|handle| self.torch.tensor_in(handle)).map(sorted));
+            }
+        }
+        kept.extend(context.map(Kept::Context));
+        kept
+    }
+
+    /// Until a `ctx` has saved something, there is nothing to find and nothing to miss.
+    fn field_of(self, context: Object) -> Option<Field> {
+        let classes = &mut self.torch.learned.borrow_mut().nodes;
+        let (sizes, class) = (classes.sizes??, self.torch.context_class?);
+        let holds_them = |offset: &usize| {
+            self.torch.still.step() && graph::holds_saved_tensors(context.address() + offset, sizes.saved)
+        };
+        classes.in_context = classes.in_context.or_else(|| instance_fields(class.address()).find(holds_them));
+        Some(Field { name: "tensors", offset: classes.in_context?, is_list: true })
+    }
+}
