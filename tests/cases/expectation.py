@@ -10,17 +10,22 @@ A program's docstring ends in `label: value` lines. They are model-labelled. `a|
     avoids     Words that the fix does not use.
     mib        The range of the finding's bytes.
     device     Where the finding is, if not on the first device.
+    edit       `safe` or `unsafe`, if the alarm comes with an edit. The edited program must be healthy.
     exit       The faulty program's exit status, if not 0.
 
 One of the lines that end in `# blamed` is among the alarm's first three locations.
 """
 
 import ast
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 BLAME = "  # blamed"
-LABELS = {"kind", "runs-on", "simulator", "gpus", "holder", "says", "avoids", "mib", "device", "exit"}
+LABELS = {"kind", "runs-on", "simulator", "gpus", "holder", "says", "avoids", "mib", "device", "edit", "exit"}
 
 
 class Program:
@@ -39,6 +44,18 @@ class Program:
     @property
     def faulty(self):
         return self.labels["kind"] != "none"
+
+    def keep(self, run):
+        """Under `scripts/renew-verdicts --record`, puts the recording in kept/, without local paths."""
+        if tool := os.environ.get("VRAMSCOPE_KEEP"):
+            kept = Path(__file__).with_name("kept") / self.name
+            shutil.rmtree(kept, ignore_errors=True)
+            kept.parent.mkdir(exist_ok=True)
+            places = {run.recording.parent: "/job", sys.prefix: "/venv", sys.base_prefix: "/usr"}
+            places[Path(__file__).parents[2]] = "/vramscope"
+            subprocess.run(
+                [tool, run.recording, kept, *(f"{old}={new}" for old, new in places.items())], check=True
+            )
 
     def check_diagnosis(self, run, first_device):
         _fail_on(list(self._mistakes(run, first_device)), run)
@@ -66,6 +83,8 @@ class Program:
         holder = self.labels.get("holder")
         if holder and not re.search(rf"\b({holder})\b", alarm["holder"] or ""):
             yield f"the holder is {alarm['holder']!r}, not {holder}"
+        if alarm["applicability"] != (edit := self.labels.get("edit")):
+            yield f"the edit is {alarm['applicability']}, not {edit}"
         yield from self._mistakes_in_fix((alarm["fix"] or "").lower())
 
     def _mistakes_in_fix(self, fix):

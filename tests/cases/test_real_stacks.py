@@ -42,6 +42,7 @@ def unobserved(run, machine=()):
 @pytest.mark.parametrize("name", WITH_A_LEAK)
 def test_a_planted_leak_is_found_and_the_job_is_unchanged(record, program):
     run = record(program.script, env=ENVIRONMENT)
+    program.keep(run)
     observed = outcome(run)
     assert observed["losses"]
     assert observed == outcome(unobserved(run))
@@ -56,6 +57,7 @@ def test_without_the_leak_there_is_no_alarm(record, program):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_job_is_unchanged_and_raises_no_alarm(record, program):
     run = record(program.script, env=ENVIRONMENT)
+    program.keep(run)
     assert outcome(run) == outcome(unobserved(run))
     check_healthy(run)
 

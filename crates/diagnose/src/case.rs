@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use vramscope_ledger::{Heap, Ledger, Place, Process, Stack};
+use vramscope_ledger::{Heap, HeapKind, Holder, Ledger, Place, Process, Stack};
 use vramscope_report::{Count, Device, Location, Severity};
-use vramscope_source::{Source, Statement};
+use vramscope_source::{Call, Form, Node, Source};
 
 use crate::WORTH_AN_ALARM;
 
@@ -93,51 +93,75 @@ impl<'a> Case<'a> {
         (!is_entry_point).then(|| self.at(outer, "called from here"))
     }
 
-    pub fn statement_at(&self, file: &str, statement: &Statement, label: impl Into<String>) -> Location {
-        let function = self
-            .sources
-            .get(file)
-            .and_then(|source| source.function_at(statement.line))
-            .unwrap_or("<module>");
-        self.at(Place { file, line: statement.line, function, is_users: true }, label)
+    pub fn file_of(&self, node: Node) -> &'a str {
+        let found = self.sources.iter().find(|(_, source)| std::ptr::eq(*source, node.source));
+        found.map_or("", |(file, _)| file)
     }
 
-    pub fn statement(&self, stack: Stack) -> Option<&Statement> {
+    /// The part of a node that is on its first line.
+    pub fn span(&self, node: Node, label: impl Into<String>) -> Location {
+        let (line, first) = node.source.position(node.bytes().start);
+        let width = node.text().lines().next().unwrap_or_default().chars().count() as u32;
+        let place = Place { file: self.file_of(node), line, function: node.function(), is_users: true };
+        Location { columns: Some((first, first + width)), ..self.at(place, label) }
+    }
+
+    pub fn statement(&self, stack: Stack) -> Option<Node<'_>> {
         self.statement_on(self.ledger.code.blame(stack)?)
     }
 
-    pub fn statement_on(&self, place: Place) -> Option<&Statement> {
-        self.sources.get(place.file)?.at(place.line)
+    pub fn statement_on(&self, place: Place) -> Option<Node<'_>> {
+        self.sources.get(place.file)?.statement_at(place.line)
     }
 
-    /// Each of the user's statements, with its file.
-    pub fn statements(&self) -> impl Iterator<Item = (&'a str, &Statement)> {
-        self.sources
-            .iter()
-            .flat_map(|(&file, source)| source.statements.iter().map(move |statement| (file, statement)))
+    /// The user's statements on a stack, innermost first.
+    pub fn statements_on(&self, stack: Stack) -> impl Iterator<Item = Node<'_>> {
+        self.ledger.code.places(stack).filter_map(|place| self.statement_on(place))
     }
 
-    /// The statement that passes `test`, if there is just one.
-    pub fn only_statement(&self, test: impl Fn(&Statement) -> bool, label: &str) -> Option<Location> {
-        let mut found = self.statements().filter(|(_, statement)| test(statement));
-        let (file, statement) = found.next().filter(|_| found.next().is_none())?;
-        Some(self.statement_at(file, statement, label))
+    /// The user's calls of functions or methods of this name.
+    pub fn calls(&self, name: &str) -> Vec<Call<'_>> {
+        self.sources.values().flat_map(|source| source.calls(name)).collect()
+    }
+
+    /// Every `object.name` in the user's files.
+    pub fn attributes(&self, name: &str) -> Vec<Node<'_>> {
+        let references = self.sources.values().flat_map(|source| source.references(name));
+        references.filter(|reference| matches!(reference.form(), Form::Attribute(..))).collect()
+    }
+
+    /// The place of the one node, if there is just one.
+    pub fn only<'n>(&self, nodes: impl IntoIterator<Item = Node<'n>>, label: &str) -> Option<Location> {
+        let mut nodes = nodes.into_iter();
+        nodes.next().filter(|_| nodes.next().is_none()).map(|node| self.span(node, label))
+    }
+
+    /// Whether a process ran to its end, so that nothing it had begun was still to be used.
+    pub fn has_finished(&self, process: &Process) -> bool {
+        self.ledger.exit_status == Some(0) && process.failures.is_empty()
     }
 }
 
-/// The first of each line, in order, the user's before a library's. A later one's label is added to it.
+/// What holds most of the memory that a process has received.
+pub fn imported_holder(process: &Process) -> Option<&Holder> {
+    let heaps = process.heaps.iter().filter(|heap| matches!(heap.kind, HeapKind::Imported(_)));
+    let holders = heaps.flat_map(|heap| &heap.sites).filter_map(|site| site.holders.first());
+    holders.max_by_key(|holder| (holder.bytes, holder.time))
+}
+
+/// The first of each line, in order, the user's before a library's. A later one that marks a part of the line adds its label.
 pub fn distinct(locations: impl IntoIterator<Item = Option<Location>>) -> Vec<Location> {
     let mut kept: Vec<Location> = Vec::new();
     for location in locations.into_iter().flatten() {
         match kept.iter_mut().find(|known| (&known.file, known.line) == (&location.file, location.line)) {
-            Some(Location { label: Some(label), .. }) if location.label.as_deref() == Some("kept here") => {
-                label.push_str(", and kept here")
+            Some(Location { label: Some(label), .. }) if location.columns.is_some() => {
+                label.extend(location.label.iter().flat_map(|more| [", and ", more]))
             }
             Some(_) => (),
             None => kept.push(location),
         }
     }
-    kept.sort_by_key(|location| vramscope_source::is_library(&location.file));
+    kept.sort_by_key(|location| vramscope_wire::files::is_library(&location.file));
     kept
 }
 

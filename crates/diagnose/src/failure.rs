@@ -156,7 +156,6 @@ impl<'a> Scene<'a> {
     fn fold_into(&self, case: &Case, cause: &mut Finding, severity: Severity) {
         cause.severity = cause.severity.max(severity);
         cause.summary += &format!(", and {}", self.headline(case));
-        cause.details.retain(|detail| !detail.contains("too short a time"));
         cause.details.push(self.arithmetic());
         cause.figures = Some(self.figures());
         cause.locations =

@@ -1,211 +1,162 @@
-//! Finds the line that keeps a tensor. Keeping makes no event, so only the source can show it, and it
-//! is given only where one statement fits.
+//! The user's variable or attribute that keeps a tensor, and the statements that fill it.
+//!
+//! Keeping makes no event. So the census gives the name, and the syntax tree gives what is done with it.
 
 use vramscope_ledger::Stack;
 use vramscope_report::Location;
-use vramscope_source::Statement;
+use vramscope_source::{Form, How, Node, Store, Use, Variable};
 use vramscope_wire::census::{Path, Root, Step};
 
 use crate::case::Case;
+use crate::holders::{Name, names_on, plain_steps};
+use crate::libraries::torch::{Cut, may_reach_backward};
 
-const ADDING_METHODS: [&str; 10] =
-    ["append", "appendleft", "extend", "add", "insert", "setdefault", "update", "put", "put_nowait", "push"];
+/// More lines than this are a list of suspects, and no answer.
+const STORES_SHOWN: usize = 2;
 
-pub struct Keeper {
-    pub location: Location,
-    /// The simple statement, if its line has several.
-    pub statement: Statement,
-    pub how: How,
-    /// The text of what is stored.
-    pub value: String,
+#[derive(Clone)]
+pub struct Keeper<'a> {
+    pub name: &'a str,
+    /// The variable that the holder's path starts at.
+    pub root: Option<&'a str>,
+    /// Everywhere that the user's code names it, also as the parameter of a function that it is passed to.
+    pub references: Vec<Node<'a>>,
+    /// The holder's steps before it, and those from it to the tensor. Absent if no census saw it.
+    pub steps: Option<(&'a [Step], &'a [Step])>,
 }
 
-#[derive(Clone, PartialEq)]
-pub enum How {
-    /// `log.append(x)` or `log[key] = x`.
-    Added,
-    /// `total += x` or `total = f(total, x)`.
-    Accumulated,
-    /// `buffer.copy_(x)`, with the method's name.
-    InPlace(String),
-}
-
-/// The variable or attribute on a path that the user's code fills: of the names before its last growing
-/// container, the nearest that some statement stores in, or else assigns.
-pub fn name_in<'a>(case: &Case, path: &'a Path) -> Option<&'a str> {
-    let names = names_on(path);
-    let is_filled =
-        |name: &&&str| mentioning(case, name).any(|(_, statement)| stores_in(&statement, name).is_some());
-    let is_assigned = |name: &&&str| {
-        mentioning(case, name).any(|(_, statement)| {
-            statement.assignment().is_some_and(|(target, _)| target.rsplit('.').next() == Some(name))
-        })
-    };
-    let nearest_own = names.iter().find(|name| is_filled(name) || is_assigned(name));
-    nearest_own.or(names.first()).copied()
-}
-
-/// The user's simple statements on lines that have this name, with their files.
-fn mentioning<'a>(case: &Case<'a>, name: &str) -> impl Iterator<Item = (&'a str, Statement)> {
-    let lines = case.statements().filter(move |(_, statement)| statement.mentions(name));
-    lines.flat_map(|(file, statement)| statement.parts().map(move |part| (file, part)))
-}
-
-/// A linked list: no container, and an attribute that leads to another object of its own class.
-pub fn is_a_chain(path: &Path) -> bool {
-    matches!(&path.steps[..], [.., Step::Attribute { class: link, .. }, Step::Attribute { class, .. }] if link == class)
-        && path.steps.iter().all(|step| matches!(step, Step::Attribute { .. }))
-}
-
-/// The class of the container that a step goes into, if that can grow.
-pub fn growing_container(step: &Step) -> Option<&str> {
-    match step {
-        Step::Item { container } if container != "tuple" => Some(container),
-        _ => None,
+impl<'a> Keeper<'a> {
+    /// Of the names on a path, the nearest to the memory that the user's code fills or binds.
+    pub fn on(case: &'a Case, path: &'a Path) -> Option<Keeper<'a>> {
+        let keepers = names_on(path).into_iter().map(|name| Keeper {
+            name: name.text,
+            root: path.root.variable(),
+            references: references(case, path, name),
+            steps: plain_steps(path).split_at_checked(name.steps),
+        });
+        let mut keepers: Vec<Keeper> = keepers.collect();
+        let is_own =
+            |keeper: &Keeper| keeper.uses().any(|(_, usage)| matches!(usage, Use::Filled(_) | Use::Bound));
+        let nearest = keepers.iter().position(is_own).unwrap_or(0);
+        (!keepers.is_empty()).then(|| keepers.swap_remove(nearest))
     }
-}
 
-/// Nearest to the memory first.
-fn names_on(path: &Path) -> Vec<&str> {
-    let is_opaque =
-        |step: &Step| matches!(step, Step::Graph { .. } | Step::Traceback { .. } | Step::Inside { .. });
-    let steps = &path.steps[..path.steps.iter().position(is_opaque).unwrap_or(path.steps.len())];
-    let steps = &steps[..steps.len() - usize::from(is_a_chain(path))];
-    let can_grow = |step: &Step| growing_container(step).is_some();
-    let steps = &steps[..steps.iter().rposition(can_grow).unwrap_or(steps.len())];
-    let is_modules_own = |step: &Step| matches!(step, Step::Attribute { name, .. } if matches!(name.as_str(), "_modules" | "_parameters" | "_buffers"));
-    let named = steps.iter().enumerate().rev().filter_map(|(index, step)| match step {
-        _ if is_modules_own(step) => None,
-        Step::Key(name) if index > 0 && is_modules_own(&steps[index - 1]) => Some(name.as_str()),
-        Step::Attribute { name, .. } | Step::Closure { variable: name, .. } | Step::Local { name, .. } => {
-            Some(name.as_str())
-        }
-        _ => None,
-    });
-    named.chain(path.root.variable()).collect()
-}
-
-/// `cured` are signs that a statement stores something harmless. They only break ties.
-pub fn find(case: &Case, path: &Path, allocated: Stack, cured: &[&str]) -> Option<Keeper> {
-    let name = name_in(case, path)?;
-    let own_scope = match &path.root {
-        Root::Local { name: root, function, file } if root == name => {
-            Some((file.as_str(), Some(function.as_str())))
-        }
-        Root::Global { name: root, file, .. } if root == name && !file.is_empty() => {
-            Some((file.as_str(), None))
-        }
-        _ => None,
-    };
-    let mut candidates: Vec<(&str, Statement, How, String)> = mentioning(case, name)
-        .filter(|(file, _)| own_scope.is_none_or(|(own_file, _)| own_file == *file))
-        .filter_map(|(file, statement)| {
-            stores_in(&statement, name).map(|(how, value)| (file, statement, how, value))
-        })
-        .collect();
-    let function_of = |file: &str, statement: &Statement| {
-        case.sources[file].function_at(statement.line).unwrap_or("<module>")
-    };
-    let on_stack = |file: &str, function: &str| {
-        case.ledger.code.places(allocated).any(|place| (place.file, place.function) == (file, function))
-    };
-    type Test<'a> = &'a dyn Fn(&str, &Statement) -> bool;
-    let tests: [Test; 3] = [
-        &|file, statement| {
-            own_scope.and_then(|(_, function)| function).is_none_or(|own| own == function_of(file, statement))
-        },
-        &|_, statement| !cured.iter().any(|sign| statement.text.contains(sign)),
-        &|file, statement| on_stack(file, function_of(file, statement)),
-    ];
-    for test in tests {
-        if candidates.iter().any(|(file, statement, ..)| test(file, statement)) {
-            candidates.retain(|(file, statement, ..)| test(file, statement));
-        }
+    /// For a job too short for a census: the one container that the line's result is put in, there or later
+    /// in the same loop.
+    pub fn from_source(case: &'a Case, allocated: Stack) -> Option<Keeper<'a>> {
+        let is_filled =
+            |target: &Node| matches!(target.usage(), Use::Filled(store) if store.how == How::Added);
+        let target = case.statements_on(allocated).find_map(|statement| {
+            let results = statement.targets().filter_map(Node::variable).flat_map(|result| result.references);
+            let turn = statement.loop_statements().next().unwrap_or(statement.scope());
+            let readers = results.filter(|read| statement.precedes(*read) && turn.contains(*read));
+            let mut statements: Vec<Node> =
+                [statement].into_iter().chain(readers.filter_map(Node::statement)).collect();
+            statements.dedup();
+            let filled: Vec<Node> =
+                statements.into_iter().flat_map(Node::targets).filter(is_filled).collect();
+            <[Node; 1]>::try_from(filled).ok()
+        });
+        let [target] = target?;
+        let name = target.last_name()?;
+        let references = target.variable().map_or_else(|| case.attributes(name), |it| with_aliases(case, it));
+        Some(Keeper { name, root: None, references, steps: None })
     }
-    let [(file, statement, how, value)] = <[_; 1]>::try_from(candidates).ok()?;
-    Some(Keeper { location: case.statement_at(file, &statement, "kept here"), statement, how, value })
-}
 
-fn stores_in(statement: &Statement, name: &str) -> Option<(How, String)> {
-    let text = &statement.text;
-    for start in statement.positions_of(name) {
-        let mut at = start + name.len();
-        while text[at..].starts_with('[') {
-            at += statement.bracketed(at)?.len() + 2;
-        }
-        // In `mean.mul_(decay).add_(x).div_(n)` the others only scale.
-        let mut in_place = None;
-        while let Some((method, _)) = text[at..].strip_prefix('.').and_then(|rest| rest.split_once('(')) {
-            let argument = statement.bracketed(at + 1 + method.len())?;
-            if ADDING_METHODS.contains(&method) {
-                return Some((How::Added, argument.into()));
+    pub fn uses(&self) -> impl Iterator<Item = (Node<'a>, Use<'a>)> {
+        self.references.iter().map(|&reference| (reference, reference.usage()))
+    }
+
+    pub fn may_reach_backward(&self, counting_returns: bool) -> bool {
+        self.references.first().is_some_and(|&first| may_reach_backward(first, counting_returns))
+    }
+
+    /// The statements that could have put it there. Those that store a number, or a tensor that `cut` has
+    /// been applied to, could not. Nor could those of another class, or of a function that did not run.
+    pub fn stores(&self, case: &Case, allocated: Stack, cut: Cut) -> Vec<Store<'a>> {
+        let filled = self
+            .uses()
+            .filter_map(|(_, usage)| if let Use::Filled(store) = usage { Some(store) } else { None });
+        let mut stores: Vec<Store> =
+            filled.filter(|store| !matches!(store.value.form(), Form::Literal)).collect();
+        let class = self.steps.and_then(|(before, _)| before.iter().rev().find_map(class_of));
+        let running: Vec<Node> = case.statements_on(allocated).map(Node::scope).collect();
+        let tests: [&dyn Fn(&Store) -> bool; 3] = [
+            &|store| !cut.is_needless_for(store.value),
+            &|store| class.is_some() && store.target.class() == class,
+            &|store| running.contains(&store.target.scope()),
+        ];
+        for test in tests {
+            if stores.iter().any(test) {
+                stores.retain(test);
             }
-            if !method.ends_with('_') || method.contains(['.', ' ', ')']) {
-                break;
-            }
-            let only_scales = in_place.is_some() && matches!(method, "mul_" | "div_");
-            if !(argument.is_empty() || is_number(argument) || only_scales) {
-                in_place = Some((How::InPlace(method.into()), argument.into()));
-            }
-            at += method.len() + argument.len() + 3;
         }
-        if in_place.is_some() {
-            return in_place;
-        }
-    }
-    let (target, value) = statement.assignment()?;
-    // In `entry = cache[key] = make()`, the value is an assignment too.
-    let rest = Statement { text: value.into(), ..Statement::default() };
-    if let Some(stored) = rest.assignment().and_then(|_| stores_in(&rest, name)) {
-        return Some(stored);
-    }
-    let is_augmented = statement.is_augmented();
-    let mentions = |part: &str| Statement { text: part.into(), ..Statement::default() }.mentions(name);
-    let container = target.split('[').next()?;
-    match () {
-        _ if !mentions(container) => None,
-        _ if is_number(value) || (value == name && container == target && !is_augmented) => None,
-        _ if is_augmented || mentions(value) => Some((How::Accumulated, value.into())),
-        _ => (container != target).then(|| (How::Added, value.into())),
+        stores
     }
 }
 
-fn is_number(text: &str) -> bool {
-    text.trim().parse::<f64>().is_ok()
+pub fn locations(case: &Case, stores: &[Store]) -> Vec<Location> {
+    let label = if stores.len() == 1 { "kept here" } else { "may be kept here" };
+    let statements = stores.iter().filter_map(|store| store.target.statement()).take(STORES_SHOWN);
+    statements.map(|statement| case.span(statement, label)).collect()
 }
 
-#[cfg(test)]
-mod tests {
-    use vramscope_source::Source;
+/// The keeping lines of what a path leads to.
+pub fn lines(case: &Case, path: &Path, allocated: Stack, cut: Cut) -> Vec<Location> {
+    Keeper::on(case, path).map_or(Vec::new(), |keeper| locations(case, &keeper.stores(case, allocated, cut)))
+}
 
-    use super::*;
+fn class_of(step: &Step) -> Option<&str> {
+    if let Step::Attribute { class, .. } = step { Some(class) } else { None }
+}
 
-    #[test]
-    fn stores_are_recognised() {
-        let stores =
-            |text: &str| Source::parse(text).statements[0].parts().find_map(|part| stores_in(&part, "log"));
-        assert!(stores("self.log['a'].append((1, f(x)))") == Some((How::Added, "(1, f(x))".into())));
-        assert!(stores("log[i] = x") == Some((How::Added, "x".into())));
-        assert!(stores("log += x * 2") == Some((How::Accumulated, "x * 2".into())));
-        assert!(stores("out, log = cell(x, log)") == Some((How::Accumulated, "cell(x, log)".into())));
-        assert!(stores("log[0].copy_(y)") == Some((How::InPlace("copy_".into()), "y".into())));
-        assert!(stores("log.mul_(0.9).add_(y).div_(n)") == Some((How::InPlace("add_".into()), "y".into())));
-        assert!(stores("if i % 2: log[i] = x") == Some((How::Added, "x".into())));
-        assert!(stores("for x in xs: log += x") == Some((How::Accumulated, "x".into())));
-        assert!(stores("entry = log[key] = Entry()") == Some((How::Added, "Entry()".into())));
-        assert!(stores("log /= 2").is_none() && stores("self.log = log").is_none());
-        for text in [
-            "log = []",
-            "log = []; print(log)",
-            "def f(log, x=1):",
-            "log: list[Tensor] = []",
-            "print(log.pop())",
-            "blog.append(x)",
-            "x = log[0]",
-            "log.zero_()",
-            "y[log] = 1",
-        ] {
-            assert!(stores(text).is_none(), "{text}");
+/// The user's variables that a root may be. Functions can share a name.
+pub fn variables<'a>(case: &'a Case, root: &'a Root) -> Vec<Variable<'a>> {
+    match root {
+        Root::Local { name, function, file } => {
+            case.sources.get(file.as_str()).map_or(Vec::new(), |source| source.locals(name, function))
+        }
+        Root::Global { name, file, .. } => {
+            case.sources.get(file.as_str()).map(|source| source.global(name)).into_iter().collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn references<'a>(case: &'a Case, path: &'a Path, name: Name<'a>) -> Vec<Node<'a>> {
+    match name.steps.checked_sub(1).map(|last| &path.steps[last]) {
+        Some(Step::Closure { .. } | Step::Local { .. }) => {
+            case.sources.values().flat_map(|source| source.references(name.text)).collect()
+        }
+        Some(_) => case.attributes(name.text),
+        None => {
+            let own =
+                variables(case, &path.root).into_iter().flat_map(|variable| with_aliases(case, variable));
+            let is_shared = matches!(&path.root, Root::Global { module, .. } if module != "__main__");
+            own.chain(if is_shared { case.attributes(name.text) } else { Vec::new() }).collect()
         }
     }
+}
+
+/// A variable's references, with those of the parameters that it is passed to and of the arguments that it comes from.
+fn with_aliases<'a>(case: &'a Case, variable: Variable<'a>) -> Vec<Node<'a>> {
+    let parameter_for = |argument: &Node<'a>| {
+        let call = argument.calls_around().next()?;
+        let mut functions =
+            case.sources.values().flat_map(|source| source.functions(call.name().unwrap_or("_")));
+        functions.find_map(|function| function.parameter_for(call, *argument))
+    };
+    let mut aliases: Vec<Variable> = variable.references.iter().filter_map(parameter_for).collect();
+    if let Some((parameter, first)) = variable.parameter().zip(variable.references.first()) {
+        let arguments =
+            case.calls(first.function()).into_iter().filter_map(|call| parameter.argument_in(call));
+        aliases.extend(arguments.filter_map(Node::variable));
+    }
+    let mut references = variable.references;
+    for reference in aliases.into_iter().flat_map(|alias| alias.references) {
+        if !references.contains(&reference) {
+            references.push(reference);
+        }
+    }
+    references
 }

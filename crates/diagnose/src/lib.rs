@@ -1,17 +1,26 @@
 //! Turns evidence into findings. Everything here is a pure function of it.
 //!
-//! Each kind has one file in `kinds`, with its check, its wording, its fix and its manual page.
+//! | Layer | Is |
+//! |---|---|
+//! | `case`, `holders`, `keeper`, `unused`, `growth` | What the ledger and the user's source show together. |
+//! | `libraries` | Tables of what is known about each library. |
+//! | `edits` | Fixes as changes to the source. |
+//! | `kinds` | One file for each kind, with its check, its wording and its manual page. |
+//! | `rules` | The order in which they run. |
 
 mod case;
 mod echoes;
-mod edit;
-mod expected;
+mod edits;
 mod failure;
+mod growth;
+mod holders;
+mod in_the_way;
 mod keeper;
 mod kinds;
-mod leak;
+mod libraries;
 pub mod postmortem;
-mod trend;
+mod rules;
+mod unused;
 
 use std::cmp::Reverse;
 
@@ -38,7 +47,7 @@ pub fn findings(ledgers: &[Ledger]) -> Vec<Finding> {
 
 fn findings_across(ledgers: &[Ledger], layout: &Layout) -> Vec<Finding> {
     let cases: Vec<Case> = ledgers.iter().map(Case::new).collect();
-    let mut by_machine: Vec<Vec<Finding>> = cases.iter().map(on_one_machine).collect();
+    let mut by_machine: Vec<Vec<Finding>> = cases.iter().map(rules::on_one_machine).collect();
     if let Some((machine, imbalance)) = kinds::rank_imbalance::check(&cases, &by_machine) {
         by_machine[machine].push(imbalance);
     }
@@ -48,43 +57,16 @@ fn findings_across(ledgers: &[Ledger], layout: &Layout) -> Vec<Finding> {
             .for_each(|finding| echoes::attribute(finding, &ledgers[machine], layout.node(machine)));
     }
     let mut findings: Vec<Finding> = by_machine.into_iter().flatten().collect();
+    for finding in &mut findings {
+        let doubt = finding.doubt.take();
+        // A note is no fault, so nothing is edited for it.
+        if !finding.is_alarm() {
+            finding.details.splice(0..0, doubt);
+            (finding.edits, finding.applicability) = Default::default();
+        }
+    }
     findings.sort_by_key(|finding| Reverse((finding.severity, finding.figures.is_some(), finding.bytes)));
     let mut findings = echoes::fold(findings);
     findings.truncate(findings.iter().filter(|finding| finding.is_alarm()).count() + NOTES_KEPT);
     findings
-}
-
-fn on_one_machine(case: &Case) -> Vec<Finding> {
-    use kinds::*;
-    let leaks = leak::find(case);
-    let mut findings: Vec<Finding> = leaks.iter().map(|leak| leak::diagnose(case, leak)).collect();
-    findings.extend(stray_context::check(case));
-    findings.extend(ipc_producer_exit::check(case));
-    findings.extend(outside_allocator::check(case));
-    findings.extend(host_growth::check(case));
-    // These describe tensors that a finding above may already have explained.
-    for check in [
-        reference_cycle::check,
-        leak::standing,
-        stale_reference::check,
-        grad_in_eval::check,
-        fragmentation::check,
-    ] {
-        let unexplained: Vec<Finding> =
-            check(case).into_iter().filter(|new| !findings.iter().any(|old| explains(old, new))).collect();
-        findings.extend(unexplained);
-    }
-    failure::explain(case, &mut findings);
-    findings
-}
-
-/// Whether `new` is likely the same memory as `old`, seen from another side.
-fn explains(old: &Finding, new: &Finding) -> bool {
-    // A snapshot is of one process, and has no PID.
-    let same_process = old.device == new.device
-        && (old.pids.is_empty() || old.pids.iter().any(|pid| new.pids.contains(pid)));
-    let same_place = |at: &vramscope_report::Location| {
-        new.locations.iter().any(|other| (&at.file, at.line) == (&other.file, other.line))
-    };
-    same_process && old.is_alarm() && old.locations.iter().any(same_place)
 }

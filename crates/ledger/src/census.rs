@@ -6,11 +6,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use vramscope_recording::Time;
 use vramscope_report::Role;
-use vramscope_wire::census::{Census, Container, Path, Root, Seen, Step, Usage};
+use vramscope_wire::census::{Census, Container, Length, Path, Root, Seen, Step, Usage};
 use vramscope_wire::errand;
 
 use crate::heap::Block;
-use crate::{Books, Process, Site, roles};
+use crate::ownership::Ownership;
+use crate::{Books, Owned, Process, Site, roles};
 
 const HOLDERS_PER_SITE: usize = 8;
 /// Reference-counted shared memory keeps a header of this size before its data.
@@ -24,18 +25,18 @@ pub struct Holder {
     pub blocks: u64,
     /// How much of `bytes` the tensors cover.
     pub viewed: u64,
-    /// Held by nothing but names that the program will not read again.
-    pub stale: u64,
-    /// The first tick at which any of it was stale.
-    pub stale_since: Option<u64>,
+    /// Of each container on the path, in order. Older recordings have none.
+    #[serde(default)]
+    pub lengths: Vec<Length>,
     pub shape: Option<String>,
     pub usage: Option<Usage>,
-    /// In how many different steps the blocks were allocated, by the count of backward passes.
-    pub steps: u64,
     /// How many censuses found it.
     pub sightings: u64,
     /// A census found it just as an allocation failed.
     pub at_failure: bool,
+    /// No census found it before the program had ended.
+    #[serde(default)]
+    pub only_at_exit: bool,
     pub time: Time,
     pub last_seen: Time,
 }
@@ -52,7 +53,7 @@ pub struct CensusFacts {
     /// In the latest census, most parameters belonged to modules in `eval()` mode.
     pub in_eval_mode: bool,
     pub optimizers: Vec<String>,
-    pub stale_names: Vec<String>,
+    pub owned: Vec<Owned>,
     /// A loader worker's containers, each at its first size and at its largest.
     pub dataset: Vec<(u64, Container)>,
 }
@@ -66,9 +67,6 @@ impl CensusFacts {
         self.latest_is_partial = census.partial;
         if census.errands & errand::EXIT == 0 {
             self.in_eval_mode = census.eval_bytes > census.train_bytes;
-        }
-        if !census.stale_names.is_empty() {
-            self.stale_names = census.stale_names.clone();
         }
         if !census.optimizers.is_empty() {
             self.optimizers = census.optimizers.clone();
@@ -97,34 +95,33 @@ impl Process {
         if let Some(failure) = self.failures.last_mut().filter(|_| census.errands & errand::OOM != 0) {
             (failure.allowed, failure.in_eval_mode) = (census.allowed, self.census.in_eval_mode);
         }
-        let mut traced = FxHashSet::default();
+        let (mut traced, mut ownership) = (FxHashSet::default(), Ownership::default());
+        let only_at_exit = census.errands & errand::EXIT != 0;
         let at_failure = census.errands & errand::OOM != 0;
         // The exception that ends a program, or is being handled, holds its frames only in passing.
         let is_in_flight = |root: &Root| match root {
             Root::Handling => !at_failure,
-            Root::Global { module, .. } => module == "sys" && census.errands & errand::EXIT != 0,
+            Root::Global { module, .. } => module == "sys" && only_at_exit,
             _ => false,
         };
         for holding in &census.holdings {
             let path = Arc::new(holding.path.clone());
-            let mut by_site = FxHashMap::<(u16, u32), (Holder, FxHashSet<u32>)>::default();
+            let mut by_site = FxHashMap::<(u16, u32), Holder>::default();
             for seen in &holding.blocks {
                 let Some(block) = self.identify(seen, books) else { continue };
                 traced.insert(block.born);
-                let (holder, steps) = by_site
+                ownership.add(seen, &block, &path);
+                by_site
                     .entry((block.heap, block.site))
-                    .or_insert_with(|| (Holder::new(&path, books.now), FxHashSet::default()));
-                holder.add(seen, &block, self.clock.ticks);
-                steps.insert(block.step);
+                    .or_insert_with(|| Holder::new(&path, books.now))
+                    .add(seen, &block);
             }
-            for ((heap, site), (holder, steps)) in by_site.into_iter().filter(|_| !is_in_flight(&path.root)) {
-                self.heaps[usize::from(heap)].sites[site as usize].add_holder(Holder {
-                    steps: steps.len() as u64,
-                    at_failure,
-                    ..holder
-                });
+            for ((heap, site), holder) in by_site.into_iter().filter(|_| !is_in_flight(&path.root)) {
+                let holder = Holder { lengths: holding.lengths.clone(), at_failure, only_at_exit, ..holder };
+                self.heaps[usize::from(heap)].sites[site as usize].add_holder(holder);
             }
         }
+        self.keep_ownership(ownership, census);
         if !census.partial {
             self.note_untraced(&traced, census.exhaustive, books);
         }
@@ -183,17 +180,16 @@ impl Process {
 
 impl Holder {
     fn new(path: &Arc<Path>, now: Time) -> Holder {
-        let (bytes, blocks, viewed, stale, stale_since, shape, usage, steps) = Default::default();
+        let (bytes, blocks, viewed, lengths, shape, usage) = Default::default();
         Holder {
             path: path.clone(),
             bytes,
             blocks,
             viewed,
-            stale,
-            stale_since,
+            lengths,
             shape,
             usage,
-            steps,
+            only_at_exit: false,
             sightings: 1,
             at_failure: false,
             time: now,
@@ -201,13 +197,10 @@ impl Holder {
         }
     }
 
-    fn add(&mut self, seen: &Seen, block: &Block, tick: u64) {
+    fn add(&mut self, seen: &Seen, block: &Block) {
         self.bytes += block.size;
         self.blocks += 1;
         self.viewed += seen.viewed.filter(|&viewed| viewed < seen.size).unwrap_or(block.size).min(block.size);
-        if seen.stale {
-            (self.stale, self.stale_since) = (self.stale + block.size, Some(tick));
-        }
         self.shape = self.shape.take().or_else(|| seen.shape.clone());
         self.usage = self.usage.or(seen.usage);
     }
@@ -226,13 +219,12 @@ impl Site {
         match self.holders.iter_mut().find(|known| known.is_like(&new)) {
             Some(known) => {
                 let sightings = known.sightings + u64::from(known.last_seen != new.time);
-                let (stale, stale_since) =
-                    (known.stale.max(new.stale), known.stale_since.or(new.stale_since));
+                let only_at_exit = known.only_at_exit && new.only_at_exit;
                 let (last_seen, at_failure) = (new.time, known.at_failure || new.at_failure);
                 if new.bytes >= known.bytes {
                     *known = new;
                 }
-                *known = Holder { sightings, stale, stale_since, at_failure, last_seen, ..known.clone() };
+                *known = Holder { sightings, only_at_exit, at_failure, last_seen, ..known.clone() };
             }
             None => self.holders.push(new),
         }

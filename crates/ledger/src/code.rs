@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_report::Location;
-use vramscope_source::{is_framework, is_library};
+use vramscope_wire::files::{is_framework, is_library};
 use vramscope_wire::{Frame, Function, StackId};
 
 /// A Python stack. The default is the empty one.
@@ -111,6 +111,12 @@ impl Code {
         })
     }
 
+    /// A stack without so many of its innermost frames.
+    pub fn outer(&self, stack: Stack, frames: usize) -> Stack {
+        let caller = |stack: Stack| Some(self.nodes.get((stack.0 as usize).checked_sub(1)?)?.0);
+        (0..frames).try_fold(stack, |stack, _| caller(stack)).unwrap_or_default()
+    }
+
     pub fn passes_through(&self, stack: Stack, file: &str) -> bool {
         self.places(stack).any(|place| !place.is_users && place.file.contains(file))
     }
@@ -133,7 +139,7 @@ impl Code {
             line: place.line,
             function: Some(place.function.into()),
             source,
-            label: None,
+            ..Location::default()
         }
     }
 

@@ -6,7 +6,7 @@ use vramscope_recording::Time;
 use vramscope_report::Role;
 use vramscope_wire::{Space, StackId};
 
-use crate::{Holder, Series, Stack, Tape};
+use crate::{Call, Climb, Holder, Series, Stack, Tape};
 
 /// GPUs are the process's own ordinals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,13 +92,15 @@ pub struct Site {
     pub first_tick: u64,
     pub last_tick: u64,
     pub series: Series,
+    pub call: Option<Call>,
+    pub(crate) in_thread: bool,
+    pub climb: Climb,
     /// Blocks that autograd saved, and of those, the ones that were freed with no backward pass in between.
     pub saved: u64,
     pub saved_in_vain: u64,
-    /// Saved blocks that lived on through later backward passes, and were freed by none of them.
-    pub abandoned: u64,
-    /// Those that were freed by one after all.
-    pub used_late: u64,
+    /// Saved blocks that a backward pass freed, and of those, the ones whose line had begun its next turn.
+    pub used: u64,
+    pub used_later: u64,
     pub sent: u64,
     pub holders: Vec<Holder>,
     /// The most live bytes that a complete census could not trace to any holder.
@@ -296,6 +298,7 @@ impl Heap {
         for site in &mut self.sites {
             (site.allocations, site.first_tick, site.last_tick, site.series) =
                 (0, 0, 0, Series::level(site.live));
+            site.climb = Climb::default();
         }
     }
 

@@ -1,9 +1,11 @@
 //! Replays a recording into who held what, where and when. It holds no opinions, and its size depends
 //! on how many lines allocate, not on how long the job runs.
 //!
-//! A checkpoint is this state by its serde names. Add fields with defaults, and never rename one.
+//! A checkpoint is this state by its serde names. Add fields with defaults, never rename one, and raise
+//! `CHECKPOINT_VERSION` once in each release that adds any.
 
 mod census;
+mod climb;
 mod code;
 mod device;
 mod driver;
@@ -13,8 +15,10 @@ mod models;
 mod names;
 pub mod nodes;
 mod operations;
+mod ownership;
 mod process;
 mod roles;
+mod routines;
 mod rows;
 mod series;
 mod share;
@@ -23,6 +27,7 @@ mod summary;
 mod tape;
 
 pub use census::{CensusFacts, Holder};
+pub use climb::{Climb, Mark, Run};
 pub use code::{Code, Place, Stack};
 pub use device::{CardPeak, DeviceState, Peak, Split};
 pub use driver::{Context, DriverState, Stranded};
@@ -30,7 +35,9 @@ pub use heap::{Account, Block, Burst, Heap, HeapKind, Site};
 pub use load::Loaded;
 pub use models::{FoundModule, Models};
 pub use operations::{Module, Operation, Operations};
+pub use ownership::Owned;
 pub use process::{BackwardSite, Failure, Neighbour, Process};
+pub use routines::{Call, Routine};
 pub use rows::EXITING;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};

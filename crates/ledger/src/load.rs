@@ -2,9 +2,22 @@
 
 use std::path::PathBuf;
 
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Serialize};
 use vramscope_recording::{Entry, Part, ReadError, Segment};
 
-use crate::Ledger;
+use crate::{Climb, Ledger};
+
+/// A fact that an older checkpoint lacks would load as zero, and count as evidence. So raw events are
+/// preferred to any checkpoint of another version. The first release's have none, which reads as 0.
+const CHECKPOINT_VERSION: u32 = 1;
+
+#[derive(Serialize, Deserialize)]
+struct Checkpoint<L> {
+    #[serde(default)]
+    version: u32,
+    ledger: Option<L>,
+}
 
 /// As much of a part as could be read.
 pub struct Loaded {
@@ -14,12 +27,17 @@ pub struct Loaded {
 
 impl Ledger {
     pub fn checkpoint(&self) -> Vec<u8> {
-        rmp_serde::to_vec_named(self).unwrap_or_default()
+        rmp_serde::to_vec_named(&Checkpoint { version: CHECKPOINT_VERSION, ledger: Some(self) })
+            .unwrap_or_default()
     }
 
-    /// The state at the end of a part, from its newest readable checkpoint.
+    /// The state at the end of a part, from its newest readable checkpoint if this version wrote that.
     pub fn load(part: &Part) -> Loaded {
-        let loaded = Ledger::replay_from(part, (0..part.segments.len()).rev(), Ledger::apply);
+        let is_outdated = part.segments.last().is_some_and(|newest| has_another_version(newest));
+        let loaded = match is_outdated {
+            true => Ledger::replay_by(part, Ledger::apply),
+            false => Ledger::replay_from(part, (0..part.segments.len()).rev(), Ledger::apply),
+        };
         // At its size cap, a running writer can delete a segment between the listing and the reading.
         let lost_one = loaded.errors.iter().any(ReadError::is_missing_file);
         lost_one.then(|| part.moved_on()).flatten().map_or(loaded, |now| Ledger::load(&now))
@@ -94,6 +112,33 @@ fn names(errors: &[ReadError], segment: &PathBuf) -> bool {
     })
 }
 
+fn has_another_version(path: &std::path::Path) -> bool {
+    let state = Segment::open(path).ok().and_then(|mut segment| {
+        segment.next_block(&mut Vec::new()).ok()?;
+        segment.checkpoint
+    });
+    state.and_then(|state| version_of(&state)).is_some_and(|version| version != CHECKPOINT_VERSION)
+}
+
+fn version_of(state: &[u8]) -> Option<u32> {
+    Some(rmp_serde::from_slice::<Checkpoint<IgnoredAny>>(state).ok()?.version)
+}
+
+fn restore(state: &[u8]) -> Option<Ledger> {
+    if version_of(state)? > 0 {
+        return rmp_serde::from_slice::<Checkpoint<Ledger>>(state).ok()?.ledger;
+    }
+    let mut ledger: Ledger = rmp_serde::from_slice(state).ok()?;
+    for process in &mut ledger.processes {
+        for site in process.heaps.iter_mut().flat_map(|heap| &mut heap.sites) {
+            site.climb = Climb::of_series(&site.series, &process.clock, site.largest_block);
+        }
+    }
+    ledger
+        .notice("an earlier vramscope summarised the start of this recording, so less is known of that part");
+    Some(ledger)
+}
+
 /// The state at a segment's start, or `None` if its writer was killed before the checkpoint was whole.
 fn beginning(path: &std::path::Path) -> Result<Option<Ledger>, ReadError> {
     let mut segment = Segment::open(path)?;
@@ -101,8 +146,5 @@ fn beginning(path: &std::path::Path) -> Result<Option<Ledger>, ReadError> {
         return Ok(Some(Ledger::default()));
     }
     segment.next_block(&mut Vec::new())?;
-    segment
-        .checkpoint
-        .map(|state| rmp_serde::from_slice(&state).map_err(|_| ReadError::Damaged(path.into())))
-        .transpose()
+    segment.checkpoint.map(|state| restore(&state).ok_or_else(|| ReadError::Damaged(path.into()))).transpose()
 }

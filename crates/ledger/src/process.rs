@@ -12,12 +12,15 @@ use crate::census::CensusFacts;
 use crate::code::Numbering;
 use crate::driver::DriverState;
 use crate::heap::Block;
+use crate::routines::{self, Calls};
 use crate::{
-    Account, Books, Bucket, Clock, Heap, HeapKind, LARGEST_BLOCK, Ledger, Models, Operations, Share, Site,
-    Split, Stack, roles,
+    Account, Books, Bucket, Call, Clock, Heap, HeapKind, LARGEST_BLOCK, Ledger, Mark, Models, Operations,
+    Routine, Share, Site, Split, Stack, roles,
 };
 
 const FAILURES_KEPT: usize = 8;
+/// In `x + 1` the number becomes a tensor too, of at most this size, and that is no turn of its own.
+const WRAPPED_NUMBER: u64 = 16;
 const MARKS_KEPT: usize = 1000;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -32,6 +35,9 @@ pub struct Process {
     pub heaps: Vec<Heap>,
     pub driver: DriverState,
     pub backwards: u64,
+    /// Runs of backward passes that an optimizer's step or the freeing of their gradients has followed. A step
+    /// that allocates nothing and keeps its gradients is not seen.
+    pub optimizer_steps: u64,
     pub backward_sites: BTreeMap<Stack, BackwardSite>,
     /// The ticks at which the first and the latest backward pass began.
     pub training: Option<(u64, u64)>,
@@ -56,6 +62,8 @@ pub struct Process {
     sites: FxHashMap<(StackId, u8, bool), (u16, u32)>,
     born_in_backward: Vec<u64>,
     passes_running: u32,
+    has_fresh_gradients: bool,
+    calls: Calls,
 }
 
 /// A line that calls `backward()` or `autograd.grad()`.
@@ -166,7 +174,10 @@ impl Process {
         let site = self.sites.get(&key).copied().unwrap_or_else(|| {
             let stack = self.numbering.stack(alloc.stack);
             let role = if alloc.in_backward { Role::Other } else { roles::from_stack(books.code, stack) };
-            let site = Site { stack, in_backward: alloc.in_backward, role, ..Site::default() };
+            let call = Call::on(books.code, stack, alloc.in_backward);
+            let in_thread = routines::is_in_thread(books.code, stack);
+            let site =
+                Site { stack, in_backward: alloc.in_backward, role, call, in_thread, ..Site::default() };
             let site = self.site_index(HeapKind::Tensors(alloc.space), site, books);
             *self.sites.entry(key).or_insert(site)
         });
@@ -192,6 +203,7 @@ impl Process {
             let in_heaps = self.heaps.iter_mut().flat_map(Heap::all_series);
             in_heaps.chain(self.driver.all_series()).for_each(|series| series.merge_pairs());
         }
+        self.take_turn(heap_index, site, size, books);
         let heap = &mut self.heaps[usize::from(heap_index)];
         let role =
             if size == roles::WORKSPACE_SIZES[0] { Role::Workspace } else { heap.sites[site as usize].role };
@@ -217,6 +229,34 @@ impl Process {
     }
 
     #[inline]
+    fn take_turn(&mut self, heap: u16, site: u32, size: u64, books: &Books) {
+        let heap = &mut self.heaps[usize::from(heap)];
+        let site = &mut heap.sites[site as usize];
+        // The driver's calls come amid the allocator's, and some threads have no frames.
+        let shows_progress = matches!(heap.kind, HeapKind::Tensors(_)) && site.stack != Stack::default();
+        let call = match site.call.map(|call| call.routine) {
+            Some(Routine::Backward) => Some(self.backwards),
+            routine if shows_progress => {
+                if routine == Some(Routine::OptimizerStep) {
+                    self.optimizer_steps += u64::from(std::mem::take(&mut self.has_fresh_gradients));
+                }
+                Some(self.calls.enter(site.call, site.in_thread)).filter(|_| routine.is_some())
+            }
+            _ => None,
+        };
+        if size <= WRAPPED_NUMBER {
+            return;
+        }
+        let (bytes, blocks, tick, time) = (site.live, site.live_blocks, self.clock.ticks, books.now);
+        let (backwards, forwards) = (self.backwards, self.calls.forwards);
+        site.climb.allocate(
+            call,
+            books.sequence,
+            Mark { turn: 0, bytes, blocks, tick, time, backwards, forwards },
+        );
+    }
+
+    #[inline]
     pub(crate) fn remove_block(&mut self, block: &Block, books: &mut Books) {
         let heap = &mut self.heaps[usize::from(block.heap)];
         let device = &mut books.devices[heap.device];
@@ -234,9 +274,13 @@ impl Process {
         heap.frees += 1;
         if block.role == Role::Activation && block.saved_in == Some(self.backwards as u32) {
             heap.drop_unused(&block);
-        } else if block.saved_in.is_some_and(|step| (self.backwards as u32).wrapping_sub(step) >= 2) {
+        } else if block.saved_in.is_some() && self.passes_running > 0 {
             let site = &mut heap.sites[block.site as usize];
-            *(if self.passes_running == 0 { &mut site.abandoned } else { &mut site.used_late }) += 1;
+            site.used += 1;
+            site.climb.latest.used += block.size;
+            site.used_later += u64::from(block.born < site.climb.turn_began && !site.in_backward);
+        } else if block.role == Role::Gradient && self.passes_running == 0 {
+            self.optimizer_steps += u64::from(std::mem::take(&mut self.has_fresh_gradients));
         }
         let is_full = heap.is_tensors() && heap.tape.note_free(&block, books.sequence);
         self.remove_block(&block, books);
@@ -290,6 +334,8 @@ impl Process {
         let stack = self.numbering.stack(backward.stack);
         self.heaps.iter_mut().for_each(|heap| heap.tape.note_backward(stack, books.sequence));
         self.backwards += 1;
+        self.has_fresh_gradients |= backward.accumulates;
+        self.calls.interrupt();
         self.passes_running = self.passes_running.saturating_add(1);
         self.training = Some((self.training.map_or(self.clock.ticks, |(first, _)| first), self.clock.ticks));
         let site = self.backward_sites.entry(stack).or_default();
@@ -340,7 +386,7 @@ impl Process {
         }
         for heap in &mut self.heaps {
             heap.burst = Default::default();
-            heap.sites.iter_mut().for_each(|site| site.series = Default::default());
+            heap.sites.iter_mut().for_each(|site| (site.series, site.climb) = Default::default());
         }
     }
 

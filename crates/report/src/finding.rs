@@ -33,6 +33,14 @@ pub struct Finding {
     pub processes: Vec<Affected>,
     /// Named by `--accept`, so it does not count for `--fail-on`.
     pub accepted: bool,
+    /// The fix as changes to the user's files, where one is known.
+    #[serde(default)]
+    pub edits: Vec<Edit>,
+    #[serde(default)]
+    pub applicability: Option<Applicability>,
+    /// Why it is only a note. A failure that it causes settles that, and otherwise it joins `details`.
+    #[serde(skip)]
+    pub doubt: Option<String>,
 }
 
 impl Finding {
@@ -55,6 +63,9 @@ impl Finding {
             pids: Vec::new(),
             processes: Vec::new(),
             accepted: false,
+            edits: Vec::new(),
+            applicability: None,
+            doubt: None,
         }
     }
 
@@ -126,6 +137,33 @@ pub struct Location {
     pub source: Option<String>,
     /// What happens there, such as "kept here".
     pub label: Option<String>,
+    /// The first column that is meant, and the one after the last. Absent where it is the whole line.
+    pub columns: Option<(u32, u32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Applicability {
+    /// It may change the results.
+    Unsafe,
+    /// The recording shows that it keeps them.
+    Safe,
+}
+
+/// What lies from `start` up to `end`, in the file as it was when the job ran, becomes `text`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Edit {
+    pub file: String,
+    pub start: Position,
+    pub end: Position,
+    pub text: String,
+}
+
+/// Both count from 1, and a column is a character.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Position {
+    pub line: u32,
+    pub column: u32,
 }
 
 /// A process that shows a finding.

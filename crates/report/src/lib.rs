@@ -11,7 +11,9 @@ mod usage;
 
 pub use capacity::{Capacity, Part, Remedy};
 pub use device::Device;
-pub use finding::{Affected, Figures, Finding, Growth, Kind, Location, Severity, Table};
+pub use finding::{
+    Affected, Applicability, Edit, Figures, Finding, Growth, Kind, Location, Position, Severity, Table,
+};
 pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, printable};
 pub use usage::{
     Absence, Category, DeviceReport, DeviceUse, LineUse, Moment, OffCard, ProcessReport, Role, Row,

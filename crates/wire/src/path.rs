@@ -29,6 +29,11 @@ impl Path {
         (text, rest)
     }
 
+    /// In words, with `scope` in place of what its root is.
+    pub fn labelled(&self, scope: &str) -> String {
+        shortened(&self.unlabelled_words(scope))
+    }
+
     fn words(&self) -> Vec<String> {
         if let Root::Garbage { class, cycle } = &self.root {
             let (cycle, onward) = self.steps.split_at((*cycle as usize).min(self.steps.len()));
@@ -102,14 +107,18 @@ fn describe(step: &Step) -> String {
 }
 
 /// At most 200 characters. A longer one loses its middle, since both ends matter most.
+fn shortened(words: &[String]) -> String {
+    let text: Vec<char> = words.join(" -> ").chars().collect();
+    if text.len() <= LONGEST {
+        return String::from_iter(text);
+    }
+    let (head, tail) = (&text[..LONGEST * 3 / 5], &text[text.len() - (LONGEST * 2 / 5 - 5)..]);
+    format!("{} ... {}", String::from_iter(head), String::from_iter(tail))
+}
+
 impl fmt::Display for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let text: Vec<char> = self.words().join(" -> ").chars().collect();
-        if text.len() <= LONGEST {
-            return f.write_str(&String::from_iter(text));
-        }
-        let (head, tail) = (&text[..LONGEST * 3 / 5], &text[text.len() - (LONGEST * 2 / 5 - 5)..]);
-        write!(f, "{} ... {}", String::from_iter(head), String::from_iter(tail))
+        f.write_str(&shortened(&self.words()))
     }
 }
 

@@ -1,6 +1,7 @@
 """An inference script calls `eval()` and takes that to turn autograd off. Nothing ever calls backward.
 
 kind: grad-in-eval
+edit: safe
 says: no_grad|inference_mode
 avoids: empty_cache
 mib: 70-140

@@ -3,6 +3,7 @@
 The student's backward pass runs in every step, but never reaches what the teacher saved.
 
 kind: grad-in-eval
+edit: safe
 says: no_grad|inference_mode|requires_grad
 avoids: empty_cache
 mib: 70-140

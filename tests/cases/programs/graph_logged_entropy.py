@@ -1,6 +1,7 @@
 """A policy's entropy is logged as a tensor. It is no part of the loss, so its branch is never freed.
 
 kind: graph-retained
+edit: safe
 holder: scalars
 says: item|detach
 avoids: empty_cache

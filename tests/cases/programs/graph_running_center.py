@@ -3,6 +3,7 @@
 The loss detaches its target, so no backward pass frees the teacher's activations.
 
 kind: graph-retained
+edit: safe
 holder: center
 says: detach|no_grad
 avoids: empty_cache

@@ -1,6 +1,7 @@
 """Validation sums its losses with gradients on. The sum is reset each epoch, so nothing grows for long.
 
 kind: graph-retained
+edit: safe
 holder: total
 says: detach, no_grad
 mib: 50-100

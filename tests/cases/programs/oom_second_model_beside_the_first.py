@@ -1,6 +1,7 @@
 """Each fold builds a model while the last one is still bound. One fits, and two do not.
 
 kind: oom-capacity
+edit: safe
 simulator: --memory 1100
 says: model = None
 exit: 1

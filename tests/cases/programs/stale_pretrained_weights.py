@@ -1,6 +1,7 @@
 """Pretrained weights are renamed and copied into the model. Both dictionaries stay locals of `main`.
 
 kind: stale-reference
+edit: safe
 holder: pretrained|renamed
 says: del, pretrained, renamed
 avoids: empty_cache

@@ -1,6 +1,7 @@
 """A trainer keeps the checkpoint that it resumed from as an attribute, to read one number from it.
 
 kind: stale-reference
+edit: safe
 holder: resumed
 says: del|None
 avoids: empty_cache

@@ -1,6 +1,7 @@
 """Hard-example mining keeps a small crop of each image in a dataclass, and with it the whole image.
 
 kind: view-pins-storage
+edit: safe
 holder: mined
 says: clone
 avoids: empty_cache, item()).clone()

@@ -1,6 +1,7 @@
 """Retrieval keeps each query's ten best documents, as a slice of the ranking of all of them.
 
 kind: view-pins-storage
+edit: safe
 holder: neighbours
 says: clone
 avoids: detach, empty_cache

@@ -3,6 +3,7 @@
 mod diff;
 mod explain;
 mod export;
+mod fix;
 mod release;
 mod report;
 mod run;
@@ -16,6 +17,8 @@ pub enum Command {
     Run(run::Args),
     /// Print the verdict of a recording: finished, killed or still running
     Report(report::Args),
+    /// Make the edits that cure a recording's findings
+    Fix(fix::Args),
     /// Show what a change did to the peak, the growth and the findings
     Diff(diff::Args),
     /// Write a recording for Perfetto, or for PyTorch's memory viewer
@@ -33,6 +36,7 @@ impl Command {
         match self {
             Command::Run(args) => run::run(args),
             Command::Report(args) => report::run(args),
+            Command::Fix(args) => fix::run(args),
             Command::Diff(args) => diff::run(args),
             Command::Export(args) => export::run(args),
             Command::Explain(args) => explain::run(args),

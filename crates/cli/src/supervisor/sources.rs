@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use vramscope_monitor::process;
 use vramscope_recording::{ProcessId, Record};
-use vramscope_source::{is_framework, is_library};
+use vramscope_wire::files::{is_framework, is_library};
 use vramscope_wire::{Frame, Function};
 
 const LONGEST_SOURCE: u64 = 2 << 20;

@@ -11,19 +11,22 @@
 //! It is reported when a graph is dropped with no backward pass, and it set the process's peak or was
 //! in the way when an allocation failed. If training's own peak is as high, or a training step was
 //! only skipped, it is a note.
+//!
+//! [`vramscope fix`](../fix.md) adds the `with`, if no backward pass used anything that the statement saved.
 
-use vramscope_ledger::{Heap, Process, Site, Stack};
+use vramscope_ledger::{Heap, Process, Site};
 use vramscope_report::{Bytes, Finding, Kind, Location, Role, Severity};
 
 use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, distinct, pids};
+use crate::edits::{no_grad, with_fix};
 use crate::failure::Scene;
 
 const FIX: &str = "run this forward pass under `with torch.no_grad():` or torch.inference_mode(); model.eval() alone does not turn gradients off";
 const FIX_BESIDE_TRAINING: &str = "this line also trains: run it under `with torch.set_grad_enabled(training):`, which is no_grad for \
      evaluation. If a step skips its backward pass, `del` its loss and outputs before the next one starts";
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     case.tensor_heaps().filter_map(|(process, heap)| in_heap(case, process, heap)).collect()
 }
 
@@ -40,7 +43,8 @@ fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
     // A training step that is skipped now and then drops its graph too.
     let is_its_habit = site.saved_in_vain * 2 > site.saved - site.live_blocks.min(site.saved);
     let exceeds_training = graph.live >= heap.peak_in_training + WORTH_AN_ALARM;
-    if !is_its_habit && !exceeds_training {
+    // Graphs that wait in a queue for their pass need their gradients, even if some are dropped.
+    if site.used_later > 0 || (!is_its_habit && !exceeds_training) {
         return None;
     }
     let sets_peak =
@@ -54,11 +58,10 @@ fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
         case.device(heap),
         case.in_whom(&[process])
     );
-    Some(Finding {
+    let finding = Finding {
         device: Some(case.device(heap)),
         bytes: Some(graph.bytes),
-        locations: locations(case, site.stack),
-        fix: Some(if is_its_habit { FIX } else { FIX_BESIDE_TRAINING }.into()),
+        locations: locations(case, site),
         saves_bytes: Some(wasted),
         pids: pids(&[process]),
         ..Finding::new(
@@ -66,7 +69,9 @@ fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
             alarm_if(sets_peak && !is_skipped_step, wasted, Severity::Warning),
             summary,
         )
-    })
+    };
+    let fix = if is_its_habit { FIX } else { FIX_BESIDE_TRAINING };
+    Some(with_fix(case, finding, fix, no_grad::patch(case, process, site)))
 }
 
 pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
@@ -83,19 +88,17 @@ pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
         let why =
             format!(" while {} was saved for a backward pass, in what looks like evaluation", Bytes(bytes));
         let finding = scene.finding(case, Kind::GradInEval, &why, bytes);
-        let locations = locations(case, site.stack).into_iter().chain(finding.locations.clone()).map(Some);
-        Finding { locations: distinct(locations), fix: Some(FIX.into()), saves_bytes: Some(bytes), ..finding }
+        let locations = locations(case, site).into_iter().chain(finding.locations.clone()).map(Some);
+        let finding = Finding { locations: distinct(locations), saves_bytes: Some(bytes), ..finding };
+        with_fix(case, finding, FIX, no_grad::patch(case, scene.process, site))
     })
 }
 
 /// The call of the model comes first, since the edit goes there.
-fn locations(case: &Case, stack: Stack) -> Vec<Location> {
-    let places: Vec<_> = case.ledger.code.places(stack).collect();
-    let outermost_module = places.iter().rposition(|place| place.function == "_call_impl");
-    let call = outermost_module.and_then(|index| places[index..].iter().find(|place| place.is_users));
+fn locations(case: &Case, site: &Site) -> Vec<Location> {
     distinct([
-        call.map(|&place| case.at(place, "runs with gradients enabled")),
-        case.blame(stack, "saved here"),
-        case.caller(stack),
+        no_grad::model_call(case, site).map(|place| case.at(place, "runs with gradients enabled")),
+        case.blame(site.stack, "saved here"),
+        case.caller(site.stack),
     ])
 }

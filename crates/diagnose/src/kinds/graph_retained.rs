@@ -9,88 +9,252 @@
 //! total += error.detach()  # keeps a number
 //! ```
 //!
-//! It is reported when memory held through a `grad_fn` is still growing at the end of its loop, or when
-//! one graph holds activations from eight steps or more, as a summed validation loss does. Losses that are
-//! summed and then backpropagated together are left alone, as are a pipeline's micro-batches in flight.
+//! It is reported when memory held through a `grad_fn` piles up, and no backward pass uses it. That is an
+//! error if it is still growing at the end of its loop, and a warning if it is dropped now and then, as a
+//! summed validation loss is. Losses that are summed and then backpropagated together are left alone, as are
+//! graphs that wait in a queue for their pass.
+//!
+//! [`vramscope fix`](../fix.md) adds the `.detach()`.
 
-use vramscope_ledger::Stack;
-use vramscope_report::{Finding, Kind};
+use vramscope_ledger::{BackwardSite, Holder, Stack};
+use vramscope_report::{Bytes, Finding, Kind, Severity};
+use vramscope_source::{Form, How, Node, Store};
 use vramscope_wire::census::Step;
 
+use crate::WORTH_AN_ALARM;
 use crate::case::{Case, inserted};
-use crate::edit;
-use crate::keeper::{self, How, Keeper};
-use crate::leak::{Leak, has_graph};
+use crate::edits::{Patch, cut, no_grad, with_fix};
+use crate::growth::fate::{self, Fate};
+use crate::growth::leak::{Leak, Part};
+use crate::growth::trend::{Course, Trend};
+use crate::holders::has_graph;
+use crate::keeper::{self, Keeper};
+use crate::libraries::torch::Cut;
 
-pub fn finding(case: &Case, leak: &Leak) -> Finding {
-    let holder = leak.holder(has_graph);
-    let keeper = holder.and_then(|holder| {
-        keeper::find(case, &holder.path, leak.lead().site.stack, &[".item()", ".detach()", "float("])
-    });
-    let mut finding =
-        leak.finding(case, Kind::GraphRetained, "is kept by an autograd graph", holder, keeper.as_ref());
-    let passes = &leak.lead().process.backward_sites;
-    let through_grad = holder.is_none_or(|holder| holder.path.steps.contains(&Step::Grad));
-    let creating = passes.iter().find(|(_, pass)| pass.create_graph && pass.accumulates && through_grad);
-    let retaining = passes.iter().find(|(_, pass)| pass.retain_graph && !pass.create_graph && pass.calls > 1);
-    let name = holder.map(|holder| holder.path.expression().0);
-    let mut point_at = |stack: Stack, label: &str| {
-        finding.locations =
-            inserted(&finding.locations, 1 + usize::from(keeper.is_some()), case.blame(stack, label));
-    };
-    let fix = match (creating, retaining, &name) {
-        (Some((&stack, _)), ..) => {
-            point_at(
-                stack,
-                "create_graph=True stores a gradient in .grad whose graph refers back to the tensor, a cycle that gc cannot see",
-            );
-            "get the gradient with torch.autograd.grad(output, input, create_graph=True) in place of backward(create_graph=True), \
-             or set the tensor's .grad to None after each use"
-                .into()
-        }
-        (None, Some((&stack, _)), Some(name)) if !name.contains("[*]") => {
-            point_at(stack, "retain_graph=True keeps the activations after this pass");
-            format!(
-                "cut the history at the start of each step with {name} = {name}.detach(), and remove retain_graph=True"
-            )
-        }
-        _ => detaching(keeper.as_ref(), name.as_deref()),
-    };
-    let never_trains = match leak.lead().trend {
-        Some(trend) => trend.backwards == 0,
-        None => holder.is_some_and(|holder| holder.steps == 1),
-    };
-    let also = if never_trains {
-        ". No backward pass ran meanwhile: if none should, put the loop under torch.no_grad()"
-    } else {
-        ""
-    };
-    Finding { fix: Some(fix + also), ..finding }
+/// The tensors that keep the graph are part of the leak too, and may be the larger part.
+const GRAPHS_SHARE: f64 = 0.25;
+
+pub fn claims(leak: &Leak) -> bool {
+    let is_saved = |part: &Part| part.holder.is_none() && part.site.saved * 2 >= part.site.most_blocks;
+    leak.share(is_graph) > GRAPHS_SHARE || (leak.share(is_saved) > GRAPHS_SHARE && leak.is_beyond_python())
 }
 
-fn detaching(keeper: Option<&Keeper>, name: Option<&str>) -> String {
-    let edited = keeper.and_then(|keeper| edit::with_call(keeper, ".detach()"));
-    match (keeper.map(|keeper| &keeper.how), edited, name) {
-        (Some(How::InPlace(_)), Some(edited), _) => format!("copy without history: {edited}"),
-        (Some(How::InPlace(method)), None, _) => {
-            format!(
-                "autograd records {method}, so write without history: .detach() its argument, or call it under torch.no_grad()"
-            )
+fn is_graph(part: &Part) -> bool {
+    part.holder.is_some_and(|holder| has_graph(&holder.path))
+}
+
+/// A graph that piles up, and what the user's code does with it.
+struct Graph<'a> {
+    leak: &'a Leak<'a>,
+    /// The largest part that is held through the graph.
+    lead: &'a Part<'a>,
+    trend: Trend<'a>,
+    holder: Option<&'a Holder>,
+    keeper: Option<Keeper<'a>>,
+    stores: Vec<Store<'a>>,
+}
+
+pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
+    let lead = leak.parts.iter().find(|part| is_graph(part)).unwrap_or(leak.lead());
+    let holder = leak.holder(has_graph);
+    let keeper = leak.keeper(case, holder);
+    let stores =
+        keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, lead.site.stack, Cut::Detach));
+    let graph = Graph { leak, lead, trend: lead.trend?, holder, keeper, stores };
+    if graph.is_used() || (graph.trend.course != Course::Growing && graph.is_one_forward_pass()) {
+        return None;
+    }
+    let finding = leak.finding(
+        case,
+        Kind::GraphRetained,
+        "is kept by an autograd graph",
+        holder,
+        keeper::locations(case, &graph.stores),
+    );
+    if graph.awaits_its_pass(case) {
+        let fix = "this graph is kept for a backward pass that is still to come, so .detach() would break it. Call \
+                   backward() on each piece as it is made, which adds up the same gradients, or put fewer pieces in one pass";
+        let finding = Finding { severity: Severity::Note, growth: None, details: Vec::new(), ..finding };
+        return (!graph.is_one_forward_pass() && !graph.stores.is_empty())
+            .then(|| with_fix(case, finding, fix, None));
+    }
+    Some(graph.cure(case, finding))
+}
+
+impl<'a> Graph<'a> {
+    /// The passes that ran while it grew.
+    fn passes(&self) -> impl Iterator<Item = (Stack, BackwardSite)> {
+        let passes = self.lead.process.backward_sites.iter().map(|(&stack, &pass)| (stack, pass));
+        passes.filter(|_| self.trend.backwards() > 0)
+    }
+
+    /// Whether a backward pass ran through what was kept.
+    fn is_used(&self) -> bool {
+        let is_used = |part: &Part| {
+            part.trend.is_some_and(|trend| {
+                trend.run.used * 2 >= trend.bytes
+                    || (trend.course != Course::Growing && part.site.used_later > 0)
+            })
+        };
+        // A pass that retains its graph frees nothing, and so leaves no trace of what it used.
+        let mut passes = self.lead.process.backward_sites.values();
+        let is_untraceable = passes.any(|pass| pass.retain_graph && (pass.accumulates || !pass.create_graph));
+        self.leak.share(is_used) > GRAPHS_SHARE || (self.trend.course != Course::Growing && is_untraceable)
+    }
+
+    /// Whether it is only a value that goes through layer after layer, as in `hidden = layer(hidden)`.
+    fn is_one_forward_pass(&self) -> bool {
+        let feeds_a_call = |store: &Store| {
+            let mut arguments = store.value.calls().flat_map(|call| call.arguments());
+            arguments.any(|argument| store.target.last_name().is_some_and(|name| argument.mentions(name)))
+        };
+        let is_collected = self
+            .keeper
+            .as_ref()
+            .and_then(|keeper| keeper.steps)
+            .is_some_and(|(_, within)| !within.is_empty());
+        self.trend.backwards() == 0
+            && self.stores.iter().all(feeds_a_call)
+            && (!self.stores.is_empty() || !is_collected)
+    }
+
+    /// Whether the job stopped, or is still running, before the pass that the source leads to.
+    fn awaits_its_pass(&self, case: &Case) -> bool {
+        let process = self.lead.process;
+        let will_train = !process.census.optimizers.is_empty() && !process.census.in_eval_mode;
+        let leads_to_one =
+            self.keeper.as_ref().map_or(will_train, |keeper| keeper.may_reach_backward(will_train));
+        process.backwards == self.trend.start.backwards && !case.has_finished(process) && leads_to_one
+    }
+
+    fn cure(&self, case: &'a Case, finding: Finding) -> Finding {
+        let name = self.holder.map(|holder| holder.path.expression().0);
+        let pointing_at = |stack: Stack, label: &str| Finding {
+            locations: inserted(&finding.locations, 1 + self.stores.len().min(1), case.blame(stack, label)),
+            ..finding.clone()
+        };
+        let is_in_grad = self.holder.is_none_or(|holder| holder.path.steps.contains(&Step::Grad));
+        if let Some((stack, _)) =
+            self.passes().find(|(_, pass)| pass.create_graph && pass.accumulates && is_in_grad)
+        {
+            let label = "create_graph=True stores a gradient in .grad whose graph refers back to the tensor, a cycle that gc cannot see";
+            let fix = "get the gradient with torch.autograd.grad(output, input, create_graph=True) in place of \
+                       backward(create_graph=True), or set the tensor's .grad to None after each use";
+            return with_fix(case, pointing_at(stack, label), fix, None);
         }
-        (_, Some(edited), _) => {
-            format!("keep the value without its history: {edited} (or .item() for a single number)")
+        let is_carried = self
+            .stores
+            .iter()
+            .all(|store| matches!(store.how, How::Derived | How::Augmented | How::InPlace(_)));
+        let scopes: Vec<Node> = self.stores.iter().map(|store| store.target.scope()).collect();
+        let is_beside_store = |stack: Stack| {
+            scopes.is_empty() || case.statement(stack).is_some_and(|it| scopes.contains(&it.scope()))
+        };
+        if let Some((stack, _)) =
+            self.passes().find(|&(stack, pass)| pass.create_graph && is_carried && is_beside_store(stack))
+        {
+            let name = self.keeper.as_ref().map_or("the result", |keeper| keeper.name);
+            let fix = format!(
+                "no outer backward pass follows these updates, so they need not be differentiable: pass create_graph=False \
+                 here when not training, and start each turn from .detach().requires_grad_() of each tensor in {name}. \
+                 The inner loop needs gradients, so torch.no_grad() would break it"
+            );
+            return with_fix(
+                case,
+                pointing_at(stack, "create_graph=True keeps each turn's graph for an outer pass"),
+                fix,
+                None,
+            );
         }
-        (Some(How::Accumulated), None, Some(name)) if !name.contains("[*]") => {
-            format!(
-                "cut the history once a step with {name} = {name}.detach(), or .detach() what goes into it"
-            )
+        let retaining =
+            self.passes().find(|(_, pass)| pass.retain_graph && !pass.create_graph && pass.calls > 1);
+        if let Some(((stack, _), name)) = retaining.zip(name.as_ref()).filter(|_| is_carried) {
+            let what = match name.strip_suffix("[*]") {
+                Some(name) => format!(".detach() on each tensor in {name}"),
+                None => format!("{name} = {name}.detach()"),
+            };
+            let fix = format!("cut the history once a step with {what}, and remove retain_graph=True");
+            let finding = pointing_at(stack, "retain_graph=True keeps the activations after this pass");
+            return with_fix(case, finding, fix, self.truncating(case, stack));
         }
-        (.., Some(name)) => {
-            format!(
-                "call .detach() on what goes into {} (or .item() for a single number)",
-                name.trim_end_matches("[*]")
-            )
+        self.detaching(case, finding, name.as_deref())
+    }
+
+    /// Gradients then no longer reach earlier steps, so the results change.
+    fn truncating(&self, case: &'a Case, pass: Stack) -> Option<Patch<'a>> {
+        let statement = case.statement(pass)?;
+        let call = statement.calls().find(|call| call.name() == Some("backward"))?;
+        let state = self.stores.iter().find(|store| store.target.scope() == statement.scope())?.target;
+        let cut = match self.keeper.as_ref()?.steps?.1 {
+            [] => format!("{0} = {0}.detach()", state.text()),
+            [Step::Item { container }] if container == "tuple" => {
+                format!("{0} = tuple(part.detach() for part in {0})", state.text())
+            }
+            _ => return None,
+        };
+        let is_only_pass =
+            self.passes().count() == 1 && matches!(state.form(), Form::Name(_) | Form::Attribute(..));
+        let changes = vec![
+            (statement, call.remove_keyword("retain_graph")?),
+            (statement, statement.insert_after(&cut)?),
+        ];
+        Patch::new(changes, false).filter(|_| is_only_pass)
+    }
+
+    fn detaching(&self, case: &'a Case, finding: Finding, name: Option<&str>) -> Finding {
+        let (process, never_trains) = (self.lead.process, self.trend.backwards() == 0);
+        let is_proved = self.passes().all(|(_, pass)| !pass.retain_graph)
+            && (case.has_finished(process) || !never_trains);
+        let detach = self.keeper.as_ref().and_then(|keeper| {
+            let is_safe = is_proved || !keeper.may_reach_backward(true);
+            cut::patch(case, keeper, &self.stores, Cut::Detach, is_safe)
+        });
+        let mut fix = match (
+            self.stores.first().map(|store| store.how),
+            detach.as_ref().and_then(Patch::quote),
+            name,
+        ) {
+            (Some(How::InPlace(_)), Some(edited), _) => format!("copy without history: {edited}"),
+            (Some(How::InPlace(method)), None, _) => {
+                format!(
+                    "autograd records {method}, so write without history: .detach() its argument, or call it under torch.no_grad()"
+                )
+            }
+            (_, Some(edited), _) => {
+                format!("keep the value without its history: {edited} (or .item() for a single number)")
+            }
+            (.., name) => format!(
+                "call .detach() on each tensor that goes into {} (or .item() for a single number)",
+                self.keeper
+                    .as_ref()
+                    .map(|keeper| keeper.name)
+                    .or(name)
+                    .unwrap_or("whatever outlives the step")
+            ),
+        };
+        let mut patch = detach;
+        if never_trains {
+            fix += ". No backward pass ran meanwhile: if none should, put the loop under torch.no_grad()";
+            // Detached, each turn would still build a graph that is worth an alarm of its own.
+            if self.leak.bytes / (self.trend.run.rises + 1) >= WORTH_AN_ALARM {
+                patch = no_grad::patch(case, process, self.lead.site).or(patch);
+            }
         }
-        (.., None) => "call .detach() on whatever outlives the step (or .item() for a single number)".into(),
+        let is_kept = |part: &&Part| {
+            let trend = part
+                .trend
+                .filter(|trend| trend.course == Course::Growing && part.holder.is_some() && !is_graph(part));
+            trend
+                .is_some_and(|trend| matches!(fate::of(case, part, &trend, self.keeper.as_ref()), Fate::Kept))
+        };
+        let left: u64 = self.leak.parts.iter().filter(is_kept).map(|part| part.bytes).sum();
+        if left >= WORTH_AN_ALARM {
+            fix += &format!(
+                ". The tensors themselves are {} of it, and would still pile up: keep less of each",
+                Bytes(left)
+            );
+            patch = None;
+        }
+        with_fix(case, Finding { saves_bytes: Some(self.leak.bytes - left), ..finding }, fix, patch)
     }
 }

@@ -10,26 +10,36 @@
 //! ```
 //!
 //! Batches from workers live in shared memory, so keeping them fills /dev/shm and uses up descriptors.
-//! Pinned memory cannot be swapped, and PyTorch caches it for good.
+//! Pinned memory cannot be swapped, and PyTorch keeps it in a cache once it is freed. From PyTorch 2.13,
+//! `torch.accelerator.empty_host_cache()` gives that back.
 
 use vramscope_ledger::{HeapKind, Process};
 use vramscope_report::{Bytes, Count, Device, Finding, Kind, Severity};
+use vramscope_source::{Form, Node, Use};
+use vramscope_wire::Space;
 use vramscope_wire::census::Container;
 
 use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, distinct, pids};
-use crate::keeper;
-use crate::leak::Leak;
+use crate::growth::leak::Leak;
+use crate::keeper::{self, Keeper};
+use crate::libraries::torch::Cut;
+
+/// The interpreter's own pages, which every forked worker copies.
+const INTERPRETERS_PAGES: u64 = WORTH_AN_ALARM / 2;
+const WORKERS_COMPARED: usize = 256;
+
+pub fn claims(leak: &Leak) -> bool {
+    leak.is_mostly(|part| matches!(part.heap.kind, HeapKind::Tensors(Space::Shared) | HeapKind::Pinned))
+}
 
 /// Shared or pinned memory that piles up.
-pub fn finding(case: &Case, leak: &Leak) -> Finding {
+pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Finding {
     let holder = leak.holder(|_| true);
-    let keeper = holder.and_then(|holder| {
-        keeper::find(case, &holder.path, leak.lead().site.stack, &[".clone()", ".item()", "deepcopy"])
-    });
-    let name = holder
-        .and_then(|holder| keeper::name_in(case, &holder.path))
-        .map_or(String::new(), |name| format!(" in {name}"));
+    let keeper = leak.keeper(case, holder);
+    let stores =
+        keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, leak.lead().site.stack, Cut::Copy));
+    let name = keeper.map_or(String::new(), |keeper| format!(" in {}", keeper.name));
     let (what, fix) = match leak.lead().heap.kind {
         HeapKind::Pinned => (
             "is pinned memory",
@@ -44,7 +54,10 @@ pub fn finding(case: &Case, leak: &Leak) -> Finding {
             ),
         ),
     };
-    Finding { fix: Some(fix), ..leak.finding(case, Kind::HostGrowth, what, holder, keeper.as_ref()) }
+    Finding {
+        fix: Some(fix),
+        ..leak.finding(case, Kind::HostGrowth, what, holder, keeper::locations(case, &stores))
+    }
 }
 
 /// Workers that copy, or fill, their dataset.
@@ -60,23 +73,28 @@ pub fn check(case: &Case) -> Option<Finding> {
     };
     let together = workers
         .iter()
-        .take(256)
+        .take(WORKERS_COMPARED)
         .map(|(one, ..)| beside(one))
         .max_by_key(|group| group.iter().map(|worker| worker.2).sum::<u64>())?;
     let (processes, bytes): (Vec<&Process>, u64) =
         (together.iter().map(|worker| worker.0).collect(), together.iter().map(|worker| worker.2).sum());
-    let name = keeper::name_in(case, &container.path)?;
+    let keeper = Keeper::on(case, &container.path)?;
+    let name = keeper.name;
     let contents = format!(
         "a {} of {} Python objects, about {}",
         container.class,
         Count(container.length),
         Bytes(container.bytes)
     );
-    let is_made_here = |(target, value): (&str, &str)| {
-        target.ends_with(&format!(".{name}"))
-            && !["np.", "numpy.", "torch."].iter().any(|array| value.contains(array))
+    let is_array = |value: Node| ["np", "numpy", "torch"].iter().any(|package| value.mentions(package));
+    let bindings =
+        keeper.uses().filter(|(_, usage)| matches!(usage, Use::Bound)).filter_map(|(it, _)| it.statement());
+    let made = case
+        .only(bindings.filter(|it| it.assignment().is_some_and(|(_, value)| !is_array(value))), &contents);
+    let is_indexed = |reference: &Node| {
+        let mut parts = reference.statement().into_iter().flat_map(Node::own_parts);
+        parts.any(|part| matches!(part.form(), Form::Subscript(object) if object == *reference))
     };
-    let made = case.only_statement(|statement| statement.assignment().is_some_and(is_made_here), &contents);
     let (summary, place, fix) = match fills {
         true => (
             format!(
@@ -84,7 +102,7 @@ pub fn check(case: &Case) -> Option<Finding> {
                 case.who(&processes),
                 Bytes(bytes)
             ),
-            keeper::find(case, &container.path, Default::default(), &[]).map(|keeper| keeper.location),
+            keeper::lines(case, &container.path, Default::default(), Cut::Drop).pop(),
             format!(
                 "each worker has its own copy of the dataset, so a cache in it is neither shared nor bounded: bound {name}, or remove it"
             ),
@@ -95,8 +113,8 @@ pub fn check(case: &Case) -> Option<Finding> {
                 case.who(&processes),
                 Bytes(bytes)
             ),
-            case.only_statement(
-                |statement| statement.text.contains(&format!(".{name}[")),
+            case.only(
+                keeper.references.iter().copied().filter(is_indexed),
                 "reading an object writes its reference count, which copies its page",
             ),
             format!(
@@ -129,7 +147,7 @@ fn worker_growth(process: &Process) -> Option<(&Process, &Container, u64, bool)>
     // A spawned worker's pages are all its own from the start. The interpreter's own are copied in any case.
     let was_forked = first.private * 5 <= first.anonymous * 4;
     let all: u64 = process.census.dataset.iter().map(|(_, container)| container.bytes).sum();
-    let copied = highest.private.saturating_sub(fresh + WORTH_AN_ALARM / 2).min(all);
+    let copied = highest.private.saturating_sub(fresh + INTERPRETERS_PAGES).min(all);
     (was_forked && copied * 4 >= container.bytes && copied >= WORTH_AN_ALARM / 4)
         .then_some((process, container, copied, false))
 }

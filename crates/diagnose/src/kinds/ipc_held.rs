@@ -9,15 +9,58 @@
 //! ```
 //!
 //! Drop what is received once it is used, or pass it through a [`vramscope.Channel`](../channel.md),
-//! whose memory is bounded.
+//! whose memory is bounded. A job that passes weights or gradients through a `Queue` gets a note that shows how.
 
-use vramscope_ledger::Process;
-use vramscope_report::{Finding, Kind};
+use vramscope_ledger::{Heap, Process, Routine, Site};
+use vramscope_report::{Bytes, Finding, Kind, Role, Severity};
 
-use super::stray_context::imported_holder;
-use crate::case::{Case, distinct, pids};
-use crate::keeper;
-use crate::leak::Leak;
+use crate::case::{Case, counted, distinct, imported_holder, pids};
+use crate::growth::leak::Leak;
+use crate::keeper::{self, Keeper};
+use crate::libraries::torch::{Cut, MODEL_PARTS};
+
+pub fn claims(leak: &Leak) -> bool {
+    leak.is_mostly(|part| part.site.sent > 0 && part.holder.is_none())
+}
+
+/// A note for a job that passes weights or gradients through a queue again and again.
+pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+    let is_a_models = |site: &&Site| {
+        let names_them = || {
+            case.statement(site.stack)
+                .is_some_and(|it| MODEL_PARTS.iter().chain(&["grad"]).any(|name| it.mentions(name)))
+        };
+        site.sent > 1
+            && (site.role == Role::Parameter
+                || site.call.is_some_and(|call| matches!(call.routine, Routine::Build | Routine::Backward))
+                || names_them())
+    };
+    let through_a_queue = |process: &Process| {
+        process.sends.keys().any(|&stack| case.ledger.code.passes_through(stack, "multiprocessing/queues.py"))
+    };
+    let note = |(process, heap): (&Process, &Heap)| {
+        let sites: Vec<&Site> = heap.sites.iter().filter(is_a_models).collect();
+        let (lead, sent) =
+            (sites.iter().max_by_key(|site| site.largest_block)?, sites.iter().map(|site| site.sent).sum());
+        let summary = format!(
+            "{} passes weights or gradients through a Queue: {} of up to {}, each of which stays in its memory until the receiver drops it",
+            case.role(process),
+            counted(sent, "tensor"),
+            Bytes(lead.largest_block)
+        );
+        let fix = "a Channel has fixed buffers, and lets a sender exit at any time. In the receiver, make \
+                   `updates = vramscope.Channel(like=model.state_dict())` in place of the Queue, and read it in \
+                   `with updates.receive() as message:`. In the sender, call `updates.send(model.state_dict())`";
+        Some(Finding {
+            device: Some(case.device(heap)),
+            locations: distinct([case.blame(lead.stack, "what is sent is made here")]),
+            fix: Some(fix.into()),
+            pids: pids(&[process]),
+            ..Finding::new(Kind::IpcHeld, Severity::Note, summary)
+        })
+    };
+    case.tensor_heaps().filter(|(process, _)| through_a_queue(process)).filter_map(note).collect()
+}
 
 pub fn finding(case: &Case, leak: &Leak) -> Finding {
     let receives = |process: &&Process| {
@@ -46,15 +89,15 @@ pub fn finding(case: &Case, leak: &Leak) -> Finding {
                 Kind::IpcHeld,
                 "was sent to another process and never given back",
                 None,
-                None,
+                Vec::new(),
             )
         };
     };
     let received = receiver.driver.exporters.values().next().copied().unwrap_or_default();
-    let keeper = keeper::find(case, &holder.path, received, &[".item()", ".cpu()", ".clone()"]);
+    let keeping = keeper::lines(case, &holder.path, received, Cut::Copy);
     let what = format!("was sent to {}, which keeps it", case.role(receiver));
-    let finding = leak.finding(case, Kind::IpcHeld, &what, None, keeper.as_ref());
-    let name = keeper::name_in(case, &holder.path).unwrap_or("the receiver");
+    let finding = leak.finding(case, Kind::IpcHeld, &what, None, keeping);
+    let name = Keeper::on(case, &holder.path).map_or("the receiver", |keeper| keeper.name);
     let first = finding.locations.iter().take(2).cloned().map(Some);
     Finding {
         holder: Some(holder.path.to_string()),

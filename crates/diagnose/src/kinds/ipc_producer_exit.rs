@@ -7,24 +7,72 @@
 //! gradient = updates.get().clone()  # the receiver's own copy; then let the sender go
 //! ```
 //!
-//! It is reported when the receiver goes on working after the sender has gone. PyTorch's "Producer
-//! process has been terminated" warning is not used as evidence, since it also appears when nothing is
-//! held. With a [`vramscope.Channel`](../channel.md) a sender may exit at any time.
+//! It is an error when the receiver goes on working after the sender has gone. PyTorch prints "Producer
+//! process has been terminated" whenever a sender ends with tensors that it has not been given back, also where
+//! nothing uses them again. That gets a note which says so. With a [`vramscope.Channel`](../channel.md) a sender may
+//! exit at any time.
 
 use std::collections::BTreeSet;
 
 use vramscope_ledger::{Process, Stranded};
-use vramscope_report::{Bytes, Finding, Kind, Severity};
+use vramscope_report::{Bytes, Finding, Kind, Role, Severity};
 
-use super::stray_context::imported_holder;
-use crate::case::{Case, alarm_if, distinct, pids};
+use crate::case::{Case, alarm_if, distinct, imported_holder, pids};
 use crate::keeper;
+use crate::libraries::torch::Cut;
 
 /// Holding for this long is no accident of the order in which processes end.
 const LINGERING_SECONDS: f64 = 5.0;
 
 pub fn check(case: &Case) -> Vec<Finding> {
-    case.ledger.processes.iter().filter_map(|receiver| in_receiver(case, receiver)).collect()
+    let findings: Vec<Finding> =
+        case.ledger.processes.iter().filter_map(|receiver| in_receiver(case, receiver)).collect();
+    if findings.is_empty() { harmless(case).into_iter().collect() } else { findings }
+}
+
+/// Senders that ended with tensors still lent out, where no receiver did any work with them afterwards.
+fn harmless(case: &Case) -> Option<Finding> {
+    let processes = &case.ledger.processes;
+    let is_holding = |receiver: &&Process| {
+        receiver.driver.stranded.iter().any(|stranded| came_by_pytorch(case, receiver, stranded))
+    };
+    let receivers: Vec<&Process> = processes.iter().filter(is_holding).collect();
+    let lent = |sender: &Process| {
+        sender.heaps.iter().flat_map(|heap| &heap.sites).map(|site| site.live_as(Role::Sent)).sum::<u64>()
+    };
+    let was_held = |sender: &Process| {
+        receivers.iter().flat_map(|it| &it.driver.stranded).any(|stranded| stranded.exporter == sender.id)
+    };
+    let senders: Vec<&Process> =
+        processes.iter().filter(|it| it.ended.is_some() && (lent(it) > 0 || was_held(it))).collect();
+    let sites =
+        senders.first()?.heaps.iter().flat_map(|heap| heap.sites.iter().map(move |site| (heap, site)));
+    let (heap, site) = sites.filter(|(_, site)| site.sent > 0).max_by_key(|(_, site)| site.largest_block)?;
+    let (when, fix) = match receivers.is_empty() {
+        true => (
+            "before it had taken back all that it sent. No receiver still held any".into(),
+            "have the sender drop what it sent and call torch.cuda.ipc_collect() before it exits",
+        ),
+        false => (
+            format!("while {} still held what was sent. No work was seen after that", case.who(&receivers)),
+            "drop the received tensors, or .clone() them, before letting their sender exit",
+        ),
+    };
+    Some(Finding {
+        device: Some(case.device(heap)),
+        holder: receivers.iter().find_map(|receiver| imported_holder(receiver)).map(|holder| holder.path.to_string()),
+        locations: distinct([case.blame(site.stack, "allocated here, in the sender")]),
+        details: vec!["if PyTorch printed \"Producer process has been terminated\", this is why, and here it does no harm".into()],
+        fix: Some(format!("to be rid of the warning, {fix}")),
+        pids: pids(&senders),
+        ..Finding::new(Kind::IpcProducerExit, Severity::Note, format!("{} exited {when}", case.who(&senders)))
+    })
+}
+
+/// A `Channel` maps memory too, and is made to outlive its senders.
+fn came_by_pytorch(case: &Case, receiver: &Process, stranded: &Stranded) -> bool {
+    let stack = receiver.heaps[stranded.heap].sites[stranded.site as usize].stack;
+    !case.ledger.code.passes_through(stack, "/vramscope/") && case.ledger.code.passes_through(stack, "torch/")
 }
 
 fn in_receiver(case: &Case, receiver: &Process) -> Option<Finding> {
@@ -32,9 +80,7 @@ fn in_receiver(case: &Case, receiver: &Process) -> Option<Finding> {
     let site = |stranded: &Stranded| &receiver.heaps[stranded.heap].sites[stranded.site as usize];
     let end = |stranded: &Stranded| stranded.until.unwrap_or((receiver.clock.ticks, ledger.now));
     let outlasts = |stranded: &&Stranded| {
-        let by_pytorch = !ledger.code.passes_through(site(stranded).stack, "/vramscope/")
-            && ledger.code.passes_through(site(stranded).stack, "torch/");
-        by_pytorch
+        came_by_pytorch(case, receiver, stranded)
             && (end(stranded).0 > stranded.from.0
                 || end(stranded).1.seconds_since(stranded.from.1) > LINGERING_SECONDS)
     };
@@ -60,8 +106,8 @@ fn in_receiver(case: &Case, receiver: &Process) -> Option<Finding> {
         .flat_map(|heap| &heap.sites)
         .filter(|site| site.sent > 0)
         .max_by_key(|site| site.largest_block);
-    let keeper = holder
-        .and_then(|holder| keeper::find(case, &holder.path, site(first).stack, &[".clone()", ".cpu()"]));
+    let keeper =
+        holder.and_then(|holder| keeper::lines(case, &holder.path, site(first).stack, Cut::Copy).pop());
     let summary = format!(
         "{} exited while {} still held {} of what was sent, on {device}",
         case.who(&senders),
@@ -75,7 +121,7 @@ fn in_receiver(case: &Case, receiver: &Process) -> Option<Finding> {
         holder: holder.map(|holder| holder.path.to_string()),
         locations: distinct([
             case.blame(site(first).stack, "received here"),
-            keeper.map(|keeper| keeper.location),
+            keeper,
             sent.and_then(|site| case.blame(site.stack, "allocated here, in the sender")),
         ]),
         details: vec!["a received CUDA tensor is the sender's memory, and using it after the sender has gone is undefined".into()],

@@ -15,13 +15,11 @@
 
 use std::collections::BTreeMap;
 
-use vramscope_ledger::{Account, Holder, Place, Stack};
+use vramscope_ledger::{Account, Stack};
 use vramscope_report::{Bytes, Finding, Kind, Role, Table};
-use vramscope_wire::census::Root;
 
 use crate::case::{Case, distinct, listed};
 use crate::failure::Scene;
-use crate::leak::has_graph;
 
 pub fn finding(case: &Case, scene: &Scene) -> Finding {
     breakdown(case, scene, Kind::OomCapacity, "")
@@ -43,18 +41,7 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
     let roles = by_role(scene);
     let rows: Vec<Vec<String>> =
         roles.iter().map(|&(role, bytes, stack)| row(case, scene, role, bytes, stack)).collect();
-    let (mut fix, saves_bytes) = fixes(case, scene);
-    let replaced = being_replaced(case, scene);
-    if let Some(Replaced { name, place, bytes }) = replaced {
-        fix = format!(
-            "{name} still holds its old value ({}) while line {} makes the new one: set {name} = None before that \
-             line, and let go of whatever else refers to it. Otherwise, {fix}",
-            Bytes(bytes),
-            place.line
-        );
-    }
-    let assignment =
-        replaced.map(|old| case.at(old.place, format!("the old {} lives until this line is done", old.name)));
+    let (fix, saves_bytes) = fixes(case, scene);
     let largest = roles.iter().take(3).map(|&(role, bytes, stack)| {
         case.blame(stack, format!("{role}: {} in all, most of it from here", Bytes(bytes)))
     });
@@ -72,46 +59,12 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
         summary: finding.summary.clone()
             + if is_second_step { " now that the optimizer has its state" } else { "" },
         table: Some(Table { header: Vec::new(), rows }),
-        locations: distinct([scene.location(case), assignment].into_iter().chain(largest)),
+        locations: distinct([scene.location(case)].into_iter().chain(largest)),
         fix: Some(fix),
         details,
         saves_bytes,
         ..finding
     }
-}
-
-#[derive(Clone, Copy)]
-struct Replaced<'a> {
-    name: &'a str,
-    place: Place<'a>,
-    bytes: u64,
-}
-
-/// A variable that an assignment on the failing stack was about to overwrite, if it held much.
-fn being_replaced<'a>(case: &'a Case, scene: &Scene) -> Option<Replaced<'a>> {
-    let replaced = case.ledger.code.places(scene.failure.stack).filter_map(|place| {
-        let name = case.statement_on(place)?.overwrites()?;
-        let is_its_own = |holder: &&Holder| {
-            let is_in_scope = match &holder.path.root {
-                Root::Local { function, file, .. } => {
-                    (function.as_str(), file.as_str()) == (place.function, place.file)
-                }
-                Root::Global { file, .. } => place.function == "<module>" && file == place.file,
-                _ => false,
-            };
-            // Its graph may be the one that this step is still building.
-            is_in_scope
-                && holder.at_failure
-                && holder.path.root.variable() == Some(name)
-                && !has_graph(&holder.path)
-        };
-        let held = scene.failure.accounts.iter().map(|account| {
-            let holders = scene.heap.sites[account.site as usize].holders.iter().filter(is_its_own);
-            holders.map(|holder| holder.bytes).sum::<u64>().min(account.bytes)
-        });
-        Some(Replaced { name, place, bytes: held.sum() })
-    });
-    replaced.max_by_key(|old| old.bytes).filter(|old| old.bytes * 4 > scene.failure.live)
 }
 
 /// Each role's bytes and the stack with most of them, largest first.
@@ -171,7 +124,10 @@ fn row(case: &Case, scene: &Scene, role: Role, bytes: u64, stack: Stack) -> Vec<
 
 fn keeps_gradients(case: &Case, scene: &Scene) -> bool {
     scene.live_as(Role::Gradient) > 0
-        && case.statements().any(|(_, statement)| statement.text.contains("set_to_none=False"))
+        && case
+            .calls("zero_grad")
+            .iter()
+            .any(|call| call.argument(0, "set_to_none").is_some_and(|it| it.text() == "False"))
 }
 
 /// What `gradient_as_bucket_view=True` would save.

@@ -16,8 +16,10 @@ pub fn check(case: &Case, scene: &Scene) -> Option<Finding> {
     let free = scene.free.filter(|&free| scene.failure.oom.capped && free >= scene.requested)?;
     let cap = scene.cap.map_or("its memory cap".into(), |cap| format!("its cap of {}", Bytes(cap)));
     let finding = oom_capacity::breakdown(case, scene, Kind::OomMemoryCap, &format!(" under {cap}"));
-    let set = case.only_statement(
-        |statement| statement.text.contains("per_process_memory_fraction"),
+    let settings =
+        case.sources.values().flat_map(|source| source.strings_with("per_process_memory_fraction:"));
+    let set = case.only(
+        case.calls("set_per_process_memory_fraction").into_iter().map(|call| call.node).chain(settings),
         "the cap is set here",
     );
     let how = match set.as_ref().and_then(|set| set.source.as_ref()) {

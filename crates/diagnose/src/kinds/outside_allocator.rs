@@ -13,13 +13,15 @@
 
 use std::collections::BTreeMap;
 
-use vramscope_ledger::{Heap, HeapKind, Process, Site};
+use vramscope_ledger::{Climb, Heap, HeapKind, Process, Site};
 use vramscope_report::{Bytes, Finding, Kind, MIB, Severity};
 
 use crate::case::{Case, alarm_if, distinct, pids};
 use crate::failure::Scene;
-use crate::leak::{forecast, growth, pace};
-use crate::trend::{self, Trend};
+use crate::growth::rate::{self, forecast, pace};
+use crate::growth::trend::{Course, Trend};
+
+const WORTH_A_NOTE: u64 = 8 * MIB;
 
 pub fn check(case: &Case) -> Vec<Finding> {
     let mut findings = Vec::new();
@@ -32,7 +34,7 @@ pub fn check(case: &Case) -> Vec<Finding> {
             let mut by_library = BTreeMap::<&str, Vec<(&Site, Trend)>>::new();
             for site in &heap.sites {
                 if let (Some(library), Some(trend)) =
-                    (&site.library, trend::of(&site.series, site.last_tick, process))
+                    (&site.library, still_growing(&site.climb, site.series.highest(), process))
                 {
                     by_library.entry(library).or_default().push((site, trend));
                 }
@@ -57,7 +59,8 @@ pub fn check(case: &Case) -> Vec<Finding> {
             }
         }
         for (&device, remainder) in process.driver.remainders.iter().filter(|_| process.dropped == 0) {
-            let trend = trend::of(&remainder.unexplained_series, 0, process);
+            let climb = Climb::of_series(&remainder.unexplained_series, &process.clock, 1);
+            let trend = still_growing(&climb, remainder.unexplained_series.highest(), process);
             if let Some((heap, trend)) = process.tensors_on(device).zip(trend) {
                 let finding =
                     growing(case, process, heap, &trend, "was taken by no call that vramscope sees");
@@ -65,15 +68,19 @@ pub fn check(case: &Case) -> Vec<Finding> {
             }
         }
     }
-    findings.retain(|finding| finding.bytes >= Some(8 * MIB));
+    findings.retain(|finding| finding.bytes >= Some(WORTH_A_NOTE));
     findings
+}
+
+fn still_growing<'a>(climb: &'a Climb, highest: u64, process: &Process) -> Option<Trend<'a>> {
+    Trend::of(climb, highest, process).filter(|trend| trend.course == Course::Growing)
 }
 
 const UNSEEN: &str = "look for driver objects that are made each step and never destroyed: CUDA graphs, streams, events, compiled kernels, \
                       or video and graphics buffers";
 
 fn growing(case: &Case, process: &Process, heap: &Heap, trend: &Trend, what: &str) -> Finding {
-    let (device, growth) = (case.device(heap), growth(case, process, heap, trend, trend.bytes));
+    let (device, growth) = (case.device(heap), rate::of(case, process, heap, trend, trend.bytes));
     let summary =
         format!("{} on {device}{} {what}{}", Bytes(trend.bytes), case.in_whom(&[process]), pace(&growth));
     Finding {
@@ -91,17 +98,33 @@ fn growing(case: &Case, process: &Process, heap: &Heap, trend: &Trend, what: &st
     }
 }
 
+/// (parts of a library's file name, its cure)
+const CURES: [(&[&str], &str); 5] = [
+    (
+        &["cufft"],
+        "cuFFT keeps a plan for each shape: pad to one length or a few (the n= argument), or lower torch.backends.cuda.cufft_plan_cache.max_size",
+    ),
+    (
+        &["nccl"],
+        "each process group has buffers of its own: make groups once and reuse them, or call destroy_process_group(group) on each",
+    ),
+    (
+        &["cublas", "cudnn"],
+        "each thread gets a handle with memory of its own: reuse a few threads in place of starting new ones",
+    ),
+    (
+        &["cupy", "runtime.cpython"],
+        "drop the arrays that are no longer needed, and call cupy.get_default_memory_pool().free_all_blocks()",
+    ),
+    (&["xla", "jax"], "set XLA_PYTHON_CLIENT_PREALLOCATE=false, or lower XLA_PYTHON_CLIENT_MEM_FRACTION"),
+];
+
 fn fix(library: &str) -> String {
-    let has = |part: &str| library.to_lowercase().contains(part);
-    match () {
-        _ if has("cufft") => "cuFFT keeps a plan for each shape: pad to one length or a few (the n= argument), or lower torch.backends.cuda.cufft_plan_cache.max_size".into(),
-        _ if has("nccl") => "each process group has buffers of its own: make groups once and reuse them, or call destroy_process_group(group) on each".into(),
-        _ if has("cublas") || has("cudnn") => "each thread gets a handle with memory of its own: reuse a few threads in place of starting new ones".into(),
-        _ if has("cupy") || has("runtime.cpython") => {
-            "drop the arrays that are no longer needed, and call cupy.get_default_memory_pool().free_all_blocks()".into()
-        }
-        _ if has("xla") || has("jax") => "set XLA_PYTHON_CLIENT_PREALLOCATE=false, or lower XLA_PYTHON_CLIENT_MEM_FRACTION".into(),
-        _ => format!("free or reuse what this line takes through {library}; nothing in PyTorch can give it back"),
+    match CURES.iter().find(|(parts, _)| parts.iter().any(|part| library.to_lowercase().contains(part))) {
+        Some(&(_, cure)) => cure.into(),
+        None => format!(
+            "free or reuse what this line takes through {library}; nothing in PyTorch can give it back"
+        ),
     }
 }
 

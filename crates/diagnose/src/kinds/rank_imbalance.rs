@@ -19,6 +19,7 @@ use vramscope_report::{Bytes, Finding, Kind, Role, Severity};
 
 use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, distinct, pids};
+use crate::holders::describe_holder;
 
 #[derive(Clone, Copy)]
 struct Rank<'a> {
@@ -100,6 +101,9 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
     let at_line = |&(_, place, bytes, _): &(u64, Place, u64, _)| {
         Some(heavy.case.at(place, format!("{} in {who}, {} in {peer}", Bytes(bytes), Bytes(usual(&place)))))
     };
+    let sites_on = |stack| heavy.heap.sites.iter().filter(move |site| site.stack == stack);
+    let holder =
+        differences.iter().flat_map(|&(.., stack)| sites_on(stack)).find_map(|site| site.holders.first());
     let caller = differences.first().and_then(|&(.., stack)| heavy.case.caller(stack));
     let is_habitual = usual_level(heavy) >= usual_level(typical) * 3 / 2 + WORTH_AN_ALARM / 2
         || rises_above(heavy, typical.heap.peak * 2 + WORTH_AN_ALARM) >= 2;
@@ -116,6 +120,7 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
     let finding = Finding {
         device: Some(device),
         bytes: Some(excess),
+        holder: holder.map(|holder| describe_holder(heavy.case, holder)),
         locations: distinct(differences.iter().take(2).map(at_line).chain([caller])),
         fix: Some(fix),
         pids: pids(&[heavy.process]),

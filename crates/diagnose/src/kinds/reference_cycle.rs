@@ -9,22 +9,23 @@
 //! ```
 //!
 //! It is reported when a census finds unreachable objects that hold tensors from a line that has run
-//! more than once. The census itself collects nothing.
+//! more than once. A cycle that is garbage only because the program is ending is not. The census itself
+//! collects nothing.
 
 use vramscope_ledger::{Holder, Place};
 use vramscope_report::{Finding, Kind, Location, Severity};
+use vramscope_source::{Form, Node, Use};
 use vramscope_wire::census::{Path, Root, Step};
 
 use crate::case::{Case, alarm_if, inserted};
-use crate::leak::{self, Leak, Part};
+use crate::growth::leak::{self, Leak, Part};
+use crate::holders::is_cycle;
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     let mut parts = Vec::new();
     for (process, heap) in case.tensor_heaps() {
         for site in &heap.sites {
-            let Some(holder) =
-                site.holders.iter().find(|holder| matches!(holder.path.root, Root::Garbage { .. }))
-            else {
+            let Some(holder) = site.holders.iter().find(|holder| is_cycle(site, holder)) else {
                 continue;
             };
             // Censuses are rare, so more may have piled up than one saw, if that was nearly all there was.
@@ -49,7 +50,7 @@ fn finding(case: &Case, leak: &Leak) -> Option<Finding> {
         Kind::ReferenceCycle,
         "is garbage that waits for the cycle collector",
         Some(holder),
-        None,
+        Vec::new(),
     );
     let attribute = cycle
         .iter()
@@ -76,8 +77,9 @@ fn finding(case: &Case, leak: &Leak) -> Option<Finding> {
     };
     // A library leaves one piece of garbage at start-up now and then, which is not worth an alarm.
     let recurs =
-        leak.share(|part| part.holder.is_some_and(|holder| recurs(holder, part.site.allocations))) > 0.5;
+        leak.is_mostly(|part| part.holder.is_some_and(|holder| recurs(holder, part.site.allocations)));
     Some(Finding {
+        holder: Some(holder.path.to_string()),
         severity: alarm_if(recurs, leak.bytes, Severity::Warning),
         locations: inserted(&finding.locations, 1, closing_line(case, cycle, attribute)),
         fix: Some(format!("{fix}. Calling gc.collect() after each use also frees it")),
@@ -102,12 +104,15 @@ fn closing_line(case: &Case, cycle: &[Step], attribute: Option<&str>) -> Option<
         .rev()
         .filter_map(|step| if let Step::Attribute { name, .. } = step { Some(name.as_str()) } else { None });
     let assigns = |name: &str| {
-        let sets = |(target, value): (&str, &str)| {
-            target.ends_with(&format!(".{name}"))
-                && !matches!(value, "None" | "[]" | "{}")
-                && !value.contains("weakref")
+        let may_refer_back = |statement: &Node| {
+            statement.assignment().is_some_and(|(_, value)| match value.form() {
+                Form::Literal => false,
+                Form::Sequence(items) | Form::Dict(items) => !items.is_empty(),
+                _ => !value.mentions("weakref"),
+            })
         };
-        case.only_statement(|statement| statement.assignment().is_some_and(sets), LABEL)
+        let bindings = case.attributes(name).into_iter().filter(|it| matches!(it.usage(), Use::Bound));
+        case.only(bindings.filter_map(Node::statement).filter(may_refer_back), LABEL)
     };
     closure.or_else(|| names.chain(attribute).find_map(assigns))
 }

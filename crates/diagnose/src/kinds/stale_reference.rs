@@ -6,178 +6,213 @@
 //! del checkpoint  # or it stays on the GPU for the whole run
 //! ```
 //!
-//! It is reported when the source shows that a variable will never be read again, reference counts show
-//! that nothing else holds its tensors, and the job goes on for long afterwards. A variable that was never
+//! It is reported when the source shows that a variable's value will never be read again, reference counts
+//! show that nothing else holds its tensors, and the job goes on for long afterwards. A variable that was never
 //! read at all is only a note, since it may be there to take up room on purpose. A loaded checkpoint in an
-//! attribute is reported if only the function that restores from it mentions that attribute.
+//! attribute is reported if only the function that restores from it mentions that attribute. So are the
+//! weights of a model that is gone, where the graph of one of its outputs still keeps them.
+//!
+//! [`vramscope fix`](../fix.md) adds the `del`. It assigns `None` where `del` could fail: the name may not be
+//! bound, or is deleted again later.
 
-use vramscope_ledger::{Holder, Site};
-use vramscope_report::{Device, Finding, Kind, Severity};
-use vramscope_source::Statement;
-use vramscope_wire::census::{Root, Step};
+use vramscope_ledger::{Holder, Owned, Process, Routine, Site};
+use vramscope_report::{Bytes, Device, Finding, Kind, Role, Severity};
+use vramscope_source::{Future, Node, Use};
+use vramscope_wire::census::Step;
 
 use crate::WORTH_AN_ALARM;
-use crate::case::{Case, alarm_if, inserted};
-use crate::leak::{self, Leak, Part};
+use crate::case::{Case, alarm_if, distinct, listed, pids};
+use crate::edits::{Patch, load, release, with_fix};
+use crate::growth::leak::{self, Leak};
+use crate::holders::{describe, has_graph};
+use crate::libraries::torch::Cut;
+use crate::unused::{self, Unused};
 
-pub fn check(case: &Case) -> Vec<Finding> {
-    let mut parts = Vec::new();
-    for (process, heap) in case.tensor_heaps() {
-        let clock = &process.clock;
-        for site in heap.sites.iter().filter(|site| site.holders.iter().any(|holder| holder.stale > 0)) {
-            let levels = site.series.levels(clock);
-            let lingers = |holder: &&Holder| {
-                let later = &levels[holder.stale_since.map_or(levels.len(), |tick| clock.bucket_of(tick))..];
-                let held = later.iter().filter(|level| level.low + 1024 >= holder.stale).count();
-                holder.stale > 0
-                    && (held * 4 >= levels.len() || (!process.failures.is_empty() && held + 1 >= later.len()))
-            };
-            let stale = site.holders.iter().filter(lingers);
-            parts.extend(stale.map(|holder| Part {
-                process,
-                heap,
-                site,
-                holder: Some(holder),
-                bytes: holder.stale,
-                trend: None,
-            }));
+/// It must stay for one part in this many of the run, and be one part in this many of the peak.
+const LINGERING: usize = 4;
+const MATERIAL: u64 = 5;
+/// A value that has lived through this many backward passes is no step's own.
+const STEPS_OUTLIVED: u64 = 8;
+/// A timeline counts in whole KiB.
+const ROUNDING: u64 = 1024;
+
+pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for process in &case.ledger.processes {
+        let is_done_with = |unused: &Unused| match unused.future {
+            Future::Unused => true,
+            Future::Replaced => unused.owned[0].age >= STEPS_OUTLIVED,
+            Future::Needed => false,
+        };
+        let mut reported: Vec<Unused> = Vec::new();
+        for unused in unused::find(case, process, is_done_with) {
+            let is_new = !reported.iter().any(|earlier| earlier.shares_a_variable(&unused));
+            if is_new && unused.bytes() >= WORTH_AN_ALARM && lingers(process, unused.owned[0]) {
+                findings.push(in_variables(case, process, &unused));
+                reported.push(unused);
+            }
         }
     }
-    // A whole variable is stale or none of it is, so its parts are grouped by its name alone.
-    let name = |part: &Part| part.holder.map(|holder| format!("{:?}", holder.path.root));
-    parts.sort_by_cached_key(name);
-    let leaks =
-        parts.chunk_by(|a, b| name(a) == name(b)).filter_map(|parts| leak::gather(case, parts.to_vec()));
-    let variables = leaks.filter(|leak| leak.bytes >= WORTH_AN_ALARM).filter_map(|leak| finding(case, &leak));
-    variables.chain(checkpoints_in_attributes(case)).collect()
+    findings.extend(checkpoints_in_attributes(case));
+    findings.extend(weights_in_graphs(case));
+    findings
 }
 
-fn finding(case: &Case, leak: &Leak) -> Option<Finding> {
-    let (lead, holder) = (leak.lead(), leak.holder(|_| true)?);
-    let (name, file, function) = match &holder.path.root {
-        Root::Local { name, file, function } => (name, file, Some(function.as_str())),
-        Root::Global { name, file, .. } => (name, file, None),
-        _ => return None,
-    };
-    let source = case.sources.get(file.as_str())?;
-    let uses_of = |name: &str| -> Vec<&Statement> {
-        let in_scope = source
-            .statements
-            .iter()
-            .filter(|statement| statement.mentions(name) && source.function_at(statement.line) == function);
-        in_scope.filter(|statement| !statement.starts_with_keyword(&["del"])).collect()
-    };
-    let uses = uses_of(name);
-    // Deleting one name frees nothing while another has the same tensors.
-    let is_alias = |other: &&String| {
-        *other != name && uses_of(other).iter().any(|statement| statement.mentions(name))
-            || uses.iter().any(|statement| *other != name && statement.mentions(other))
-    };
-    let aliases: Vec<&String> = lead.process.census.stale_names.iter().filter(is_alias).collect();
-    let names = [name].into_iter().chain(aliases.iter().copied()).cloned().collect::<Vec<_>>().join(", ");
-    let last_use = uses
+fn lingers(process: &Process, owned: &Owned) -> bool {
+    let levels = process.heaps[owned.heap].sites[owned.site as usize].series.levels(&process.clock);
+    let later = levels.get(process.clock.bucket_of(owned.tick)..).unwrap_or_default();
+    let held = later.iter().filter(|level| level.low + ROUNDING >= owned.site_bytes).count();
+    held * LINGERING >= levels.len() || (!process.failures.is_empty() && held + 1 >= later.len())
+}
+
+fn was_loaded(site: &Site) -> bool {
+    site.call.is_some_and(|call| call.routine == Routine::Load)
+}
+
+fn in_variables(case: &Case, process: &Process, unused: &Unused) -> Finding {
+    let (owned, bytes, variables) = (unused.owned[0], unused.bytes(), &unused.variables);
+    let heap = &process.heaps[owned.heap];
+    let (site, device) = (&heap.sites[owned.site as usize], case.device(heap));
+    let last_uses = variables.iter().filter_map(|variable| match unused.now {
+        Some(now) => variable.last_use(now),
+        None => variable.reads().last()?.statement(),
+    });
+    let last_use = last_uses.max_by_key(|statement| statement.bytes().end);
+    // A loop's variable may get its value after the last time that anything is read.
+    let bindings = variables
         .iter()
-        .copied()
-        .chain(aliases.iter().flat_map(|alias| uses_of(alias)))
-        .max_by_key(|statement| statement.line)
-        .filter(|_| uses.len() > 1);
-    let was_loaded = was_loaded(case, lead.site);
-    let matters = was_loaded || leak.bytes * 5 >= lead.heap.peak;
-    let is_beside_the_point = leak.device == Device::Cpu && !lead.process.driver.contexts.is_empty();
-    let finding = leak.finding(
-        case,
-        Kind::StaleReference,
-        &format!("stays bound to {name}, which is never read again"),
-        Some(holder),
-        None,
+        .flat_map(|variable| &variable.references)
+        .filter(|it| matches!(it.usage(), Use::Bound));
+    let bindings = bindings
+        .filter_map(|binding| binding.statement_beside(unused.now.filter(|now| binding.precedes(*now))?));
+    let done = last_use
+        .and_then(|last_use| bindings.chain([last_use]).max_by_key(|statement| statement.bytes().end));
+    let edit = release::statement(variables, done);
+    let mut fix = format!(
+        "add `{edit}` {}",
+        done.map_or("once it has served".into(), |done| format!("after line {}", done.last_line()))
     );
-    let after = last_use
-        .map_or("once it has served".into(), |statement| format!("after line {}", statement.last_line));
-    let on_cpu = if was_loaded && leak.device != Device::Cpu {
-        "; loading with map_location='cpu' keeps it off the GPU altogether"
-    } else {
-        ""
-    };
-    let last_use = last_use.map(|statement| case.statement_at(file, statement, "last used here"));
-    Some(Finding {
-        severity: alarm_if(
-            matters && last_use.is_some() && !is_beside_the_point,
-            leak.bytes,
-            Severity::Warning,
-        ),
-        locations: inserted(&finding.locations, 1, last_use),
-        fix: Some(format!("add `del {names}` {after}{on_cpu}")),
-        ..finding
-    })
-}
-
-fn was_loaded(case: &Case, site: &Site) -> bool {
-    ["torch/serialization.py", "safetensors/"]
+    if done.is_none_or(|done| variables.iter().any(|variable| !variable.can_be_deleted_after(done))) {
+        fix += ", which frees it as del would, and cannot fail";
+    }
+    if was_loaded(site) && device != Device::Cpu && load::call_on(case, site.stack).is_some() {
+        fix += "; loading with map_location='cpu' keeps it off the GPU altogether";
+    }
+    let matters = was_loaded(site) || bytes * MATERIAL >= heap.peak;
+    let is_beside_the_point = device == Device::Cpu && !process.driver.contexts.is_empty();
+    let severity = alarm_if(matters && last_use.is_some() && !is_beside_the_point, bytes, Severity::Warning);
+    let summary = format!(
+        "{} on {device}{} stays bound to {}, and is never read again",
+        Bytes(bytes),
+        case.in_whom(&[process]),
+        listed(unused.names())
+    );
+    let last_read = variables
         .iter()
-        .any(|file| case.ledger.code.passes_through(site.stack, file))
+        .flat_map(|variable| variable.reads())
+        .filter(|read| last_use.is_some_and(|it| it.contains(*read)));
+    let last_read =
+        last_read.max_by_key(|read| read.bytes().end).map(|read| case.span(read, "last used here"));
+    let finding = Finding {
+        device: Some(device),
+        bytes: Some(bytes),
+        holder: Some(describe(case, &owned.path)),
+        locations: distinct([case.blame(site.stack, "allocated here"), last_read, case.caller(site.stack)]),
+        saves_bytes: Some(bytes),
+        pids: pids(&[process]),
+        ..Finding::new(Kind::StaleReference, severity, summary)
+    };
+    with_fix(case, finding, fix, unused.now.and(done).and_then(|done| release::after(variables, done)))
 }
 
 /// Any code may read an attribute, so this asks for more: it was loaded, restored from, and is no weight.
-fn checkpoints_in_attributes(case: &Case) -> Vec<Finding> {
-    let mut parts = Vec::new();
-    for (process, heap) in case.tensor_heaps().filter(|(process, _)| process.backwards >= 8) {
-        for site in heap
-            .sites
-            .iter()
-            .filter(|site| !site.holders.is_empty() && site.saved == 0 && was_loaded(case, site))
-        {
-            let levels = site.series.levels(&process.clock);
-            let lingers = |holder: &&Holder| {
-                let held = levels.iter().filter(|level| level.low + 1024 >= holder.bytes).count();
-                holder.usage.is_none()
-                    && holder.stale == 0
-                    && holder.sightings >= 2
-                    && held * 2 >= levels.len()
-            };
-            let holders = site.holders.iter().filter(lingers);
-            parts.extend(holders.map(|holder| Part::held(process, heap, site, holder)));
-        }
-    }
-    let attribute =
-        |part: &Part| {
-            part.holder?.path.steps.iter().rev().find_map(|step| {
-                if let Step::Attribute { name, .. } = step { Some(name.clone()) } else { None }
-            })
+fn checkpoints_in_attributes<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+    let is_kept = |site: &Site, holder: &Holder| was_loaded(site) && site.saved == 0 && holder.sightings >= 2;
+    let finding =
+        |leak: &Leak| {
+            let (lead, holder) = (leak.lead(), leak.holder(|_| true)?);
+            let name =
+                holder.path.steps.iter().rev().find_map(|step| {
+                    if let Step::Attribute { name, .. } = step { Some(name) } else { None }
+                })?;
+            let reads: Vec<Node> = case
+                .attributes(name)
+                .into_iter()
+                .filter(|it| !matches!(it.usage(), Use::Bound | Use::Deleted))
+                .collect();
+            let last = *reads.last()?;
+            let restores = reads
+                .iter()
+                .flat_map(|read| read.calls_around())
+                .any(|call| call.name() == Some("load_state_dict"));
+            let levels = lead.site.series.levels(&lead.process.clock);
+            let lasts = levels.iter().filter(|level| level.low + ROUNDING >= holder.bytes).count() * 2
+                >= levels.len();
+            if !restores
+                || !lasts
+                || lead.process.backwards < STEPS_OUTLIVED
+                || reads.iter().any(|read| read.scope() != last.scope())
+            {
+                return None;
+            }
+            let (statement, edit) = (last.statement_beside(reads[0])?, format!("{} = None", last.text()));
+            // The function may be called again, and what it reads then depends on who sets the attribute.
+            let is_set_here =
+                case.attributes(name).iter().any(|it| it.scope() == last.scope() && it.precedes(reads[0]));
+            let patch = statement
+                .insert_after(&edit)
+                .and_then(|change| Patch::new(vec![(statement, change)], is_set_here));
+            let what =
+                format!("is a checkpoint that stays in the attribute {name} after it has been restored from");
+            let finding = leak.finding(
+                case,
+                Kind::StaleReference,
+                &what,
+                Some(holder),
+                vec![case.span(last, "last used here")],
+            );
+            Some(with_fix(
+                case,
+                finding,
+                format!("add `{edit}` after line {}, or del it there", statement.last_line()),
+                patch,
+            ))
         };
-    parts.sort_by_cached_key(attribute);
-    let finding = |parts: &[Part]| {
-        let (name, leak) = (attribute(&parts[0])?, leak::gather(case, parts.to_vec())?);
-        let is_access = |statement: &Statement| {
-            statement.positions_of(&name).any(|at| statement.text[..at].ends_with('.'))
-        };
-        let uses: Vec<_> = case
-            .statements()
-            .filter(|(_, statement)| is_access(statement) && !statement.text.ends_with("= None"))
-            .collect();
-        let scope = |&(file, statement): &(&str, &Statement)| {
-            (file.to_owned(), case.sources[file].function_at(statement.line).map(str::to_owned))
-        };
-        let &(file, last) = uses.iter().rfind(|(_, statement)| !statement.starts_with_keyword(&["del"]))?;
-        let restores = uses.iter().any(|(_, statement)| statement.text.contains("load_state_dict("));
-        (restores && uses.iter().all(|one| scope(one) == scope(&uses[0])) && leak.bytes >= WORTH_AN_ALARM)
-            .then(|| {
-                let what = format!(
-                    "is a checkpoint that stays in the attribute {name} after it has been restored from"
-                );
-                let finding = leak.finding(case, Kind::StaleReference, &what, leak.holder(|_| true), None);
-                Finding {
-                    locations: inserted(
-                        &finding.locations,
-                        1,
-                        Some(case.statement_at(file, last, "last used here")),
-                    ),
-                    fix: Some(format!(
-                        "set the attribute {name} to None, or del it, after line {}",
-                        last.last_line
-                    )),
-                    ..finding
-                }
-            })
+    leak::held(case, is_kept).iter().filter(|leak| leak.bytes >= WORTH_AN_ALARM).filter_map(finding).collect()
+}
+
+/// A census reaches a weight through a graph only if no module has it any more.
+fn weights_in_graphs<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+    let is_orphan = |site: &Site, holder: &Holder| {
+        site.role == Role::Parameter
+            && has_graph(&holder.path)
+            && (holder.at_failure || holder.sightings >= 2)
     };
-    parts.chunk_by(|a, b| attribute(a) == attribute(b)).filter_map(finding).collect()
+    let finding = |leak: &Leak| {
+        let holder = leak.holder(|_| true)?;
+        let (name, _) = holder.path.expression();
+        let name = name.split('[').next()?;
+        let keeper = leak.keeper(case, Some(holder));
+        let bindings =
+            keeper.iter().flat_map(|keeper| keeper.uses()).filter(|(_, usage)| matches!(usage, Use::Bound));
+        let bindings = bindings
+            .filter_map(|(binding, _)| binding.statement()?.assignment())
+            .filter(|&(_, value)| !Cut::Detach.is_needless_for(value));
+        let made = bindings
+            .map(|(_, value)| case.span(value, format!("{name} keeps this call's graph")))
+            .take(1)
+            .collect();
+        let what = format!("is the weights of a model that is gone, kept by the graph of {name}");
+        let finding = leak.finding(case, Kind::StaleReference, &what, Some(holder), made);
+        let fix = format!(
+            "a tensor that needs gradients keeps the weights that made it: del {name} along with the model, keep only \
+             {name}.detach(), or compute it under torch.no_grad()"
+        );
+        Some(Finding { fix: Some(fix), ..finding })
+    };
+    leak::held(case, is_orphan)
+        .iter()
+        .filter(|leak| leak.bytes >= WORTH_AN_ALARM)
+        .filter_map(finding)
+        .collect()
 }

@@ -2,7 +2,7 @@
 //!
 //! A CUDA context costs several hundred MiB, and only the process's exit frees it. Ranks open one on
 //! GPU 0 by touching it before `set_device`, by `torch.load` without `map_location`, or through gloo's
-//! threads. Spawned DataLoader workers open one when their dataset or `collate_fn` drags a CUDA tensor
+//! threads, or by unpickling another rank's tensors in `all_gather_object`. Spawned DataLoader workers open one when their dataset or `collate_fn` drags a CUDA tensor
 //! along.
 //!
 //! ```python
@@ -17,9 +17,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use vramscope_ledger::{Context, Heap, HeapKind, Holder, Process, Stack};
 use vramscope_report::{Bytes, Finding, Kind, Location, MIB, Severity, Table};
+use vramscope_source::{Form, Node};
 
-use crate::case::{Case, distinct, pids};
-use crate::edit;
+use crate::case::{Case, distinct, imported_holder, pids};
+use crate::edits::{Patch, load, with_fix};
 
 const TABLE_ROWS: usize = 10;
 /// A process that is still running may be about to start work.
@@ -31,6 +32,8 @@ enum Cause {
     Dragged,
     WorkerUsesCuda,
     Load,
+    /// Another process's CUDA tensors were unpickled, as by `all_gather_object`.
+    Unpickled,
     Gloo,
     Collective,
     PeerCopy,
@@ -161,6 +164,11 @@ fn is_unpickling_a_task(case: &Case, stack: Stack) -> bool {
     unpickler.is_some_and(|at| at < innermost_user) && code.passes_through(stack, "torch/")
 }
 
+/// Plain `pickle` restores a tensor through `torch.load`, to which nobody can pass `map_location`.
+fn is_unpickling_a_message(case: &Case, stack: Stack) -> bool {
+    case.ledger.code.places(stack).any(|place| place.is("torch/storage.py", "_load_from_bytes"))
+}
+
 /// A short-lived process may be gone before NVML is asked. Its context cost what its neighbours' did.
 fn cost(case: &Case, process: &Process, device: usize) -> u64 {
     let measured = |process: &Process| {
@@ -184,6 +192,9 @@ fn cause(case: &Case, Stray { process, context, .. }: &Stray) -> Cause {
     match () {
         _ if has_imports && through("torch/multiprocessing/reductions.py") => Cause::Dragged,
         _ if process.is_loader_worker() => Cause::WorkerUsesCuda,
+        _ if through("torch/serialization.py") && is_unpickling_a_message(case, context.stack) => {
+            Cause::Unpickled
+        }
         _ if through("torch/serialization.py") => Cause::Load,
         _ if home(process).is_none_or(|home| home == context.device) => Cause::Idle,
         _ if context.thread.contains("gloo") || natively("Gloo") => Cause::Gloo,
@@ -235,26 +246,19 @@ fn finding(case: &Case, cause: Cause, strays: &[Stray]) -> Option<Finding> {
     let holder = (cause == Cause::Dragged)
         .then(|| processes.iter().find_map(|process| imported_holder(process)))
         .flatten();
-    Some(Finding {
+    let patch = load::call_on(case, context.stack).filter(|_| cause == Cause::Load).and_then(load::onto_cpu);
+    let fix = fix(case, cause, process, context, holder, patch.as_ref());
+    let finding = Finding {
         device: Some(device),
         bytes: Some(bytes).filter(|&bytes| bytes > 0),
         holder: holder.map(|holder| holder.path.to_string()),
         locations: locations(case, cause, process, context),
         table: table(case, strays),
-        fix: Some(fix(case, cause, process, context, holder)),
         saves_bytes: Some(bytes).filter(|&bytes| bytes > 0),
         pids: pids(&strays.iter().map(|stray| stray.process).collect::<Vec<_>>()),
         ..Finding::new(Kind::StrayContext, Severity::Warning, summary)
-    })
-}
-
-pub fn imported_holder(process: &Process) -> Option<&Holder> {
-    let sites = process
-        .heaps
-        .iter()
-        .filter(|heap| matches!(heap.kind, HeapKind::Imported(_)))
-        .flat_map(|heap| &heap.sites);
-    sites.filter_map(|site| site.holders.first()).max_by_key(|holder| (holder.bytes, holder.time))
+    };
+    Some(with_fix(case, finding, fix, patch))
 }
 
 fn locations(case: &Case, cause: Cause, process: &Process, context: &Context) -> Vec<Location> {
@@ -263,8 +267,8 @@ fn locations(case: &Case, cause: Cause, process: &Process, context: &Context) ->
         let sends = case.ledger.parent_of(process).into_iter().flat_map(|parent| parent.sends.keys());
         let started =
             sends.copied().find(|&stack| case.ledger.code.places(stack).any(|place| place.is_users));
-        let loader = case.only_statement(
-            |statement| statement.text.contains("DataLoader("),
+        let loader = case.only(
+            case.calls("DataLoader").into_iter().map(|call| call.node),
             "the workers' arguments are chosen here",
         );
         return distinct([
@@ -281,8 +285,16 @@ fn locations(case: &Case, cause: Cause, process: &Process, context: &Context) ->
     distinct([case.blame(context.stack, label), case.caller(context.stack)])
 }
 
-fn fix(case: &Case, cause: Cause, process: &Process, context: &Context, holder: Option<&Holder>) -> String {
-    const ONE_VISIBLE: &str = "set CUDA_VISIBLE_DEVICES to the local rank before CUDA starts and use device 0, but keep the real rank in init_process_group";
+fn fix(
+    case: &Case,
+    cause: Cause,
+    process: &Process,
+    context: &Context,
+    holder: Option<&Holder>,
+    patch: Option<&Patch>,
+) -> String {
+    const ONE_VISIBLE: &str = "give each rank one GPU before CUDA starts: set CUDA_VISIBLE_DEVICES to the local rank's entry in its present \
+         list, or to the local rank if it is unset. Then use device 0, but keep the real rank in init_process_group";
     const SET_DEVICE: &str = "call torch.cuda.set_device(local_rank) before anything else touches CUDA";
     match cause {
         Cause::Dragged => dragged_fix(process, holder),
@@ -290,15 +302,20 @@ fn fix(case: &Case, cause: Cause, process: &Process, context: &Context, holder: 
              pin_memory=True on the loader, then batch.to(device, non_blocking=True)"
             .into(),
         Cause::Load => {
-            let edited = case.statement(context.stack).and_then(|statement| edit::with_argument(statement, "load", "map_location='cpu'"));
-            let how = edited.unwrap_or("pass map_location='cpu' (or this rank's own device)".into());
+            let how = match load::call_on(case, context.stack) {
+                Some(_) => patch.and_then(Patch::quote).unwrap_or("pass map_location='cpu' (or this rank's own device)".into()),
+                None => "a library calls it here, so have that load onto the CPU, or save the file from CPU tensors".into(),
+            };
             format!("torch.load puts tensors back on the GPU that they were saved from: {how}")
         }
+        Cause::Unpickled => "a pickled CUDA tensor is restored on the GPU that it came from: call .cpu() or .item() on each tensor \
+             before it goes into all_gather_object, broadcast_object_list or pickle"
+            .into(),
         Cause::Gloo => format!("{ONE_VISIBLE}. set_device alone does not cure this on gloo, whose threads start on device 0"),
         Cause::Collective => format!("{SET_DEVICE}, and pass device_id to init_process_group: collectives use the current device"),
         Cause::PeerCopy => "a copy between GPUs opens a context on every visible one: list only the GPUs that this process uses in CUDA_VISIBLE_DEVICES".into(),
         Cause::WrongDevice if case.ledger.rank_of(process).is_some() => {
-            match case.statement(context.stack).and_then(|statement| named_device(&statement.text)) {
+            match case.statement(context.stack).and_then(named_device) {
                 Some(index) => format!("this line names device {index} in every rank: name the rank's own, such as torch.device('cuda', local_rank). Or {ONE_VISIBLE}"),
                 None => format!("a CUDA call that names no device uses the current one, which .to(device) does not change: {SET_DEVICE}, \
                      in each thread that uses it, and name only the rank's own device. Or {ONE_VISIBLE}"),
@@ -308,18 +325,23 @@ fn fix(case: &Case, cause: Cause, process: &Process, context: &Context, holder: 
              or list only the GPU that you use in CUDA_VISIBLE_DEVICES"
             .into(),
         Cause::Idle => "keep CUDA calls out of this process, or move this one into the process that does the work. \
-             torch.cuda.is_available() and device_count() are safe"
+             torch.cuda.device_count() opens no context. Nor does is_available(), but CUDA then fails in children that are forked afterwards"
             .into(),
     }
 }
 
 /// The GPU whose number is written into a statement.
-fn named_device(statement: &str) -> Option<u32> {
-    let text = statement.replace(' ', "").replace('"', "'");
-    let after = |lead: &'static str| text.match_indices(lead).map(|(at, lead)| &text[at + lead.len()..]);
-    let queries = ["mem_get_info(", "synchronize(", "_device(", ".device(", "Stream(", "current_stream("];
-    let leads = ["'cuda:", "'cuda',", ".cuda(", ".to(", "device="].into_iter().chain(queries);
-    leads.flat_map(after).find_map(|rest| rest.split([')', ',', '\'']).next()?.parse().ok())
+fn named_device(statement: Node) -> Option<u32> {
+    const TAKE_A_DEVICE: [&str; 8] =
+        ["cuda", "to", "device", "set_device", "mem_get_info", "synchronize", "Stream", "current_stream"];
+    let in_string = statement.own_parts().find_map(|part| part.string()?.strip_prefix("cuda:")?.parse().ok());
+    let mut arguments = statement.calls().flat_map(|call| {
+        let takes_one = call.name().is_some_and(|name| TAKE_A_DEVICE.contains(&name));
+        call.arguments().into_iter().filter(move |_| takes_one).chain(call.keyword("device"))
+    });
+    in_string.or_else(|| {
+        arguments.find_map(|it| it.text().parse().ok().filter(|_| matches!(it.form(), Form::Literal)))
+    })
 }
 
 fn dragged_fix(process: &Process, holder: Option<&Holder>) -> String {
@@ -380,6 +402,8 @@ mod tests {
 
     #[test]
     fn only_a_written_number_names_a_device() {
+        let named_device =
+            |text| named_device(vramscope_source::Source::parse(text).statement_at(1).unwrap());
         for text in ["x.to(\"cuda:1\")", "ones(3, device = 1)", "x.cuda(1)", "torch.cuda.mem_get_info(1)"] {
             assert_eq!(named_device(text), Some(1), "{text}");
         }

@@ -6,177 +6,195 @@
 //! ```
 //!
 //! It is reported when the tensors from a line are still growing in number at the end of the loop that
-//! makes them. A buffer that fills and then stays level is left alone, and so is one that is emptied now
-//! and then. What looks like a KV cache is a note, as are results moved to the CPU, up to 1 GiB.
+//! makes them, and outlive their use. So are the logits that transformers' `Trainer` gathers for
+//! `compute_metrics`. Where a library keeps them, the fix is that library's own, such as a metric's `reset()`,
+//! peft's `delete_adapter` or accelerate's `free_memory()`.
+//!
+//! | Growth | Is |
+//! |---|---|
+//! | A buffer that fills and stays level, or is emptied now and then | Left alone |
+//! | Results that the loop gathers and then uses whole | A note |
+//! | A history that every turn reads, such as a KV cache | A note |
+//! | A buffer that has a bound, and is not full yet | A note, unless the GPU fills first |
+//! | Results of a GPU job that are kept on the CPU, up to 1 GiB | A note |
+//!
+//! A note becomes an error if the job runs out of memory because of it.
 
-use vramscope_report::{Device, Finding, GIB, Kind, Severity};
-use vramscope_source::Statement;
-use vramscope_wire::census::{Path, Step};
+use vramscope_ledger::Holder;
+use vramscope_report::{Count, Device, Finding, GIB, Kind, Location, Severity};
+use vramscope_source::{Node, Store, Use};
 
-use crate::case::{Case, inserted};
-use crate::keeper;
-use crate::leak::{Leak, is_resizing};
+use crate::WORTH_AN_ALARM;
+use crate::case::{Case, alarm_if, inserted};
+use crate::growth::fate::{self, Fate};
+use crate::growth::leak::Leak;
+use crate::growth::trend::{Course, Trend};
+use crate::holders::{growing_container, is_a_chain};
+use crate::keeper::{self, Keeper};
+use crate::libraries::Cure;
+use crate::libraries::torch::Cut;
 
-const KV_CACHE_NAMES: [&str; 10] =
-    ["kv", "past", "key_cache", "value_cache", "k_cache", "v_cache", "keys", "values", "cache_k", "cache_v"];
+/// Host memory is plentiful beside a GPU's, and moving results there is the usual cure.
+const WORTH_AN_ALARM_ON_THE_HOST: u64 = GIB;
 
-/// Whether it is like `all = torch.cat([all, new])`.
-pub fn concatenates(statement: &Statement) -> bool {
-    statement.assignment().is_some_and(|(target, value)| {
-        let arguments =
-            ["cat(", "concat(", "concatenate(", "stack("].iter().find_map(|call| value.split_once(call));
-        arguments.is_some_and(|(_, arguments)| arguments.contains(target))
-    })
-}
-
-pub fn finding(case: &Case, leak: &Leak) -> Finding {
-    let (lead, holder) = (leak.lead(), leak.holder(|_| true));
-    // The names that lead to a tensor say nothing about what fills its hooks.
-    let named = holder.filter(|holder| !is_in_a_tensors_hooks(&holder.path));
-    let keeper = named.and_then(|holder| {
-        keeper::find(case, &holder.path, lead.site.stack, &[".item()", ".tolist()", "float("])
-    });
-    let name = holder.and_then(|holder| match named {
-        Some(_) => keeper::name_in(case, &holder.path),
-        None => Some("a tensor's hooks"),
-    });
+pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
+    let (lead, holder) =
+        (leak.parts.iter().find(|part| part.holder.is_some()).unwrap_or(leak.lead()), leak.holder(|_| true));
+    let (trend, keeper) = (lead.trend?, leak.keeper(case, holder));
+    let stores = keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, lead.site.stack, Cut::Drop));
+    if let Some(cure) = lead.known(case).and_then(|known| known.cure.as_ref()) {
+        return Some(in_a_library(case, leak, cure, keeper.as_ref(), &stores));
+    }
+    if trend.course != Course::Growing || (holder.is_none() && awaits_first_pass(case, leak)) {
+        return None;
+    }
+    let name = keeper.as_ref().map(|keeper| keeper.name);
     let what = name.map_or("is tensors that are never freed".into(), |name| {
         format!("is tensors that pile up in {name}")
     });
-    let mut finding = leak.finding(case, Kind::TensorAccumulation, &what, holder, keeper.as_ref());
-    let special = holder.and_then(|holder| special_holder(case, &holder.path));
-    let resizing = lead.trend.is_some_and(|trend| is_resizing(lead.site, &trend));
-    let (name, off_gpu) = (
-        name.unwrap_or("the container"),
-        if leak.device == Device::Cpu { "" } else { ", or .cpu() to move it off the GPU" },
-    );
-    let mut fix = match (&special, holder) {
-        (Some((fix, _)), _) => fix.clone(),
-        (None, None) => format!(
-            "find what keeps this line's results from step to step, and let go of them; {} names holders",
-            if case.ledger.job.is_some() {
-                "vramscope.holders(), called in the loop,"
-            } else {
-                "`vramscope run`"
-            }
+    let mut finding =
+        leak.finding(case, Kind::TensorAccumulation, &what, holder, keeper::locations(case, &stores));
+    finding.holder = finding.holder.or(name.map(|name| format!("{name}[*] (by the source alone)")));
+    finding.fix = Some(fix(case, leak, &trend, holder, keeper.as_ref()));
+    let is_on_the_host = leak.device == Device::Cpu && !lead.process.driver.contexts.is_empty();
+    let note = |finding: Finding, why: String, place: Option<Location>| Finding {
+        severity: Severity::Note,
+        locations: inserted(&finding.locations, 2, place),
+        details: vec![why],
+        doubt: None,
+        ..finding
+    };
+    let outgrows_the_device = |bound: u64| {
+        let whole = u128::from(leak.bytes / (trend.run.rises + 1)) * u128::from(bound);
+        case.ledger.device_of(lead.heap).total.is_some_and(|total| whole > total.into())
+    };
+    let finding = match fate::of(case, lead, &trend, keeper.as_ref()) {
+        Fate::Gathered(used) => {
+            let why =
+                "they are gathered in order to be used together, so this matters only if memory is short";
+            let fix = "keep less of each, move each to the CPU as it comes, or work through them in pieces";
+            note(
+                Finding { fix: Some(fix.into()), ..finding },
+                why.into(),
+                Some(case.span(used, "all used here")),
+            )
+        }
+        Fate::Consulted(read) => note(
+            finding,
+            "every turn reads all of them, as with a KV cache".into(),
+            Some(case.span(read, "read here")),
         ),
-        (None, Some(_)) if resizing => {
-            format!("keep a running summary in place of {name}, or cut it to a fixed length{off_gpu}")
+        Fate::Bounded(Some(bound)) if !outgrows_the_device(bound) => {
+            note(finding, format!("it takes at most {} items, and is not full yet", Count(bound)), None)
         }
-        (None, Some(holder)) if keeper::is_a_chain(&holder.path) => {
-            format!(
-                "each object keeps the one before it through .{name}: set that to None once it is not needed"
-            )
+        Fate::Bounded(None) => {
+            note(finding, "old items are dropped at a set length, which it has not reached".into(), None)
         }
-        (None, Some(holder)) => {
-            let bound = if is_keyed(&holder.path) { "evict its oldest keys" } else { "a deque with maxlen" };
-            format!(
-                "empty {name} once its contents are used, or bound it ({bound}), or store less: .item() for a single number{off_gpu}"
-            )
+        _ if trend.is_resizing && trend.backwards() == 0 => {
+            note(finding, "a KV cache grows like this, and is bounded by the sequence length".into(), None)
         }
+        _ if is_on_the_host && leak.bytes < WORTH_AN_ALARM_ON_THE_HOST => {
+            Finding { severity: Severity::Note, ..finding }
+        }
+        // However few the turns, the source shows that nothing ever takes them out.
+        Fate::Kept
+            if holder.is_some()
+                && !stores.is_empty()
+                && keeper.as_ref().is_some_and(|it| !is_ever_relieved(it)) =>
+        {
+            Finding { severity: alarm_if(true, leak.bytes, Severity::Error), doubt: None, ..finding }
+        }
+        _ => finding,
     };
-    if let Some(condition) = name_is_cleared_only_if(case, name) {
-        fix = format!(
-            "{name} is cleared only under `{condition}`: clear it in every process that fills it. Otherwise, {fix}"
+    Some(finding)
+        .filter(|finding| finding.is_alarm() || finding.doubt.is_some() || leak.bytes >= WORTH_AN_ALARM / 4)
+}
+
+fn is_ever_relieved(keeper: &Keeper) -> bool {
+    let bindings = keeper.uses().filter(|(reference, usage)| {
+        matches!(usage, Use::Bound) && reference.loop_statements().next().is_some()
+    });
+    bindings.count() > 0 || keeper.uses().any(|(_, usage)| matches!(usage, Use::Evicted))
+}
+
+/// Activations that no census saw, in a job that stopped before the backward pass that would have freed them.
+fn awaits_first_pass(case: &Case, leak: &Leak) -> bool {
+    let process = leak.lead().process;
+    let has_had_none = leak.lead().trend.is_some_and(|trend| trend.backwards() == 0);
+    let is_used = leak.is_mostly(|part| part.site.used > 0);
+    has_had_none && leak.is_mostly(|part| part.site.saved > 0) && (is_used || !case.has_finished(process))
+}
+
+fn in_a_library(case: &Case, leak: &Leak, cure: &Cure, keeper: Option<&Keeper>, stores: &[Store]) -> Finding {
+    let named = |text: &str| text.replace("{name}", keeper.map_or("the container", |keeper| keeper.name));
+    let what = format!("is tensors that pile up in {}", named(cure.holder));
+    let finding = leak.finding(
+        case,
+        Kind::TensorAccumulation,
+        &what,
+        leak.holder(|_| true),
+        keeper::locations(case, stores),
+    );
+    let calls: Vec<Node> =
+        cure.calls.iter().flat_map(|name| case.calls(name)).map(|call| call.node).collect();
+    let has_run = |call: &Node| {
+        case.statements_on(leak.lead().site.stack).any(|statement| statement.scope() == call.scope())
+    };
+    let place = case
+        .only(calls.iter().copied(), cure.label)
+        .or_else(|| case.only(calls.iter().copied().filter(has_run), cure.label));
+    let severity = if finding.growth.is_some() { Severity::Error } else { Severity::Warning };
+    Finding {
+        // What the library does with them is known, so few turns leave no doubt.
+        severity: alarm_if(true, leak.bytes, severity),
+        doubt: None,
+        locations: inserted(&finding.locations, 1 + stores.len().min(1), place),
+        fix: Some(named(cure.fix)),
+        ..finding
+    }
+}
+
+fn fix(case: &Case, leak: &Leak, trend: &Trend, holder: Option<&Holder>, keeper: Option<&Keeper>) -> String {
+    let Some(keeper @ Keeper { name, .. }) = keeper else {
+        let tool = if case.ledger.job.is_some() {
+            "vramscope.holders(), called in the loop,"
+        } else {
+            "`vramscope run`"
+        };
+        return format!(
+            "find what keeps this line's results from step to step, and let go of them; {tool} names holders"
+        );
+    };
+    let off_gpu = if leak.device == Device::Cpu { "" } else { ", or .cpu() to move it off the GPU" };
+    if trend.is_resizing {
+        return format!("keep a running summary in place of {name}, or cut it to a fixed length{off_gpu}");
+    }
+    if holder.is_some_and(|holder| is_a_chain(&holder.path)) {
+        return format!(
+            "each object keeps the one before it through .{name}: set that to None once it is not needed"
         );
     }
-    if let Some((_, location)) = special {
-        finding.locations = inserted(&finding.locations, 2, location);
+    let innermost =
+        holder.and_then(|holder| holder.path.steps.iter().filter_map(growing_container).next_back());
+    let is_keyed = innermost.is_some_and(|class| class.to_lowercase().ends_with("dict"));
+    let bound = if is_keyed { "evict its oldest keys" } else { "a deque with maxlen" };
+    let fix = format!(
+        "empty {name} once its contents are used, or bound it ({bound}), or store less: .item() for a single number{off_gpu}"
+    );
+    match clearing_test(case, leak, keeper) {
+        Some(test) => format!(
+            "{name} is cleared only under `if {}`: clear it in every process that fills it. Otherwise, {fix}",
+            test.text()
+        ),
+        None => fix,
     }
-    let only_infers = lead.trend.is_some_and(|trend| trend.backwards == 0);
-    let is_cache_name =
-        |word: &str| KV_CACHE_NAMES.iter().any(|name| word == *name || word.starts_with(&format!("{name}_")));
-    let named_like_cache = holder.is_some_and(|holder| {
-        holder.path.expression().0.to_lowercase().split(['.', '[', '\'']).any(is_cache_name)
-    });
-    let moved_to_cpu =
-        case.statement(lead.site.stack).is_some_and(|statement| statement.text.contains("cpu"))
-            && leak.device == Device::Cpu
-            && !lead.process.driver.contexts.is_empty();
-    if only_infers && (resizing || named_like_cache) {
-        finding.severity = Severity::Note;
-        finding.details = vec!["a KV cache grows like this, and is bounded by the sequence length".into()];
-    } else if moved_to_cpu && leak.bytes < GIB {
-        finding.severity = Severity::Note;
-    }
-    Finding { fix: Some(fix), ..finding }
 }
 
-/// The only dicts inside a tensor, besides its attributes, are those of its hooks.
-fn is_in_a_tensors_hooks(path: &Path) -> bool {
-    path.steps.windows(2).any(|steps| {
-        matches!(steps, [Step::Inside { class }, Step::Item { container }]
-            if matches!(class.as_str(), "Tensor" | "Parameter") && container.ends_with("OrderedDict"))
-    })
-}
-
-/// Whether every container on the path that can grow is a dict.
-fn is_keyed(path: &Path) -> bool {
-    let mut containers = path.steps.iter().filter_map(keeper::growing_container).peekable();
-    containers.peek().is_some() && containers.all(|class| class.to_lowercase().ends_with("dict"))
-}
-
-/// The fix and the line for holders that the user may not know to be containers.
-fn special_holder(case: &Case, path: &Path) -> Option<(String, Option<vramscope_report::Location>)> {
-    let line_with = |sign: &str, label: &str| {
-        case.only_statement(|statement| statement.text.contains(sign) && !statement.mentions("import"), label)
-    };
-    if is_in_a_tensors_hooks(path) {
-        let fix = "a hook stays on its tensor, and keeps all that it refers to: register it once, outside the loop, or call \
-                   .remove() on its handle after the backward pass";
-        return Some((fix.into(), line_with(".register_hook(", "hook registered here")));
-    }
-    let many_hooks = path.steps.windows(3).find_map(|steps| match steps {
-        [Step::Attribute { name, .. }, Step::Item { .. }, Step::Method { .. } | Step::Closure { .. }] => {
-            name.strip_suffix("_hooks")
-        }
-        _ => None,
-    });
-    if let Some(hook) = many_hooks {
-        let fix = format!(
-            "a hook stays until it is removed, and keeps all that it refers to: call .remove() on the handle from register{hook}_hook \
-             when done with it, or empty {} after each use",
-            keeper::name_in(case, path)?
-        );
-        return Some((fix, line_with(&format!("register{hook}_hook("), "hook registered here")));
-    }
-    path.steps.iter().find_map(|step| match step {
-        Step::Inside { class } if class.ends_with("cycle") => Some((
-            "itertools.cycle keeps every item of its first pass in order to replay it. Loop instead: `while True: yield from loader`".into(),
-            line_with("cycle(", "kept here"),
-        )),
-        Step::Attribute { name, class } if name == "queue" && class.ends_with("Queue") => Some((
-            format!("{} is filled faster than it is read: give it a maxsize, and see that its consumer runs", keeper::name_in(case, path)?),
-            None,
-        )),
-        Step::Attribute { name, .. } if name == "param_groups" => Some((
-            "an optimizer keeps every parameter that it is given: make a new optimizer for parameters that are made anew".into(),
-            line_with("add_param_group(", "kept here"),
-        )),
-        Step::Attribute { name, .. } if name == "_buffers" && matches!(path.steps.last(), Some(Step::Item { .. })) => Some((
-            "a module keeps every buffer that is registered under a new name: use one name, or delattr() the old ones".into(),
-            line_with("register_buffer(", "kept here"),
-        )),
-        Step::Inside { class } if class.contains("tee") => Some((
-            "itertools.tee keeps every item until all of its iterators have passed it: advance them together, or drop the unused one".into(),
-            line_with("tee(", "kept here"),
-        )),
-        Step::Inside { class } if class.contains("lru_cache") => Some((
-            "functools' cache keeps every argument and result, and tensors are keyed by identity: give it a small maxsize, or remove it".into(),
-            case.only_statement(|statement| statement.text.starts_with('@') && statement.text.contains("cache"), "kept here"),
-        )),
-        _ => None,
-    })
-}
-
-/// The test of rank that stands around a `name.clear()`.
-fn name_is_cleared_only_if(case: &Case, name: &str) -> Option<String> {
-    let clearing =
-        case.statements().filter(|(_, statement)| statement.text.ends_with(&format!("{name}.clear()")));
-    let mut guards = clearing.flat_map(|(file, statement)| case.sources[file].blocks_around(statement.line));
-    let guard = guards.find(|header| {
-        header.starts_with_keyword(&["if"])
-            && ["rank", "is_main"].iter().any(|word| header.text.contains(word))
-    })?;
-    Some(guard.text.trim_end_matches(':').into())
+/// The test around a `clear()`, if some ranks are spared: those are the ones that pass it.
+fn clearing_test<'a>(case: &Case, leak: &Leak, keeper: &Keeper<'a>) -> Option<Node<'a>> {
+    let ranks = case.ledger.processes.iter().filter(|process| case.ledger.rank_of(process).is_some());
+    let mut clearings = keeper.uses().filter(|(_, usage)| matches!(usage, Use::Emptied));
+    clearings
+        .find_map(|(reference, _)| reference.guards().next())
+        .filter(|_| ranks.count() > leak.processes.len())
 }

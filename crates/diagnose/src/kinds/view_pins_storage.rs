@@ -10,29 +10,72 @@
 //!
 //! It is reported when growing memory is held by views that cover a quarter of it or less, or lasting
 //! memory by views that cover an eighth.
+//!
+//! [`vramscope fix`](../fix.md) adds the `.clone()`.
 
+use vramscope_ledger::{Holder, Site};
 use vramscope_report::{Bytes, Finding, Kind};
+use vramscope_source::{Form, How, Node, Store, Use};
 
+use crate::WORTH_AN_ALARM;
 use crate::case::Case;
-use crate::leak::Leak;
-use crate::{edit, keeper};
+use crate::edits::{Patch, cut, with_fix};
+use crate::growth::leak::{self, Leak};
+use crate::keeper;
+use crate::libraries::torch::Cut;
 
-pub fn finding(case: &Case, leak: &Leak) -> Finding {
-    let holder =
-        leak.parts.iter().filter_map(|part| part.holder).find(|holder| holder.viewed * 4 <= holder.bytes);
-    let keeper = holder.and_then(|holder| {
-        keeper::find(case, &holder.path, leak.lead().site.stack, &[".clone()", ".item()"])
+/// The views cover at most one part in this many of memory that grows, and of memory that only lasts.
+const SMALL_IF_GROWING: u64 = 4;
+const SMALL_IF_LASTING: u64 = 8;
+const CENSUSES_TO_LAST: u64 = 3;
+/// The view of a temporary that the next step replaces pins nothing for long, and so many are no temporaries.
+const VIEWS_KEPT: u64 = 4;
+
+fn is_small(holder: &Holder) -> bool {
+    holder.viewed * SMALL_IF_GROWING <= holder.bytes
+}
+
+pub fn claims(leak: &Leak) -> bool {
+    leak.is_mostly(|part| part.holder.is_some_and(is_small))
+}
+
+/// Views that are let go now and then, or never grew in number.
+pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+    let pins = |site: &Site, holder: &Holder| {
+        holder.viewed * SMALL_IF_LASTING <= holder.bytes
+            && holder.sightings >= CENSUSES_TO_LAST
+            && (holder.blocks >= VIEWS_KEPT || site.allocations <= holder.blocks)
+    };
+    leak::held(case, pins).iter().filter_map(|leak| finding(case, leak)).filter(Finding::is_alarm).collect()
+}
+
+pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
+    let holder = leak.parts.iter().filter_map(|part| part.holder).find(|holder| is_small(holder))?;
+    let keeper = leak.keeper(case, Some(holder));
+    let stores =
+        keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, leak.lead().site.stack, Cut::Copy));
+    let viewed = (leak.bytes as f64 * holder.viewed as f64 / holder.bytes as f64) as u64;
+    let patch = keeper.and_then(|keeper| {
+        cut::patch(case, &keeper, &stores, Cut::Copy, !stores.iter().any(is_written_later))
     });
-    let viewed =
-        holder.map_or(0, |holder| (leak.bytes as f64 * holder.viewed as f64 / holder.bytes as f64) as u64);
-    let what = format!("is pinned by views that use only {} of it", Bytes(viewed));
-    let fix = match keeper.as_ref().and_then(|keeper| edit::with_call(keeper, ".clone()")) {
+    let fix = match patch.as_ref().and_then(Patch::quote) {
         Some(edited) => format!("copy the slice, so that the rest can be freed: {edited}"),
         None => "call .clone() on each slice that is kept, so that the rest can be freed".into(),
     };
-    Finding {
-        fix: Some(fix),
-        saves_bytes: Some(leak.bytes - viewed),
-        ..leak.finding(case, Kind::ViewPinsStorage, &what, holder, keeper.as_ref())
-    }
+    let what = format!("is pinned by views that use only {} of it", Bytes(viewed));
+    let finding =
+        leak.finding(case, Kind::ViewPinsStorage, &what, Some(holder), keeper::locations(case, &stores));
+    // Copies that are worth an alarm of their own are no cure.
+    let patch = patch.filter(|_| viewed < WORTH_AN_ALARM);
+    Some(with_fix(case, Finding { saves_bytes: Some(leak.bytes - viewed), ..finding }, fix, patch))
+}
+
+/// A view shows later changes to its tensor, and a copy does not.
+fn is_written_later(store: &Store) -> bool {
+    let names = store.value.inwards().filter(|part| matches!(part.form(), Form::Name(_)));
+    let writes = |reference: &Node| {
+        store.value.precedes(*reference)
+            && matches!(reference.usage(), Use::Filled(write) if write.how != How::Derived)
+    };
+    names.filter_map(Node::variable).any(|variable| variable.references.iter().any(writes))
 }

@@ -76,7 +76,8 @@ fn name_cause(cause: Cause, card: &Card, message: &Allocation, rank: Option<u32>
             Kind::Fragmentation,
             Some(card.graph_pools),
             format!("{} lies idle in the private pools of CUDA graphs", Size(card.graph_pools)),
-            "capture fewer graphs, or let them share one pool: torch.cuda.graph(graph, pool=first.pool())",
+            "capture fewer graphs. Those that always replay in the order of their capture, and never at once, can share \
+             one pool: torch.cuda.graph(graph, pool=first.pool()). In any other order one overwrites another's output",
         ),
         Cause::StrayContexts => stray_contexts(card, message.device),
         Cause::OtherProcesses => other_processes(card, message.device, rank),

@@ -9,8 +9,8 @@ pub(super) const RECORD: &str = "run the job again under `vramscope run -- COMMA
 
 pub(super) const ONE_GPU_EACH: &str = "give each rank one GPU before it touches CUDA: \
                                        torch.cuda.set_device(local_rank) first, and map_location=\"cpu\" in \
-                                       torch.load. If the contexts stay, set CUDA_VISIBLE_DEVICES for each \
-                                       rank";
+                                       torch.load. If the contexts stay, set CUDA_VISIBLE_DEVICES in each \
+                                       rank to its own entry of the present list";
 
 pub(super) const WORKERS_OFF_GPU: &str =
     "keep CUDA out of worker processes: return CPU tensors, and move them in the parent";
@@ -56,6 +56,7 @@ pub(super) fn who(failure: &Failure) -> String {
 /// The user's innermost line and its caller. Where no line is the user's, the innermost of all.
 pub(super) fn locations(frames: &[Frame]) -> Vec<Location> {
     let location = |frame: &Frame, label: &str| Location {
+        columns: None,
         file: frame.file.clone(),
         line: frame.line,
         function: frame.function.clone(),
@@ -81,5 +82,5 @@ pub(super) fn locations(frames: &[Frame]) -> Vec<Location> {
 fn is_library(file: &str) -> bool {
     let path = file.replace('\\', "/");
     let elsewhere = ["/Lib/", "/lib/python2", "/bin/accelerate"].iter().any(|part| path.contains(part));
-    elsewhere || vramscope_source::is_library(&path)
+    elsewhere || vramscope_wire::files::is_library(&path)
 }

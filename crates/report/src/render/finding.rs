@@ -1,23 +1,36 @@
 //! One finding, laid out like a compiler's message.
 
-use crate::{Finding, Location};
+use annotate_snippets::{Annotation, AnnotationKind, Group, Level, Snippet};
 
 use crate::render::page::Page;
-
-const LONGEST_SOURCE_LINE: usize = 160;
+use crate::{Applicability, Finding, Location, Severity, printable};
 
 pub(crate) fn write(page: &mut Page, finding: &Finding) {
     let accepted = if finding.accepted { " (accepted)" } else { "" };
     let tag = format!("{}[{}]{accepted}", finding.severity, finding.kind);
     page.headline(finding.severity, &tag, &finding.summary);
-    let gutter = finding.locations.iter().map(|at| at.line.to_string().len()).max().unwrap_or(0).max(2);
+    let gutter = finding.locations.iter().map(|at| at.line.to_string().len()).max().unwrap_or(1);
     if let Some(table) = &finding.table {
         page.table(gutter + 2, &table.header, &table.rows);
     }
-    let mut shown_file = None;
-    for location in &finding.locations {
-        excerpt(page, location, gutter, shown_file != Some(&location.file));
-        shown_file = Some(&location.file);
+    let (quoted, unquoted): (Vec<_>, Vec<_>) = finding.locations.iter().partition(|at| at.source.is_some());
+    if !quoted.is_empty() {
+        let level = match finding.severity {
+            Severity::Error => Level::ERROR,
+            Severity::Warning => Level::WARNING,
+            Severity::Note => Level::NOTE,
+        };
+        let groups = quoted.iter().enumerate().map(|(index, location)| {
+            let is_new_file = index == 0 || quoted[index - 1].file != location.file;
+            let snippet =
+                excerpt(location, index == 0).path(is_new_file.then(|| page.shorten(&location.file)));
+            Group::with_level(level.clone()).element(snippet)
+        });
+        page.snippets(&groups.collect::<Vec<_>>());
+    }
+    for location in unquoted {
+        let label = location.label.as_ref().map_or(String::new(), |label| format!(", {label}"));
+        page.line(&format!("{:gutter$}--> {}{label}", "", page.place(location)));
     }
     let lead = format!("{:gutter$} = ", "");
     if let Some(holder) = &finding.holder {
@@ -29,20 +42,26 @@ pub(crate) fn write(page: &mut Page, finding: &Finding) {
     if let Some(fix) = &finding.fix {
         page.paragraph(&lead, &format!("fix: {fix}"));
     }
+    match finding.applicability {
+        Some(Applicability::Safe) => page.paragraph(&lead, "`vramscope fix` makes this edit"),
+        Some(Applicability::Unsafe) => {
+            page.paragraph(&lead, "`vramscope fix --unsafe` makes an edit, which may change the results")
+        }
+        None => (),
+    }
 }
 
-fn excerpt(page: &mut Page, location: &Location, gutter: usize, new_file: bool) {
-    let arrow = format!("{:gutter$}--> {}", "", page.place(location));
-    let Some(source) = &location.source else {
-        return page
-            .line(&location.label.as_ref().map_or(arrow.clone(), |label| format!("{arrow}, {label}")));
+fn excerpt(location: &Location, is_primary: bool) -> Snippet<'_, Annotation<'_>> {
+    let line = location.source.as_deref().unwrap_or_default();
+    let shown = printable(line.trim_end()).into_owned();
+    // Escaping lengthens the text, so a column is found by escaping what comes before it.
+    let offset = |column: u32| {
+        let before: String = line.chars().take(column.saturating_sub(1) as usize).collect();
+        printable(&before).len().min(shown.len())
     };
-    if new_file {
-        page.line(&arrow);
-    }
-    let source: String = source.trim().chars().take(LONGEST_SOURCE_LINE).collect();
-    page.line(&format!("{:>gutter$} |     {source}", location.line));
-    if let Some(label) = &location.label {
-        page.line(&format!("{:gutter$} |     ^ {label}", ""));
-    }
+    let whole = shown.len() - shown.trim_start().len()..shown.len();
+    let span = location.columns.map_or(whole, |(first, end)| offset(first)..offset(end.max(first)));
+    let kind = if is_primary { AnnotationKind::Primary } else { AnnotationKind::Context };
+    let annotation = kind.span(span).label(location.label.as_deref().map(printable));
+    Snippet::source(shown).line_start(location.line as usize).annotation(annotation)
 }

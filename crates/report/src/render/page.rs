@@ -1,10 +1,14 @@
 //! The only writer of terminal text, so that nothing reaches it unescaped.
 
+use std::borrow::Cow;
 use std::path::{Path, PathBuf};
+
+use annotate_snippets::{Group, Renderer};
 
 use crate::{Location, Severity, printable};
 
 const WIDTH: usize = 110;
+const WIDEST_SOURCE: usize = 160;
 
 #[derive(Clone, Debug, Default)]
 pub struct Style {
@@ -43,6 +47,20 @@ impl<'a> Page<'a> {
     pub fn line(&mut self, text: &str) {
         self.text.push_str(printable(text).trim_end());
         self.blank();
+    }
+
+    /// Lines that annotate-snippets lays out, from text that has been made [`printable`].
+    pub fn snippets(&mut self, groups: &[Group]) {
+        let renderer = if self.style.colour { Renderer::styled() } else { Renderer::plain() };
+        let rendered = renderer.term_width(WIDEST_SOURCE).render(groups);
+        // The first group ends with an empty margin, and the next begins with one.
+        let mut lines: Vec<&str> = rendered.lines().collect();
+        lines.dedup();
+        lines.into_iter().for_each(|line| self.text.extend([line, "\n"]));
+    }
+
+    pub fn shorten<'f>(&self, file: &'f str) -> Cow<'f, str> {
+        printable(self.style.shorten(file))
     }
 
     pub fn strong(&mut self, text: &str) {

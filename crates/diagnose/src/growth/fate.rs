@@ -1,0 +1,148 @@
+//! What becomes of the tensors that pile up in one of the user's containers.
+
+use vramscope_source::{Form, How, Node, Store, Use};
+use vramscope_wire::census::Root;
+
+use super::leak::Part;
+use super::trend::Trend;
+use crate::case::Case;
+use crate::keeper::Keeper;
+use crate::libraries::torch::Cut;
+
+#[derive(Clone, Copy)]
+pub enum Fate<'a> {
+    /// The loop gathers them, and this then uses them all.
+    Gathered(Node<'a>),
+    /// Every turn reads all of them here, as attention reads its cache.
+    Consulted(Node<'a>),
+    /// It takes no more than so many, where that is known, and is not full yet.
+    Bounded(Option<u64>),
+    /// They outlive any use.
+    Kept,
+}
+
+pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, keeper: Option<&Keeper<'a>>) -> Fate<'a> {
+    let longest = part.holder.and_then(|holder| holder.lengths.iter().max_by_key(|length| length.items));
+    if let Some(bound) = longest.and_then(|length| length.bound) {
+        return Fate::Bounded(Some(bound));
+    }
+    if let Some(collection) = collecting_expression(case, part, keeper) {
+        return Fate::Gathered(collection);
+    }
+    let Some(keeper) = keeper else { return Fate::Kept };
+    let stores = keeper.stores(case, part.site.stack, Cut::Drop);
+    let mut whole =
+        keeper.uses().filter(|(_, usage)| matches!(usage, Use::Whole)).map(|(reference, _)| reference);
+    let whole: Vec<Node> = whole
+        .by_ref()
+        .filter(|&read| !is_in_store(read, &stores) && !is_handed_down(case, read, part))
+        .collect();
+    let runs_with_store = |other: Node| stores.iter().any(|store| runs_with(store, other));
+    let evicts = |(reference, usage): (Node, Use)| {
+        matches!(usage, Use::Evicted) && is_at_its_limit(reference, keeper, &stores, trend)
+    };
+    if keeper.uses().any(evicts) {
+        return Fate::Bounded(None);
+    }
+    if let Some(&read) = whole.iter().find(|&&read| trend.backwards() == 0 && runs_with_store(read)) {
+        return Fate::Consulted(read);
+    }
+    let first_runs: Vec<Option<u64>> = whole.iter().map(|&read| first_run(case, part, read)).collect();
+    let grew_after_use =
+        first_runs.iter().flatten().any(|&tick| (trend.start.tick..trend.top.tick).contains(&tick));
+    let comes_after = |(&read, first_run): (&Node<'a>, &Option<u64>)| {
+        (first_run.is_some_and(|tick| tick > trend.top.tick) || follows_the_loop(case, part, keeper, read))
+            .then_some(read)
+    };
+    whole
+        .iter()
+        .zip(&first_runs)
+        .find_map(comes_after)
+        .filter(|_| !grew_after_use)
+        .map_or(Fate::Kept, Fate::Gathered)
+}
+
+/// A comprehension around the line, if what holds the tensors is its result and that is put to use.
+fn collecting_expression<'a>(case: &'a Case, part: &Part, keeper: Option<&Keeper<'a>>) -> Option<Node<'a>> {
+    let loops = case
+        .ledger
+        .code
+        .places(part.site.stack)
+        .filter_map(|place| Some(case.sources.get(place.file)?.loops_at(place.line)));
+    let outermost = loops.flatten().last().filter(|outermost| outermost.collects())?.node;
+    let target = outermost.statement()?.assignment().map(|(target, _)| target);
+    let is_being_built = part.holder.is_none_or(|holder| matches!(holder.path.root, Root::Unnamed { .. }));
+    let is_its_result = is_being_built
+        || keeper.zip(target).is_some_and(|(keeper, target)| keeper.references.contains(&target));
+    is_its_result.then_some(outermost)
+}
+
+fn is_in_store(read: Node, stores: &[Store]) -> bool {
+    stores.iter().any(|store| store.value.contains(read))
+}
+
+/// Whether it is only passed to a function that was running while it grew.
+fn is_handed_down(case: &Case, read: Node, part: &Part) -> bool {
+    let callee = read.calls_around().next().and_then(|call| call.name());
+    case.ledger.code.places(part.site.stack).any(|place| place.is_users && Some(place.function) == callee)
+}
+
+/// Whether `other` runs in every turn that a store does.
+fn runs_with(store: &Store, other: Node) -> bool {
+    let guards: Vec<Node> = store.target.guards().collect();
+    store.target.scope() == other.scope()
+        && store.target.loop_statements().next() == other.loop_statements().next()
+        && other.guards().all(|guard| guards.contains(&guard))
+}
+
+/// Whether nothing but the container's length decides if this eviction runs, and the length is not past it.
+fn is_at_its_limit(eviction: Node, keeper: &Keeper, stores: &[Store], trend: &Trend) -> bool {
+    let is_length = |side: &Node| {
+        matches!(side.form(), Form::Call(call) if call.name() == Some("len")) && side.mentions(keeper.name)
+    };
+    let is_not_passed =
+        |side: &Node| side.text().parse::<u64>().map_or(true, |limit| limit >= trend.run.rises);
+    let tests_length = |test: &Node| {
+        test.compared().is_some_and(|sides| sides.iter().any(is_length) && sides.iter().all(is_not_passed))
+    };
+    let shared: Vec<Node> = stores.iter().flat_map(|store| store.target.guards()).collect();
+    let own: Vec<Node> = eviction.guards().filter(|guard| !shared.contains(guard)).collect();
+    !own.is_empty() && own.iter().all(tests_length)
+}
+
+/// The tick at which a statement first allocated. One that allocates nothing is not seen to run.
+fn first_run(case: &Case, part: &Part, read: Node) -> Option<u64> {
+    let (file, statement) = (case.file_of(read), read.statement()?);
+    let lines = statement.line()..=statement.last_line();
+    let sites = part.process.heaps.iter().flat_map(|heap| &heap.sites);
+    let sites = sites.filter(|site| {
+        case.ledger.code.places(site.stack).any(|place| lines.contains(&place.line) && place.file == file)
+    });
+    sites.map(|site| site.first_tick).min()
+}
+
+/// Whether a read stands after the loop that fills the container, in a function that runs once for each filling.
+fn follows_the_loop(case: &Case, part: &Part, keeper: &Keeper, read: Node) -> bool {
+    let frames: Vec<Node> = case.statements_on(part.site.stack).collect();
+    let stores = keeper.uses().filter_map(|(reference, usage)| {
+        matches!(usage, Use::Filled(Store { how: How::Added | How::Extended, .. })).then_some(reference)
+    });
+    let depth = frames.iter().position(|frame| frame.scope() == read.scope());
+    let Some(filling) =
+        depth.map(|depth| frames[depth]).or_else(|| stores.into_iter().find(|it| it.scope() == read.scope()))
+    else {
+        return false;
+    };
+    let renewals = keeper.uses().filter(|(reference, usage)| {
+        matches!(usage, Use::Bound | Use::Emptied) && reference.precedes(filling)
+    });
+    let renewals: Vec<Node> =
+        renewals.map(|(reference, _)| reference).filter(|it| it.scope() == read.scope()).collect();
+    let around = filling
+        .loop_statements()
+        .take_while(|around| !renewals.iter().any(|&renewal| around.contains(renewal)));
+    let is_called_once = depth.is_some_and(|depth| {
+        frames[depth + 1..].iter().all(|caller| caller.loop_statements().next().is_none())
+    });
+    around.last().unwrap_or(filling).precedes(read) && (!renewals.is_empty() || is_called_once)
+}

@@ -1,0 +1,273 @@
+//! Memory that has one cause, and what every kind of finding says of it.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use vramscope_ledger::{Heap, Holder, Process, Site};
+use vramscope_report::{Bytes, Count, Device, Finding, KIB, Kind, Location, Severity};
+use vramscope_wire::census::{Path, Root};
+
+use super::rate;
+use super::trend::{Course, Trend};
+use crate::case::{Case, alarm_if, distinct, pids};
+use crate::holders::{describe_holder, has_graph, names_on};
+use crate::keeper::Keeper;
+use crate::libraries::{self, Known};
+
+const WORTH_A_NOTE: u64 = 256 * KIB;
+/// A line with no holder of its own goes with one that has, and is at least one part in this many of its size.
+const COMPARABLE: u64 = 4;
+/// A line is shown beside the largest if it is at least one part in this many of its size.
+const WORTH_SHOWING: u64 = 8;
+
+/// One line's part in a leak.
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub process: &'a Process,
+    pub heap: &'a Heap,
+    pub site: &'a Site,
+    pub holder: Option<&'a Holder>,
+    pub bytes: u64,
+    /// Absent for memory that is wrongly held, but was not growing at the end.
+    pub trend: Option<Trend<'a>>,
+}
+
+impl<'a> Part<'a> {
+    /// All that a census found in this holder.
+    pub fn held(process: &'a Process, heap: &'a Heap, site: &'a Site, holder: &'a Holder) -> Part<'a> {
+        Part { process, heap, site, holder: Some(holder), bytes: holder.bytes, trend: None }
+    }
+
+    pub fn known(&self, case: &Case) -> Option<&'static Known> {
+        libraries::recognise(case, self.holder.map(|holder| &*holder.path), self.site.stack)
+    }
+
+    /// A census sees one block's shape, which stands for the rest only if all are of one size.
+    fn shape(&self) -> Option<&'a String> {
+        let is_uniform = self.site.smallest_block == self.site.largest_block;
+        self.holder.filter(|holder| is_uniform && holder.viewed == holder.bytes)?.shape.as_ref()
+    }
+}
+
+/// Memory that has one cause.
+pub struct Leak<'a> {
+    /// Those on the device where there is most, largest first.
+    pub parts: Vec<Part<'a>>,
+    /// Every process that shows it, on any device.
+    pub processes: Vec<&'a Process>,
+    pub device: Device,
+    pub bytes: u64,
+}
+
+/// What the parts of one leak have in common.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Cause {
+    Library(&'static str),
+    /// The path as far as the user's container. Its keys, and what its items are made of, do not count.
+    Container(String),
+}
+
+fn cause(case: &Case, part: &Part) -> Option<Cause> {
+    if let Some(cure) = part.known(case).and_then(|known| known.cure.as_ref()) {
+        return Some(Cause::Library(cure.fix));
+    }
+    let path = &part.holder?.path;
+    if let Root::Garbage { class, .. } = &path.root {
+        return Some(Cause::Container(class.clone()));
+    }
+    let steps = path.steps[..names_on(path).first().map_or(0, |name| name.steps)].into();
+    let (expression, _) = Path { root: path.root.clone(), steps }.expression();
+    expression.split("[*]").next().map(|container| Cause::Container(container.into()))
+}
+
+pub fn group<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Vec<Leak<'a>> {
+    parts.sort_by_key(|part| Reverse(part.bytes));
+    let causes: Vec<Option<Cause>> = parts.iter().map(|part| cause(case, part)).collect();
+    let mut groups = BTreeMap::<(bool, Option<&Cause>), Vec<Part>>::new();
+    for (part, own) in parts.iter().zip(&causes) {
+        // What a census missed of a graph, or saw too early, goes with the rest of that process's leak.
+        let is_comparable =
+            |other: &Part| std::ptr::eq(other.heap, part.heap) && other.bytes * COMPARABLE >= part.bytes;
+        let traced = || {
+            parts
+                .iter()
+                .zip(&causes)
+                .find_map(|(other, cause)| cause.as_ref().filter(|_| is_comparable(other)))
+        };
+        groups.entry((part.site.sent > 0, own.as_ref().or_else(traced))).or_default().push(*part);
+    }
+    let leaks = groups.into_values().filter_map(|parts| gather(case, parts));
+    leaks.filter(|leak| leak.bytes >= WORTH_A_NOTE).collect()
+}
+
+/// Memory that its holder alone shows to be wrongly held, whether or not it grows.
+pub fn held<'a>(case: &Case<'a>, test: impl Fn(&Site, &Holder) -> bool) -> Vec<Leak<'a>> {
+    let is_named = |holder: &&Holder| {
+        !matches!(holder.path.root, Root::Garbage { .. } | Root::Unnamed { .. })
+            && (holder.usage.is_none() || has_graph(&holder.path))
+    };
+    let mut parts = Vec::new();
+    for (process, heap) in case.tensor_heaps() {
+        for site in &heap.sites {
+            let mut holders =
+                site.holders.iter().filter(is_named).filter(|holder| test(site, holder)).peekable();
+            let Some(&first) = holders.peek() else { continue };
+            // A dict's entries are held in ways that differ only by their keys.
+            let bytes = holders.filter(|other| other.time == first.time).map(|other| other.bytes).sum();
+            parts.push(Part { bytes, ..Part::held(process, heap, site, first) });
+        }
+    }
+    group(case, parts)
+}
+
+/// Makes one leak of these parts.
+fn gather<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Option<Leak<'a>> {
+    let mut by_device = BTreeMap::<Reverse<Device>, u64>::new();
+    parts
+        .iter()
+        .for_each(|part| *by_device.entry(Reverse(case.device(part.heap))).or_default() += part.bytes);
+    let (Reverse(device), bytes) = by_device.into_iter().max_by_key(|&(_, bytes)| bytes)?;
+    let processes: BTreeMap<_, _> = parts.iter().map(|part| (part.process.id, part.process)).collect();
+    parts.retain(|part| case.device(part.heap) == device);
+    parts.sort_by_key(|part| Reverse(part.bytes));
+    Some(Leak { parts, processes: processes.into_values().collect(), device, bytes })
+}
+
+impl<'a> Leak<'a> {
+    pub fn lead(&self) -> &Part<'a> {
+        &self.parts[0]
+    }
+
+    /// The share of its bytes that are in parts that pass `test`.
+    pub fn share(&self, test: impl Fn(&Part) -> bool) -> f64 {
+        self.parts.iter().filter(|part| test(part)).map(|part| part.bytes).sum::<u64>() as f64
+            / self.bytes as f64
+    }
+
+    /// Whether most of its bytes are in parts that pass `test`.
+    pub fn is_mostly(&self, test: impl Fn(&Part) -> bool) -> bool {
+        self.share(test) > 0.5
+    }
+
+    /// What keeps it in the user's code: by this holder, or by the source alone if no census looked.
+    pub fn keeper(&self, case: &'a Case, holder: Option<&'a Holder>) -> Option<Keeper<'a>> {
+        match holder {
+            Some(holder) => Keeper::on(case, &holder.path),
+            None => Keeper::from_source(case, self.lead().site.stack).filter(|_| !self.is_beyond_python()),
+        }
+    }
+
+    /// The holder of its largest part that has one whose path passes `test`.
+    pub fn holder(&self, test: impl Fn(&Path) -> bool) -> Option<&'a Holder> {
+        self.parts.iter().filter_map(|part| part.holder).find(|holder| test(&holder.path))
+    }
+
+    /// A whole census looked for it, and no Python object held it.
+    pub fn is_beyond_python(&self) -> bool {
+        self.is_mostly(|part| part.holder.is_none() && part.site.untraced > 2 * part.site.largest_block)
+            || self.lead().process.backward_sites.values().any(|site| site.create_graph && site.accumulates)
+    }
+
+    /// What every kind says of a leak. `what` completes "240 MiB on GPU 0 ...".
+    pub fn finding(
+        &self,
+        case: &Case,
+        kind: Kind,
+        what: &str,
+        holder: Option<&Holder>,
+        keeping: Vec<Location>,
+    ) -> Finding {
+        let Part { process, site, trend, .. } = *self.lead();
+        let trend = trend.filter(|trend| trend.course == Course::Growing);
+        let growth = trend.map(|trend| rate::of(case, process, self.lead().heap, &trend, self.bytes));
+        let established = self.is_mostly(|part| part.trend.is_none_or(|trend| trend.established));
+        let severity = alarm_if(
+            established,
+            self.bytes,
+            if trend.is_some() { Severity::Error } else { Severity::Warning },
+        );
+        let pace = growth.as_ref().map_or(String::new(), rate::pace);
+        let summary = format!(
+            "{} on {}{} {what}{pace}",
+            Bytes(self.bytes),
+            self.device,
+            case.in_whom(&self.processes_here())
+        );
+        let mut details = Vec::new();
+        details.extend(
+            growth
+                .as_ref()
+                .filter(|_| severity > Severity::Note)
+                .and_then(|growth| rate::forecast(self.device, growth)),
+        );
+        let elsewhere: Vec<&Process> = self
+            .processes
+            .iter()
+            .copied()
+            .filter(|p| self.parts.iter().all(|part| part.process.id != p.id))
+            .collect();
+        details
+            .extend((!elsewhere.is_empty()).then(|| format!("the same happens in {}", case.who(&elsewhere))));
+        details
+            .extend((holder.is_none() && kind != Kind::IpcHeld).then(|| self.why_no_holder(case)).flatten());
+        let others =
+            self.parts[1..].iter().filter(|part| part.bytes * WORTH_SHOWING >= self.lead().bytes).take(2);
+        let locations = [self.allocation(case, self.lead())]
+            .into_iter()
+            .chain(keeping.into_iter().map(Some))
+            .chain(others.map(|part| self.allocation(case, part)))
+            .chain([case.caller(site.stack)]);
+        Finding {
+            device: Some(self.device),
+            bytes: Some(self.bytes),
+            holder: holder.map(|holder| describe_holder(case, holder)),
+            doubt: (!established)
+                .then(|| "it grew for too short a time to tell a leak from a buffer that is filling".into()),
+            locations: distinct(locations),
+            details,
+            growth,
+            saves_bytes: Some(self.bytes),
+            pids: pids(&self.processes),
+            ..Finding::new(kind, severity, summary)
+        }
+    }
+
+    fn processes_here(&self) -> Vec<&'a Process> {
+        self.processes
+            .iter()
+            .copied()
+            .filter(|process| self.parts.iter().any(|part| part.process.id == process.id))
+            .collect()
+    }
+
+    fn allocation(&self, case: &Case, part: &Part) -> Option<Location> {
+        let line =
+            |part: &Part| case.ledger.code.blame(part.site.stack).map(|place| (place.file, place.line));
+        let on_this_line = || self.parts.iter().filter(|other| line(other) == line(part));
+        let bytes: u64 = on_this_line().map(|part| part.bytes).sum();
+        let block = part.site.largest_block.max(1);
+        let what = match part.shape().filter(|_| on_this_line().all(|other| other.shape() == part.shape())) {
+            Some(shape) => format!("{} x {shape}", Count((bytes + block / 2) / block)),
+            None => Bytes(bytes).to_string(),
+        };
+        case.blame(
+            part.site.stack,
+            format!(
+                "allocated here{}: {what}",
+                if part.site.in_backward { ", in the backward pass" } else { "" }
+            ),
+        )
+    }
+
+    fn why_no_holder(&self, case: &Case) -> Option<String> {
+        let census = &self.lead().process.census;
+        case.ledger.job.as_ref()?;
+        Some(match () {
+            _ if self.is_beyond_python() => "no Python name holds it".into(),
+            _ if census.latest_is_partial => {
+                "its holder is unknown: the census was partial, since it ran out of time".into()
+            }
+            _ => "its holder is unknown: no census saw enough of it. A longer run would show it".into(),
+        })
+    }
+}

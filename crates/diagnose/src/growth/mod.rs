@@ -1,0 +1,165 @@
+//! Finds the memory that outlives its turn, and groups it by what holds it. The rules in `kinds` name each group.
+
+pub mod fate;
+pub mod leak;
+pub mod rate;
+pub mod trend;
+
+use vramscope_ledger::{HeapKind, Holder, Place, Routine, Site, Stack};
+use vramscope_report::Role;
+use vramscope_source::{How, Loop, Node, Use};
+use vramscope_wire::Space;
+use vramscope_wire::census::{Root, Usage};
+
+use self::leak::{Leak, Part};
+use self::trend::{Course, RISES_TO_MENTION, Trend};
+use crate::case::Case;
+use crate::holders::{growing_container, has_graph, is_cycle, is_one_of_many};
+use crate::keeper::Keeper;
+use crate::libraries::torch::{Cut, MODEL_PARTS};
+
+/// The latest block or two are usually still in a loop variable, which is not the holder.
+const IN_LOOP_VARIABLES: u64 = 2;
+/// One call into C++ may have this many temporaries at once.
+const MOST_TEMPORARIES: u64 = 16;
+
+pub fn find<'a>(case: &'a Case<'a>) -> Vec<Leak<'a>> {
+    let mut parts = Vec::new();
+    for process in &case.ledger.processes {
+        let heaps =
+            process.heaps.iter().filter(|heap| matches!(heap.kind, HeapKind::Tensors(_) | HeapKind::Pinned));
+        for (heap, site) in heaps.flat_map(|heap| heap.sites.iter().map(move |site| (heap, site))) {
+            let Some(trend) = Trend::of(&site.climb, site.series.highest(), process) else { continue };
+            let part =
+                Part { process, heap, site, holder: holder(site), bytes: trend.bytes, trend: Some(trend) };
+            parts.extend(Some(part).filter(|part| outlives_its_turn(case, part, &trend)));
+        }
+    }
+    leak::group(case, parts)
+}
+
+fn holder(site: &Site) -> Option<&Holder> {
+    let explains = |holder: &&Holder| {
+        (holder.blocks > IN_LOOP_VARIABLES || site.most_blocks <= 2 * IN_LOOP_VARIABLES)
+            && holder.bytes * 2 >= site.untraced
+    };
+    // What became garbage only as the program ended is better known by the name that it had before.
+    let has_died =
+        |holder: &&Holder| matches!(holder.path.root, Root::Garbage { .. }) && !is_cycle(site, holder);
+    site.holders.iter().filter(explains).min_by_key(has_died)
+}
+
+fn outlives_its_turn(case: &Case, part: &Part, trend: &Trend) -> bool {
+    let Part { site, holder, .. } = *part;
+    let is_graph = holder.is_some_and(|holder| has_graph(&holder.path));
+    // What levels off is a fault only as a graph, or where a library gathers it.
+    let may_be_gathered =
+        trend.course == Course::Emptied && holder.is_none_or(|holder| holder.usage.is_none());
+    if (trend.course != Course::Growing && !is_graph && !may_be_gathered)
+        || holder.is_some_and(|it| is_cycle(site, it))
+    {
+        return false;
+    }
+    let known = part.known(case);
+    match known.map(|known| &known.cure) {
+        Some(None) => false,
+        Some(Some(cure)) if cure.is_gathered => true,
+        _ if trend.course != Course::Growing && !is_graph => false,
+        _ if belongs_to_a_model(part) => piles_up_models(part, trend, known.is_some()),
+        _ => has_steps(case, part, trend) && !only_lengthens(case, part, trend) && !is_not_its_own(part),
+    }
+}
+
+/// Weights, and what is bounded by them: gradients, the optimizer's state and history, and buckets.
+fn belongs_to_a_model(Part { site, holder, .. }: &Part) -> bool {
+    let usage = holder.and_then(|holder| holder.usage);
+    // A differentiable gradient is not bounded by its parameter.
+    let is_differentiable = usage == Some(Usage::Gradient) && site.saved > 0;
+    (usage.is_some() && !is_differentiable)
+        || matches!(site.role, Role::Parameter | Role::OptimizerState | Role::Communication)
+        || site.call.is_some_and(|call| call.routine == Routine::OptimizerStep)
+}
+
+/// Whether more weights keep coming while the job works, and not one model being built or unfrozen.
+fn piles_up_models(Part { site, holder, .. }: &Part, trend: &Trend, is_known: bool) -> bool {
+    let usage = holder.and_then(|holder| holder.usage);
+    let is_weights = site.role == Role::Parameter || matches!(usage, Some(Usage::Parameter | Usage::Buffer));
+    let is_in_a_collection = holder.is_some_and(|holder| is_one_of_many(&holder.path));
+    // A network that is deepened stage by stage trains for many steps between additions.
+    let grows_with_each_step = trend.run.rounds * 2 >= trend.backwards();
+    trend.run.rounds >= RISES_TO_MENTION
+        && (is_in_a_collection || (is_weights && (is_known || holder.is_none() || grows_with_each_step)))
+}
+
+/// Whether the growth spans turns of a loop that could go on, and is not the work of one bounded call.
+fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
+    let Part { site, holder, .. } = *part;
+    let code = &case.ledger.code;
+    let is_in_users_container = holder.is_some_and(|holder| {
+        let is_filled = |keeper: Keeper| !keeper.stores(case, site.stack, Cut::Drop).is_empty();
+        holder.path.steps.iter().any(|step| growing_container(step).is_some())
+            && Keeper::on(case, &holder.path).is_some_and(is_filled)
+    });
+    let loops_on = |stack| -> Vec<Loop> {
+        code.places(stack)
+            .filter_map(|place| Some(case.sources.get(place.file)?.loops_at(place.line)))
+            .flatten()
+            .collect()
+    };
+    if let Some(call) = site.call.filter(|_| site.climb.calls <= 1) {
+        // Calls from one line cannot be told apart if their loop allocates nothing else.
+        let is_alone_in = |around: &Loop| !allocates_elsewhere_in(case, part, call.caller, around);
+        return is_in_users_container && loops_on(call.caller).first().is_some_and(is_alone_in);
+    }
+    if trend.run.rounds >= RISES_TO_MENTION {
+        return true;
+    }
+    let is_over_a_model =
+        |around: &Loop| around.over.is_some_and(|over| MODEL_PARTS.iter().any(|parts| over.mentions(parts)));
+    let loops = loops_on(site.call.map_or(site.stack, |call| call.caller));
+    // A library may call the user's code again and again, and a snapshot has no source to show its loops.
+    let mut users_first = code.places(site.stack).skip_while(|place| !place.is_users);
+    let may_loop = |place: Place| !case.sources.contains_key(place.file);
+    let is_one_call = case.ledger.job.is_some()
+        && holder.is_none()
+        && site.sent == 0
+        && site.most_blocks <= MOST_TEMPORARIES;
+    match &loops[..] {
+        _ if is_one_call && !trend.is_resizing => false,
+        [] => users_first.any(may_loop) || (is_in_users_container && code.places(site.stack).any(may_loop)),
+        [only] => !is_over_a_model(only),
+        _ => true,
+    }
+}
+
+fn allocates_elsewhere_in(case: &Case, part: &Part, caller: Stack, around: &Loop) -> bool {
+    let (file, lines) = (case.file_of(around.node), around.node.line()..=around.node.last_line());
+    let sites = part.process.heaps.iter().filter(|heap| heap.is_tensors()).flat_map(|heap| &heap.sites);
+    let mut others =
+        sites.filter(|other| other.call.is_none_or(|call| call.caller != caller) && other.allocations > 0);
+    others.any(|other| {
+        case.ledger.code.places(other.stack).any(|place| place.file == file && lines.contains(&place.line))
+    })
+}
+
+/// Each turn's tensor is larger than the last, as with batches sorted by length, but is not made from it.
+fn only_lengthens(case: &Case, part: &Part, trend: &Trend) -> bool {
+    let feeds_itself =
+        |target: Node| matches!(target.usage(), Use::Filled(store) if store.how == How::Derived);
+    trend.is_resizing
+        && !case.statement(part.site.stack).is_some_and(|statement| statement.targets().any(feeds_itself))
+}
+
+/// A mapped file takes no memory. And a cuBLAS handle's workspace is the handle's doing, which `outside-allocator` reports.
+fn is_not_its_own(Part { process, heap, site, holder, .. }: &Part) -> bool {
+    let is_mapped = heap.kind == HeapKind::Tensors(Space::Shared)
+        && site.call.is_some_and(|call| call.routine == Routine::Load);
+    let mut libraries = process
+        .heaps
+        .iter()
+        .filter(|heap| matches!(heap.kind, HeapKind::Libraries(_)))
+        .flat_map(|heap| &heap.sites);
+    is_mapped
+        || (holder.is_none()
+            && libraries.any(|taken| taken.stack == site.stack && taken.most_blocks * 2 >= site.most_blocks))
+}

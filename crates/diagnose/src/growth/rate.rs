@@ -1,0 +1,47 @@
+//! How fast memory grows, and when that fills the device.
+
+use vramscope_ledger::{Heap, Process};
+use vramscope_report::{Bytes, Device, Growth};
+
+use super::trend::Trend;
+use crate::case::{Case, counted};
+
+/// `bytes` is the whole of the growth of which `trend` is the largest part.
+pub fn of(case: &Case, process: &Process, heap: &Heap, trend: &Trend, bytes: u64) -> Growth {
+    // The marks span one rise fewer than the bytes do.
+    let whole = (trend.run.rises + 1) as f64 / trend.run.rises as f64;
+    let steps = match trend.backwards() {
+        0 | 1 if trend.run.rounds > 1 => trend.run.rounds as f64,
+        0 | 1 => (trend.top.turn - trend.start.turn) as f64,
+        passes => {
+            let steps = process.steps(&case.ledger.code).unwrap_or(process.backwards);
+            passes as f64 * steps as f64 / process.backwards.max(passes) as f64
+        }
+    };
+    let per = |units: f64| (units > 0.0).then(|| bytes as f64 / (units * whole));
+    let (bytes_per_step, bytes_per_second) = (per(steps), per(trend.seconds()));
+    let device = case.ledger.device_of(heap);
+    // The idle cache is room too.
+    let room = device.total.map(|total| {
+        (total.saturating_sub(device.peak.split.used) + heap.peak_reserved.saturating_sub(heap.peak)) as f64
+    });
+    let until_full = |rate: Option<f64>| Some(room.filter(|_| process.failures.is_empty())? / rate?);
+    Growth {
+        bytes_per_step,
+        bytes_per_second,
+        steps_until_full: until_full(bytes_per_step).map(|steps| steps as u64),
+        seconds_until_full: until_full(bytes_per_second),
+    }
+}
+
+pub fn pace(growth: &Growth) -> String {
+    growth
+        .bytes_per_step
+        .map_or(", and growing".into(), |bytes| format!(", growing {} per step", Bytes(bytes as u64)))
+}
+
+pub fn forecast(device: Device, growth: &Growth) -> Option<String> {
+    let steps = growth.steps_until_full?;
+    let unit = 10u64.pow(steps.max(1).ilog10().saturating_sub(1));
+    Some(format!("at this rate {device} is full in about {}", counted(steps / unit * unit, "more step")))
+}

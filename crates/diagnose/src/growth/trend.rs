@@ -1,0 +1,131 @@
+//! Tells growth that would go on from growth that has come to rest, or is let go now and then.
+//!
+//! Healthy jobs grow too: they load, warm up and fill buffers. What marks a leak is that it was still
+//! growing when the loop around it ended.
+
+use vramscope_ledger::{Climb, Mark, Process, Run, Stack};
+use vramscope_report::KIB;
+
+/// Fewer rises than this are no trend.
+pub const RISES_TO_MENTION: u64 = 3;
+/// With fewer than this, the memory alone cannot tell a leak from a buffer.
+const RISES_TO_JUDGE: u64 = 5;
+const SMALLEST: u64 = 64 * KIB;
+/// A first rise of this many times the usual one is something else that the line holds.
+const OUTLIER: u64 = 8;
+/// Growth has all but stopped if its second half adds less than one part in this many.
+const SATURATED: u64 = 5;
+/// A run that is this many times as high as any that was emptied is no tooth of the same saw.
+const OUTGROWN: u64 = 2;
+/// A wait of one part in this many of a run's length is no sign that it has ended.
+const SLACK: u64 = 16;
+/// The loop goes on if one in this many of the lines that ran beside the growth does.
+const COMPANIONS_GOING_ON: usize = 3;
+/// Outside training, growth must span this share of the process's allocations to be sure of.
+const LASTING_SHARE: f64 = 0.25;
+/// Growth that spans less than this share, and that other work follows, is set-up.
+const SET_UP_SHARE: f64 = 0.5;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Course {
+    /// It was still rising when its loop ended.
+    Growing,
+    /// Its loop went on without it, as around a buffer that is full.
+    Rested,
+    /// It falls back now and then.
+    Emptied,
+    /// It came before the work, as loading data or a model does.
+    SetUp,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Trend<'a> {
+    pub run: &'a Run,
+    pub course: Course,
+    pub bytes: u64,
+    /// It went on for long enough to be sure of.
+    pub established: bool,
+    /// Its blocks get larger, rather than more numerous.
+    pub is_resizing: bool,
+    pub start: Mark,
+    pub top: Mark,
+}
+
+impl<'a> Trend<'a> {
+    /// `highest` is the most that the line ever held.
+    pub fn of(climb: &'a Climb, highest: u64, process: &Process) -> Option<Trend<'a>> {
+        let emptied =
+            climb.emptied.as_deref().filter(|run| run.top().bytes * OUTGROWN >= climb.latest.top().bytes);
+        let run = emptied.filter(|run| run.top().bytes > climb.latest.top().bytes).unwrap_or(&climb.latest);
+        let [start, first, .., top] = run.marks[..] else { return None };
+        if run.rises < RISES_TO_MENTION || top.bytes < SMALLEST {
+            return None;
+        }
+        let usual_rise = (top.bytes - first.bytes) / (run.rises - 1);
+        let base = if first.bytes - start.bytes > OUTLIER * usual_rise { first.bytes } else { start.bytes };
+        // The last turn's own addition is not in any mark.
+        let bytes = (top.bytes + usual_rise).min(highest.max(top.bytes)) - base;
+        let (middle, gain) =
+            (run.marks[run.marks.len() / 2], |from: u64, to: u64| 1.0 - from as f64 / to.max(1) as f64);
+        let is_resizing = gain(middle.blocks, top.blocks) * 2.0 < gain(middle.bytes, top.bytes);
+        let mut trend =
+            Trend { run, course: Course::Growing, bytes, established: false, is_resizing, start, top };
+        let (turns, ticks) = run.longest_wait;
+        let patience = |wait: u64, length: u64| (wait + wait / 2).max(length / SLACK) + 1;
+        let patience =
+            (patience(turns, top.turn - first.turn), patience(ticks, top.tick.saturating_sub(first.tick)));
+        let reaches_the_end = top.tick + 2 * patience.1 >= process.clock.ticks;
+        let later_backwards = process.backwards.saturating_sub(top.backwards);
+        let in_training = trend.backwards() >= RISES_TO_MENTION && later_backwards <= trend.backwards();
+        let share = trend.share(process);
+        trend.course = match () {
+            _ if emptied.is_some() => Course::Emptied,
+            _ if climb.turns > top.turn + patience.0 || !keeps_pace(run) => Course::Rested,
+            _ if loop_goes_on(process, first, top, patience.1) => Course::Rested,
+            _ if !in_training && (later_backwards > 0 || (!reaches_the_end && share < SET_UP_SHARE)) => {
+                Course::SetUp
+            }
+            _ => Course::Growing,
+        };
+        trend.established =
+            run.rises >= RISES_TO_JUDGE && (in_training || reaches_the_end || share >= LASTING_SHARE);
+        Some(trend)
+    }
+
+    /// Backward passes during the growth.
+    pub fn backwards(&self) -> u64 {
+        self.top.backwards.saturating_sub(self.start.backwards)
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.top.time.seconds_since(self.start.time)
+    }
+
+    /// The share of the process's allocations that the growth spans.
+    pub fn share(&self, process: &Process) -> f64 {
+        self.top.tick.saturating_sub(self.start.tick) as f64 / process.clock.ticks.max(1) as f64
+    }
+}
+
+fn keeps_pace(run: &Run) -> bool {
+    let (first, top) = (run.marks[1], run.top());
+    let halfway =
+        run.marks[1..].iter().rfind(|mark| mark.tick <= first.tick.midpoint(top.tick)).unwrap_or(&first);
+    (top.bytes - halfway.bytes) * SATURATED >= top.bytes - first.bytes
+}
+
+/// Whether the lines that ran beside the growth went on running after it had stopped.
+fn loop_goes_on(process: &Process, first: Mark, top: Mark, patience: u64) -> bool {
+    // Allocations with no stack are shared by every loop.
+    let sites =
+        process.heaps.iter().flat_map(|heap| &heap.sites).filter(|site| site.stack != Stack::default());
+    let companions = sites.filter(|site| {
+        site.first_tick <= first.tick.midpoint(top.tick)
+            && site.last_tick + patience >= top.tick
+            && site.allocations >= RISES_TO_MENTION
+    });
+    let (going_on, all) = companions.fold((0, 0), |(going_on, all), site| {
+        (going_on + usize::from(site.last_tick > top.tick + 2 * patience), all + 1)
+    });
+    going_on * COMPANIONS_GOING_ON >= all && going_on > 0
+}

@@ -1,0 +1,127 @@
+//! What a holder's path shows, and how the user would write it.
+
+use vramscope_ledger::{Holder, Site};
+use vramscope_wire::census::{Path, Root, Step};
+
+use crate::case::Case;
+use crate::libraries::torch::{MODULE_TABLES, WRAPPERS};
+
+pub fn has_graph(path: &Path) -> bool {
+    path.steps.iter().any(|step| matches!(step, Step::Graph { .. }))
+}
+
+pub fn has_traceback(path: &Path) -> bool {
+    path.steps.iter().any(|step| matches!(step, Step::Traceback { .. }))
+}
+
+/// The class of the container that a step goes into, if that can grow.
+pub fn growing_container(step: &Step) -> Option<&str> {
+    match step {
+        Step::Item { container } if container != "tuple" => Some(container),
+        _ => None,
+    }
+}
+
+/// A linked list: no container, and an attribute that leads to another object of its own class.
+pub fn is_a_chain(path: &Path) -> bool {
+    matches!(&path.steps[..], [.., Step::Attribute { class: link, .. }, Step::Attribute { class, .. }] if link == class)
+        && path.steps.iter().all(|step| matches!(step, Step::Attribute { .. }))
+}
+
+fn is_module_table(step: &Step) -> bool {
+    matches!(step, Step::Attribute { name, .. } if MODULE_TABLES.contains(&name.as_str()))
+}
+
+/// Whether the path goes through a list or dict before it comes to any model or optimizer.
+pub fn is_one_of_many(path: &Path) -> bool {
+    let is_optimizers = |step: &Step| matches!(step, Step::Attribute { name, .. } if name == "state" || name == "param_groups");
+    let mut outside = path.steps.iter().take_while(|step| !is_module_table(step) && !is_optimizers(step));
+    outside.any(|step| growing_container(step).is_some())
+}
+
+/// Whether a cycle keeps what the line makes from being freed while the program runs.
+///
+/// All that `main` held becomes garbage when it returns, if it is in a cycle. That is the cause only where
+/// the line's memory had been piling up, and no container explains it.
+pub fn is_cycle(site: &Site, holder: &Holder) -> bool {
+    let Root::Garbage { cycle, .. } = holder.path.root else { return false };
+    let mut onward = holder.path.steps.iter().skip(cycle as usize);
+    let piled_up = site.climb.latest.rounds > 1 || (holder.usage.is_none() && site.climb.latest.rises > 1);
+    !holder.only_at_exit || (piled_up && !onward.any(|step| growing_container(step).is_some()))
+}
+
+/// A variable or attribute on a path.
+#[derive(Clone, Copy)]
+pub struct Name<'a> {
+    pub text: &'a str,
+    /// How many of the path's steps lead to it. The root has none.
+    pub steps: usize,
+}
+
+/// The steps that code could spell out, which end where the path enters a graph or a closed object.
+pub fn plain_steps(path: &Path) -> &[Step] {
+    let is_opaque =
+        |step: &Step| matches!(step, Step::Graph { .. } | Step::Traceback { .. } | Step::Inside { .. });
+    &path.steps[..path.steps.iter().position(is_opaque).unwrap_or(path.steps.len())]
+}
+
+/// The names before a path's last growing container, nearest to the memory first.
+pub fn names_on(path: &Path) -> Vec<Name<'_>> {
+    let steps = plain_steps(path);
+    let steps = &steps[..steps.len() - usize::from(is_a_chain(path))];
+    let steps =
+        &steps[..steps.iter().rposition(|step| growing_container(step).is_some()).unwrap_or(steps.len())];
+    let named = steps.iter().enumerate().rev().filter_map(|(index, step)| {
+        let text = match step {
+            _ if is_module_table(step) => return None,
+            Step::Key(name) if index > 0 && is_module_table(&steps[index - 1]) => name,
+            Step::Attribute { name, .. }
+            | Step::Closure { variable: name, .. }
+            | Step::Local { name, .. } => name,
+            _ => return None,
+        };
+        Some(Name { text, steps: index + 1 })
+    });
+    named.chain(path.root.variable().map(|text| Name { text, steps: 0 })).collect()
+}
+
+/// A path as the user would write it: without the wrappers that pass attributes on, and from an object of
+/// the user's own class if the way there goes through a library's insides.
+pub fn describe(case: &Case, path: &Path) -> String {
+    let mut steps = path.steps.clone();
+    let is_wrapper = |pair: &[Step]| matches!(pair, [table, Step::Key(key)] if is_module_table(table) && WRAPPERS.contains(&key.as_str()));
+    while let Some(index) = steps.windows(2).position(is_wrapper) {
+        steps.drain(index..index + 2);
+    }
+    let is_users = |class: &str| case.sources.values().any(|source| source.defines_class(class));
+    let is_private = |step: &Step| {
+        !is_module_table(step)
+            && matches!(step, Step::Attribute { name, class } if name.starts_with('_') && !is_users(class))
+    };
+    let first_own = steps.iter().enumerate().find_map(|(index, step)| match step {
+        Step::Attribute { class, .. } if is_users(class) => Some((index, class.clone())),
+        _ => None,
+    });
+    let is_plain = |steps: &[Step]| steps.iter().all(|step| matches!(step, Step::Attribute { .. }));
+    match (first_own, &path.root) {
+        (Some((index, class)), Root::Local { name, file, .. } | Root::Global { name, file, .. })
+            if is_plain(&steps[..index])
+                && (steps[..index].iter().any(is_private) || vramscope_wire::files::is_library(file)) =>
+        {
+            Path { root: Root::Unnamed { class }, steps: steps.split_off(index) }
+                .labelled(&format!(" (reached from {name})"))
+        }
+        _ => Path { root: path.root.clone(), steps }.to_string(),
+    }
+}
+
+/// As [`describe`], but garbage that is not [a cycle's doing](is_cycle) is given as the object that it was.
+pub fn describe_holder(case: &Case, holder: &Holder) -> String {
+    match &holder.path.root {
+        Root::Garbage { class, cycle } => {
+            let steps = holder.path.steps.iter().skip(*cycle as usize).cloned().collect();
+            Path { root: Root::Unnamed { class: class.clone() }, steps }.labelled("")
+        }
+        _ => describe(case, &holder.path),
+    }
+}

@@ -1,0 +1,172 @@
+//! PyTorch itself, with DDP and FSDP.
+
+use vramscope_source::{Form, Node, Use};
+
+use super::{Cure, Known, Sign};
+
+/// The dicts in which a module keeps what reads as its attributes.
+pub const MODULE_TABLES: [&str; 3] = ["_modules", "_parameters", "_buffers"];
+/// The children of wrappers that pass attribute lookups on: FSDP, activation checkpointing and `torch.compile`.
+pub const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"];
+/// A loop over one of these has a turn for each part of a model.
+pub const MODEL_PARTS: [&str; 9] = [
+    "state_dict",
+    "parameters",
+    "named_parameters",
+    "buffers",
+    "named_buffers",
+    "modules",
+    "named_modules",
+    "children",
+    "named_children",
+];
+pub const BACKWARD_CALLS: [&str; 3] = ["backward", "manual_backward", "grad"];
+
+/// How deep into an expression, and back through assignments, a value is followed.
+const ASSIGNMENTS_FOLLOWED: u32 = 6;
+/// These calls and attributes give a number, a string or a list of them.
+const PLAIN_RESULTS: [&str; 17] = [
+    "item",
+    "tolist",
+    "size",
+    "numel",
+    "dim",
+    "shape",
+    "float",
+    "int",
+    "bool",
+    "len",
+    "str",
+    "repr",
+    "format",
+    "format_exc",
+    "round",
+    "time",
+    "perf_counter",
+];
+
+pub const HOLDERS: &[Known] = &[
+    Known {
+        // The only dicts inside a tensor, besides its attributes, are those of its hooks.
+        signs: &[Sign::DictInside("Tensor"), Sign::DictInside("Parameter")],
+        cure: Some(Cure {
+            holder: "a tensor's hooks",
+            fix: "a hook stays on its tensor, and keeps all that it refers to: register it once, outside the loop, or \
+                  call .remove() on its handle after the backward pass",
+            calls: &["register_hook"],
+            label: "hook registered here",
+            ..Cure::PLAIN
+        }),
+    },
+    Known {
+        signs: &[Sign::Callbacks("_hooks")],
+        cure: Some(Cure {
+            fix: "a hook stays until it is removed, and keeps all that it refers to: call .remove() on its handle when \
+                  done with it, or empty {name} after each use",
+            calls: &[
+                "register_forward_hook",
+                "register_forward_pre_hook",
+                "register_full_backward_hook",
+                "register_backward_hook",
+            ],
+            label: "hook registered here",
+            ..Cure::PLAIN
+        }),
+    },
+    Known {
+        signs: &[Sign::Items("param_groups")],
+        cure: Some(Cure {
+            fix: "an optimizer keeps every parameter that it is given: make a new optimizer for parameters that are made anew",
+            calls: &["add_param_group"],
+            ..Cure::PLAIN
+        }),
+    },
+    Known {
+        signs: &[Sign::Items("_buffers")],
+        cure: Some(Cure {
+            fix: "a module keeps every buffer that is registered under a new name: use one name, or delattr() the old ones",
+            calls: &["register_buffer"],
+            ..Cure::PLAIN
+        }),
+    },
+    // DDP rebuilds its buckets once, and FSDP gathers each block's shards in turn.
+    Known {
+        signs: &[
+            Sign::Frame("torch/nn/parallel/distributed.py", "_pre_forward"),
+            Sign::Frame("torch/distributed/fsdp/", "unshard"),
+            Sign::Frame("torch/distributed/fsdp/", "_lazy_init"),
+        ],
+        cure: None,
+    },
+];
+
+/// A way to part a tensor from what it drags along.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cut {
+    /// From its graph.
+    Detach,
+    /// From the storage that it is a view of, or from another process's memory.
+    Copy,
+    /// Nothing will do but keeping no tensor.
+    Drop,
+}
+
+impl Cut {
+    fn is_done_by(self, name: &str) -> bool {
+        match self {
+            Cut::Detach => matches!(name, "detach" | "data" | "numpy"),
+            Cut::Copy => matches!(name, "clone" | "copy" | "deepcopy"),
+            Cut::Drop => false,
+        }
+    }
+
+    /// Whether this very expression gives no tensor, or makes the cut.
+    pub fn is_made_by(self, expression: Node) -> bool {
+        let (name, is_method) = match expression.form() {
+            Form::Literal => return true,
+            Form::Call(call) => (call.name(), call.receiver().is_some()),
+            // `self.data` and `self.size` may be anything.
+            Form::Attribute(object, name) if object.text() != "self" => (Some(name), true),
+            _ => return false,
+        };
+        // As methods, these only change a tensor's type or its values.
+        let converts = is_method && matches!(name, Some("float" | "int" | "bool" | "round"));
+        name.is_some_and(|name| self.is_done_by(name) || (PLAIN_RESULTS.contains(&name) && !converts))
+    }
+
+    /// Whether the source shows that a value has no tensor in it that still needs the cut.
+    pub fn is_needless_for(self, value: Node) -> bool {
+        self.is_needless_within(value, ASSIGNMENTS_FOLLOWED)
+    }
+
+    fn is_needless_within(self, value: Node, hops: u32) -> bool {
+        let Some(hops) = hops.checked_sub(1) else { return false };
+        let all = |parts: Vec<Node>| parts.into_iter().all(|part| self.is_needless_within(part, hops));
+        match value.form() {
+            _ if self.is_made_by(value) => true,
+            Form::Sequence(parts) | Form::Dict(parts) | Form::Arithmetic(parts) => all(parts),
+            Form::Either(one, other) => all(vec![one, other]),
+            Form::Subscript(object) => self == Cut::Detach && all(vec![object]),
+            Form::Call(call) => self == Cut::Detach && call.receiver().is_some_and(|it| all(vec![it])) && all(call.arguments()),
+            Form::Name(_) => value.variable().is_some_and(|variable| {
+                let counts = |(over, position): (Node, Option<usize>)| {
+                    matches!(over.form(), Form::Call(call) if matches!((call.name(), position), (Some("range"), _) | (Some("enumerate"), Some(0))))
+                };
+                let is_filled = variable.references.iter().any(|it| matches!(it.usage(), Use::Filled(_)));
+                variable.looped_over().into_iter().any(counts)
+                    || (!is_filled && variable.values().is_some_and(|values| !values.is_empty() && all(values)))
+            }),
+            _ => false,
+        }
+    }
+}
+
+/// Whether the source shows a way from this variable or attribute to a backward pass, or out of the function.
+pub fn may_reach_backward(reference: Node, counting_returns: bool) -> bool {
+    let Some(name) = reference.last_name() else { return false };
+    reference.source.trail(name, |node| Cut::Detach.is_made_by(node)).into_iter().any(|read| {
+        let mut calls = read.statement().into_iter().flat_map(Node::calls);
+        calls.any(|call| call.name().is_some_and(|name| BACKWARD_CALLS.contains(&name)))
+            || (counting_returns && read.is_returned())
+    })
+}

@@ -1,0 +1,55 @@
+//! Runs every rule on one machine's part of a job.
+
+use vramscope_report::{Finding, Location};
+
+use crate::case::Case;
+use crate::growth::leak::Leak;
+use crate::kinds::*;
+use crate::{failure, growth, in_the_way};
+
+pub fn on_one_machine<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+    let leaks = growth::find(case);
+    let mut findings: Vec<Finding> = leaks.iter().filter_map(|leak| name(case, leak)).collect();
+    findings.extend(stray_context::check(case));
+    findings.extend(ipc_producer_exit::check(case));
+    findings.extend(outside_allocator::check(case));
+    findings.extend(host_growth::check(case));
+    // These describe tensors that a finding before them may already have explained.
+    let later = [
+        reference_cycle::check(case),
+        exception_pins_frames::check(case),
+        view_pins_storage::check(case),
+        stale_reference::check(case),
+        grad_in_eval::check(case),
+        fragmentation::check(case),
+        ipc_held::check(case),
+    ];
+    for mut new in later {
+        new.retain(|new| !findings.iter().any(|old| explains(old, new)));
+        findings.extend(new);
+    }
+    failure::explain(case, &mut findings);
+    findings.into_iter().map(|finding| in_the_way::amend(case, finding)).collect()
+}
+
+/// The first kind that claims a leak decides whether it is a fault.
+fn name<'a>(case: &'a Case<'a>, leak: &'a Leak<'a>) -> Option<Finding> {
+    match leak {
+        _ if ipc_held::claims(leak) => Some(ipc_held::finding(case, leak)),
+        _ if host_growth::claims(leak) => Some(host_growth::finding(case, leak)),
+        _ if exception_pins_frames::claims(leak) => Some(exception_pins_frames::finding(case, leak)),
+        _ if graph_retained::claims(leak) => graph_retained::finding(case, leak),
+        _ if view_pins_storage::claims(leak) => view_pins_storage::finding(case, leak),
+        _ => tensor_accumulation::finding(case, leak),
+    }
+}
+
+/// Whether `new` is likely the same memory as `old`, seen from another side.
+fn explains(old: &Finding, new: &Finding) -> bool {
+    // A snapshot is of one process, and has no PID.
+    let same_process = old.device == new.device
+        && (old.pids.is_empty() || old.pids.iter().any(|pid| new.pids.contains(pid)));
+    let same_place =
+        |at: &Location| new.locations.iter().any(|other| (&at.file, at.line) == (&other.file, other.line));
+    same_process && old.is_alarm() && old.locations.iter().any(same_place)
+}

@@ -1,0 +1,90 @@
+//! Memory that only the user's variables hold, where the source shows that they will not be read again.
+
+use vramscope_ledger::{Owned, Process};
+use vramscope_source::{Future, Node, Variable};
+use vramscope_wire::census::{self, Root};
+
+use crate::case::Case;
+use crate::keeper;
+
+/// Variables of one frame that must all go for their memory to be freed.
+pub struct Unused<'a> {
+    pub variables: Vec<Variable<'a>>,
+    /// The largest first. All are of one heap and one census.
+    pub owned: Vec<&'a Owned>,
+    /// The statement that the frame was at. Older recordings do not say.
+    pub now: Option<Node<'a>>,
+    /// The least final of the variables' futures.
+    pub future: Future,
+}
+
+impl Unused<'_> {
+    pub fn bytes(&self) -> u64 {
+        self.owned.iter().map(|owned| owned.bytes).sum()
+    }
+
+    pub fn names(&self) -> Vec<String> {
+        self.variables.iter().map(|variable| variable.name.into()).collect()
+    }
+
+    pub fn shares_a_variable(&self, other: &Unused) -> bool {
+        self.variables.iter().any(|own| other.variables.iter().any(|it| is_same(own, it)))
+    }
+}
+
+fn is_same(one: &Variable, other: &Variable) -> bool {
+    (one.name, one.scope) == (other.name, other.scope)
+}
+
+/// What a process's variables held that passes `test`, the largest first. Those that share memory go together.
+pub fn find<'a>(case: &'a Case, process: &'a Process, test: impl Fn(&Unused) -> bool) -> Vec<Unused<'a>> {
+    let mut groups: Vec<Unused> = Vec::new();
+    for mut new in process.census.owned.iter().filter_map(|owned| of(case, owned)).filter(test) {
+        let moment = |unused: &Unused| (unused.owned[0].tick, unused.owned[0].heap);
+        let joins = |old: &mut Unused| moment(old) == moment(&new) && old.shares_a_variable(&new);
+        for old in groups.extract_if(.., joins).collect::<Vec<_>>() {
+            new.variables.retain(|own| !old.variables.iter().any(|it| is_same(own, it)));
+            new.variables.extend(old.variables);
+            new.owned.extend(old.owned);
+            new.future = new.future.min(old.future);
+        }
+        new.variables.sort_by_key(|variable| variable.references.first().map(|first| first.bytes().start));
+        new.owned.sort_by_key(|owned| std::cmp::Reverse(owned.bytes));
+        groups.push(new);
+    }
+    groups.sort_by_key(|unused| (std::cmp::Reverse(unused.bytes()), unused.owned[0].tick));
+    groups
+}
+
+fn of<'a>(case: &'a Case, owned: &'a Owned) -> Option<Unused<'a>> {
+    let resolve = |census::Variable { root, line }: &'a census::Variable| {
+        let mut candidates = keeper::variables(case, root).into_iter();
+        if owned.is_known_unused {
+            return Some((candidates.next()?, None, Future::Unused));
+        }
+        let line = (*line)?;
+        let variable = candidates.find(|it| (it.scope.line()..=it.scope.last_line()).contains(&line))?;
+        let (now, future) = (variable.scope.source.statement_at(line), variable.future(line));
+        (!may_be_read_elsewhere(case, root)).then_some((variable, now, future))
+    };
+    let resolved: Vec<_> = owned.variables.iter().map(resolve).collect::<Option<_>>()?;
+    let (scope, now) = resolved.first().map(|(variable, now, _)| (variable.scope, *now))?;
+    let future = resolved.iter().map(|&(.., future)| future).min()?;
+    let variables: Vec<Variable> = resolved.into_iter().map(|(variable, ..)| variable).collect();
+    variables.iter().all(|variable| variable.scope == scope).then(|| Unused {
+        variables,
+        owned: vec![owned],
+        now,
+        future,
+    })
+}
+
+/// Whether another of the user's files imports the script, and has this global's name.
+fn may_be_read_elsewhere(case: &Case, root: &Root) -> bool {
+    let Root::Global { name, file, module } = root else { return false };
+    let stem = std::path::Path::new(file).file_stem().and_then(|stem| stem.to_str()).unwrap_or(module);
+    let mut others = case.sources.iter().filter(|(other, _)| *other != file);
+    others.any(|(_, source)| {
+        (source.imports_from(stem) || source.imports_from("__main__")) && source.may_import(name)
+    })
+}

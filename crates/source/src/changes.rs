@@ -1,0 +1,176 @@
+//! Changes to a file's text that keep its layout and its comments.
+
+use std::ops::Range;
+
+use crate::{Call, Node, Source};
+
+/// These bytes become that text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Change {
+    pub bytes: Range<usize>,
+    pub text: String,
+}
+
+impl Change {
+    fn insert(at: usize, text: String) -> Change {
+        Change { bytes: at..at, text }
+    }
+}
+
+impl Source {
+    /// The text with these changes made. `None` if two of them overlap.
+    pub fn changed(&self, changes: &[Change]) -> Option<String> {
+        self.changed_within(0..self.text().len(), changes)
+    }
+
+    fn changed_within(&self, bytes: Range<usize>, changes: &[Change]) -> Option<String> {
+        let mut changes: Vec<&Change> = changes.iter().collect();
+        changes.sort_by_key(|change| (change.bytes.start, change.bytes.end));
+        changes.dedup();
+        let (mut text, mut done) = (String::new(), bytes.start);
+        for change in changes {
+            text += self.text().get(done..change.bytes.start)?;
+            text += &change.text;
+            done = change.bytes.end;
+        }
+        Some(text + self.text().get(done..bytes.end)?)
+    }
+
+    fn line_end(&self) -> &'static str {
+        if self.text().split('\n').next().is_some_and(|first| first.ends_with('\r')) { "\r\n" } else { "\n" }
+    }
+}
+
+impl<'a> Node<'a> {
+    /// Its own text with these changes made, if they all lie in it.
+    pub fn changed(self, changes: &[Change]) -> Option<String> {
+        self.source.changed_within(self.bytes(), changes)
+    }
+
+    pub fn replace(self, text: impl Into<String>) -> Change {
+        Change { bytes: self.bytes(), text: text.into() }
+    }
+
+    /// Calls one of the expression's methods.
+    pub fn call_method(self, method: &str) -> Change {
+        match self.text() {
+            text if self.is_primary() => self.replace(format!("{text}.{method}()")),
+            text => self.replace(format!("({text}).{method}()")),
+        }
+    }
+
+    /// What stands before a statement on its line, if that is only indentation.
+    fn indentation(self) -> Option<&'a str> {
+        let before = &self.source.text()[self.source.line_start(self.bytes().start)..self.bytes().start];
+        before.trim().is_empty().then_some(before)
+    }
+
+    /// The end of a statement's last line, if only a comment follows it there.
+    fn end_of_line(self) -> Option<usize> {
+        // A block takes in the comment after its last statement, and that takes in a carriage return.
+        let end = self.bytes().start + self.text().trim_end().len();
+        let rest = self.source.text()[end..].split(['\r', '\n']).next()?;
+        let is_alone = rest.trim_start().chars().next().is_none_or(|first| first == '#');
+        is_alone.then_some(end + rest.len())
+    }
+
+    pub fn insert_before(self, statement: &str) -> Option<Change> {
+        Some(Change::insert(
+            self.bytes().start,
+            format!("{statement}{}{}", self.source.line_end(), self.indentation()?),
+        ))
+    }
+
+    pub fn insert_after(self, statement: &str) -> Option<Change> {
+        Some(Change::insert(
+            self.end_of_line()?,
+            format!("{}{}{statement}", self.source.line_end(), self.indentation()?),
+        ))
+    }
+
+    /// Puts a simple statement in a block of its own, under a header such as `with torch.no_grad():`.
+    pub fn put_under(self, header: &str) -> Option<Change> {
+        let indentation = self.indentation()?;
+        // Indenting would change such a string, and a generator would leave the block open while it waits.
+        let is_fragile = |part: Node| {
+            (part.is("string") && part.line() < part.last_line()) || part.is("yield") || part.is("await")
+        };
+        if !self.is_simple() || self.end_of_line().is_none() || self.inwards().any(is_fragile) {
+            return None;
+        }
+        let step = if indentation.starts_with('\t') { "\t" } else { "    " };
+        let body = self.text().replace('\n', &format!("\n{step}"));
+        Some(self.replace(format!("{header}{}{indentation}{step}{body}", self.source.line_end())))
+    }
+}
+
+impl Call<'_> {
+    /// Gives a parameter this value, whether or not the call passes it now.
+    pub fn set_argument(self, position: usize, name: &str, value: &str) -> Option<Change> {
+        if self.unpacks() {
+            return None;
+        }
+        let added = || Some(Change::insert(self.items().pop()?.bytes().end, format!(", {name}={value}")));
+        self.argument(position, name).map(|old| old.replace(value)).or_else(added)
+    }
+
+    pub fn remove_keyword(self, name: &str) -> Option<Change> {
+        let (items, value) = (self.items(), self.keyword(name)?);
+        let index = items.iter().position(|item| item.contains(value))?;
+        let bytes = match (items[..index].last(), items.get(index + 1)) {
+            (Some(before), _) => before.bytes().end..items[index].bytes().end,
+            (None, Some(after)) => items[index].bytes().start..after.bytes().start,
+            (None, None) => return Some(self.node.field("arguments")?.replace("()")),
+        };
+        Some(Change { bytes, text: String::new() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn edited(text: &str, change: impl Fn(&Source) -> Option<Change>) -> Option<String> {
+        let source = Source::parse(text);
+        let changed = source.changed(&[change(&source)?])?;
+        assert!(Source::parse(&changed).is_valid(), "{changed}");
+        Some(changed)
+    }
+
+    #[test]
+    fn new_lines_follow_the_files_own_layout() {
+        let text = "if a:\r\n\tx = f(1,\r\n\t      2)  # why\r\ny = 1";
+        let after = |line| edited(text, |source| source.statement_at(line)?.insert_after("del x")).unwrap();
+        assert!(after(2).ends_with("# why\r\n\tdel x\r\ny = 1"));
+        assert!(after(1).ends_with("# why\r\ndel x\r\ny = 1"));
+        assert!(after(4).ends_with("y = 1\r\ndel x"));
+        let wrapped = edited(text, |source| source.statement_at(2)?.put_under("with g():")).unwrap();
+        assert!(wrapped.contains("\twith g():\r\n\t\tx = f(1,\r\n\t\t      2)  # why"));
+    }
+
+    #[test]
+    fn a_statement_that_shares_its_line_gets_no_neighbour() {
+        assert_eq!(edited("f(x); g(x)\n", |source| source.statement_at(1)?.insert_after("del x")), None);
+        assert_eq!(
+            edited("if a: f(x)\n", |source| source.calls("f")[0].node.statement()?.insert_before("g()")),
+            None
+        );
+    }
+
+    #[test]
+    fn arguments_are_set_and_removed() {
+        let set = |text| edited(text, |source| source.calls("load")[0].set_argument(1, "to", "'cpu'"));
+        assert_eq!(set("load(f(p),\n)['a']").unwrap(), "load(f(p), to='cpu',\n)['a']");
+        assert_eq!(set("load(p, device)").unwrap(), "load(p, 'cpu')");
+        assert_eq!(set("load(p, **options)"), None);
+        let without = |text| edited(text, |source| source.calls("f")[0].remove_keyword("k")).unwrap();
+        assert_eq!(["f(k=1,)", "f(a, k=1)", "f(k=1, j=2)"].map(without), ["f()", "f(a)", "f(j=2)"]);
+    }
+
+    #[test]
+    fn changes_that_overlap_are_refused() {
+        let change = |bytes| Change { bytes, text: "x".into() };
+        assert_eq!(Source::parse("abcd").changed(&[change(0..2), change(1..3)]), None);
+        assert_eq!(Source::parse("abcd").changed(&[change(0..2), change(0..2)]).unwrap(), "xcd");
+    }
+}

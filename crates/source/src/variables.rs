@@ -1,0 +1,204 @@
+//! Which references are to the same variable, and where its values come from and go to.
+
+use std::collections::BTreeSet;
+
+use crate::{Call, Form, Node, Source, Use};
+
+/// A local of one function, or a global of one file.
+#[derive(Clone)]
+pub struct Variable<'a> {
+    pub name: &'a str,
+    /// The function, or the whole file.
+    pub scope: Node<'a>,
+    /// In the order of the text, with those of nested functions.
+    pub references: Vec<Node<'a>>,
+}
+
+/// A place among a function's parameters.
+#[derive(Clone, Copy)]
+pub struct Parameter<'a> {
+    name: &'a str,
+    /// Among a call's arguments, which leave out `self`.
+    position: usize,
+}
+
+impl<'a> Parameter<'a> {
+    pub fn argument_in(self, call: Call<'a>) -> Option<Node<'a>> {
+        call.argument(self.position, self.name).filter(|_| !call.unpacks())
+    }
+}
+
+impl Source {
+    /// What `name` means in code that is at `at`.
+    pub fn variable<'a>(&'a self, name: &'a str, at: Node<'a>) -> Variable<'a> {
+        let mut references = self.references(name);
+        references.retain(|reference| reference.is("identifier"));
+        let declarations = self.identifiers(name).into_iter().filter_map(Node::parent);
+        let borrowers: Vec<Node> = declarations
+            .filter(|parent| matches!(parent.kind(), "global_statement" | "nonlocal_statement"))
+            .map(Node::scope)
+            .collect();
+        let binds =
+            |reference: &&Node| reference.assigned_by().is_some() || matches!(reference.usage(), Use::Bound);
+        let mut owners: Vec<Node> =
+            references.iter().filter(binds).map(|binding| binding.binding_scope()).collect();
+        owners.retain(|owner| !borrowers.contains(owner));
+        let owner = |node: Node<'a>| {
+            node.outwards().skip(1).find(|outer| owners.contains(outer)).unwrap_or(self.root())
+        };
+        let scope = owner(at);
+        references.retain(|&reference| owner(reference) == scope);
+        Variable { name, scope, references }
+    }
+
+    pub fn global<'a>(&'a self, name: &'a str) -> Variable<'a> {
+        self.variable(name, self.root())
+    }
+
+    /// The locals of this name in functions of that name.
+    pub fn locals<'a>(&'a self, name: &'a str, function: &str) -> Vec<Variable<'a>> {
+        let mut inside = self.references(name);
+        inside.retain(|reference| reference.is("identifier") && reference.function() == function);
+        inside.dedup_by_key(|reference| reference.scope());
+        inside.into_iter().map(|reference| self.variable(name, reference)).collect()
+    }
+
+    /// Whether it may read another file's global of this name, as `module.name` or by `from`.
+    pub fn may_import(&self, name: &str) -> bool {
+        self.identifiers(name).into_iter().any(|word| {
+            word.is_field("attribute", "attribute")
+                || word.statement().is_some_and(|it| it.is("import_from_statement"))
+        })
+    }
+}
+
+impl<'a> Variable<'a> {
+    /// The value of each assignment to it alone. `None` if anything else binds it too.
+    pub fn values(&self) -> Option<Vec<Node<'a>>> {
+        let bindings = self.references.iter().filter(|reference| matches!(reference.usage(), Use::Bound));
+        bindings
+            .map(|name| name.parent().filter(|_| name.is_field("assignment", "left"))?.assigned_value())
+            .collect()
+    }
+
+    /// What each `for` that binds it goes through, with the variable's position if the loop unpacks.
+    pub fn looped_over(&self) -> Vec<(Node<'a>, Option<usize>)> {
+        let looped = |name: &Node<'a>| {
+            let header = name.statement().filter(|it| it.is("for_statement") && name.is_target())?;
+            let position = header.field("left")?.children().iter().position(|part| part.contains(*name));
+            Some((header.field("right")?, position))
+        };
+        self.references.iter().filter_map(looped).collect()
+    }
+
+    pub fn is_parameter(&self) -> bool {
+        self.references.iter().any(|reference| reference.is_parameter())
+    }
+
+    /// Its place, if it is a named parameter.
+    pub fn parameter(&self) -> Option<Parameter<'a>> {
+        let name = self.references.iter().find(|reference| reference.is_parameter())?;
+        let parameters = self.scope.field("parameters")?.children();
+        let position = parameters.iter().position(|parameter| parameter.contains(*name))?;
+        let is_packed = parameters[..=position].iter().any(|it| it.text().starts_with(['*', '/']));
+        let skipped = usize::from(matches!(parameters[0].text(), "self" | "cls"));
+        Some(Parameter { name: self.name, position: position.checked_sub(skipped).filter(|_| !is_packed)? })
+    }
+}
+
+impl<'a> Node<'a> {
+    /// A comprehension's loop variable is its own.
+    fn binding_scope(self) -> Node<'a> {
+        let clause = self.outwards_in_scope().find(|node| node.is("for_in_clause"));
+        clause.and_then(Node::parent).unwrap_or(self.scope())
+    }
+
+    /// The variable that it is, if it is a plain name.
+    pub fn variable(self) -> Option<Variable<'a>> {
+        let Form::Name(name) = self.form() else { return None };
+        Some(self.source.variable(name, self))
+    }
+
+    /// The parameter of this function that one of a call's arguments goes to.
+    pub fn parameter_for(self, call: Call<'a>, argument: Node<'a>) -> Option<Variable<'a>> {
+        let names =
+            self.field("parameters")?.inwards().filter(|name| name.is("identifier") && name.is_parameter());
+        let takes_it =
+            |it: &Variable<'a>| it.parameter().and_then(|place| place.argument_in(call)) == Some(argument);
+        names.filter_map(Node::variable).find(takes_it)
+    }
+
+    /// The variables and attributes that a statement binds or fills.
+    pub fn targets(self) -> impl Iterator<Item = Node<'a>> {
+        let references = self.own_parts().filter(|part| {
+            part.is("attribute") || (part.is("identifier") && !part.is_field("attribute", "attribute"))
+        });
+        references.filter(|target| matches!(target.usage(), Use::Bound | Use::Filled(_)))
+    }
+
+    /// Whether it is the name that an `except ... as name` around it binds.
+    pub fn is_caught_exception(self) -> bool {
+        let mut handlers = self.outwards_in_scope().filter(|node| node.is("except_clause"));
+        handlers.any(|handler| {
+            handler.own_parts().any(|part| part.is("as_pattern_target") && part.text() == self.text())
+        })
+    }
+
+    /// Whether it is in a `return` or a `yield`.
+    pub fn is_returned(self) -> bool {
+        self.outwards_in_scope().any(|node| matches!(node.kind(), "return_statement" | "yield"))
+    }
+}
+
+impl Source {
+    /// Each reference to `name`, and to every variable or attribute in the file that is computed from it.
+    /// The trail ends inside an expression that passes `ends`.
+    pub fn trail<'a>(&'a self, name: &'a str, ends: impl Fn(Node) -> bool) -> Vec<Node<'a>> {
+        let (mut pending, mut known, mut trail) = (vec![name], BTreeSet::from([name]), Vec::new());
+        while let Some(name) = pending.pop() {
+            for reference in self.references(name) {
+                let is_read = matches!(reference.usage(), Use::Whole | Use::Glanced | Use::Evicted);
+                let mut around = reference.outwards().take_while(|node| !node.is_statement());
+                let Some(statement) = reference.statement().filter(|_| is_read && !around.any(&ends)) else {
+                    continue;
+                };
+                trail.push(reference);
+                pending.extend(
+                    statement.targets().filter_map(Node::last_name).filter(|&name| known.insert(name)),
+                );
+            }
+        }
+        trail
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_means_the_nearest_scope_that_binds_it() {
+        let source = Source::parse(
+            "x = 1\ndef own(self, a, x=2):\n    return x\ndef reads():\n    return x\ndef writes():\n    global x\n    x = 3\n[x for x in y]\n",
+        );
+        let lines =
+            |variable: &Variable| variable.references.iter().map(|node| node.line()).collect::<Vec<_>>();
+        assert_eq!(lines(&source.global("x")), [1, 5, 8]);
+        let local = &source.locals("x", "own")[0];
+        assert_eq!(lines(local), [2, 3]);
+        let caller = Source::parse("it.own(5, 6)");
+        assert_eq!(local.parameter().unwrap().argument_in(caller.calls("own")[0]).unwrap().text(), "6");
+    }
+
+    #[test]
+    fn a_trail_follows_assignments_and_loops() {
+        let source = Source::parse(
+            "log.append(y)\nfor a in log:\n    b = a + 1\nc = float(b)\nb.backward()\nprint(c)\n",
+        );
+        let is_float = |node: Node| matches!(node.form(), Form::Call(call) if call.name() == Some("float"));
+        assert_eq!(
+            source.trail("log", is_float).iter().map(|node| node.line()).collect::<Vec<_>>(),
+            [2, 3, 5]
+        );
+    }
+}

@@ -1,0 +1,111 @@
+"""What `vramscope fix` does to files, and what it refuses. test_programs.py runs each program's edit."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+LEAK = """\
+import sys, torch
+weight = torch.ones(512, 512, requires_grad=True)
+label, total = "caf\xe9", 0
+for step in range(48):
+    label = "\xe9"; total += (torch.rand(512, 512) * weight).mean()  # r\xe9sum\xe9
+if "--strict" in sys.argv:
+    assert total.grad_fn
+"""
+CURED = LEAK.replace(".mean()", ".mean().detach()")
+ENVIRONMENT = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+
+
+def vramscope(folder, *arguments):
+    return subprocess.run(["vramscope", *arguments], cwd=folder, env=ENVIRONMENT, capture_output=True)
+
+
+def recorded(folder, script):
+    (folder / "train.py").write_bytes(script)
+    done = vramscope(folder, "run", "--output", "before", "--", sys.executable, "train.py")
+    assert b"`vramscope fix` makes this edit" in done.stderr, done.stderr
+    return folder / "train.py"
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return recorded(tmp_path_factory.mktemp("job"), LEAK.encode())
+
+
+@pytest.fixture
+def script(job):
+    """The recorded file, as it was when it ran."""
+    job.unlink()
+    job.write_bytes(LEAK.encode())
+    return job
+
+
+def test_the_file_keeps_its_mode_and_a_second_fix_is_refused(script):
+    script.chmod(0o751)
+    assert vramscope(script.parent, "fix", "before").returncode == 0
+    assert (script.read_text("utf-8"), script.stat().st_mode & 0o777) == (CURED, 0o751)
+    assert sorted(path.name for path in script.parent.glob("[!v]*")) == ["before", "train.py"]
+    again = vramscope(script.parent, "fix", "before")
+    assert (again.returncode, script.read_text("utf-8")) == (2, CURED)
+    assert b"has changed since it was recorded" in again.stderr
+
+
+def test_diff_changes_nothing_and_is_a_patch(script):
+    done = vramscope(script.parent, "fix", "before", "--diff")
+    assert (done.returncode, script.read_text("utf-8")) == (0, LEAK)
+    subprocess.run(["git", "apply", "-p0"], cwd=script.parent, input=done.stdout, check=True)
+    assert script.read_text("utf-8") == CURED
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: ("# coding: latin-1\n" + text).encode("latin-1"),
+        lambda text: text.replace("\n", "\r\n").replace("    ", "\t").rstrip().encode("utf-8-sig"),
+    ],
+    ids=["latin-1", "windows"],
+)
+def test_only_the_edited_bytes_change(tmp_path, save):
+    script = recorded(tmp_path, save(LEAK))
+    assert vramscope(tmp_path, "fix", "before").returncode == 0
+    assert script.read_bytes() == save(CURED)
+
+
+@pytest.mark.parametrize(("folder", "status", "text"), [("elsewhere", 0, CURED), ("site-packages", 2, LEAK)])
+def test_a_link_is_followed_unless_it_leads_into_a_package(script, tmp_path, folder, status, text):
+    (tmp_path / folder).mkdir()
+    script.symlink_to(target := shutil.move(script, tmp_path / folder))
+    assert vramscope(script.parent, "fix", "before").returncode == status
+    assert (os.readlink(script), script.read_text("utf-8")) == (target, text)
+
+
+def test_a_read_only_file_is_refused(script):
+    script.chmod(0o444)
+    done = vramscope(script.parent, "fix", "before")
+    assert (done.returncode, script.read_text("utf-8")) == (2, LEAK)
+    assert b"read-only" in done.stderr
+
+
+def test_running_again_proves_the_edit(script):
+    done = vramscope(script.parent, "fix", "before", "--", sys.executable, "train.py")
+    assert (done.returncode, script.read_text("utf-8")) == (0, CURED)
+    assert b"graph-retained at train.py:5: gone" in done.stderr
+
+
+def test_a_finding_that_remains_is_reported(script, tmp_path):
+    done = vramscope(script.parent, "fix", "before", "--", sys.executable, shutil.copy(script, tmp_path))
+    assert (done.returncode, script.read_text("utf-8")) == (1, CURED)
+    assert b"still there" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "command", [[sys.executable, "train.py", "--strict"], ["./missing"]], ids=["fails", "missing"]
+)
+def test_the_edit_is_undone_if_the_job_then_fails(script, command):
+    done = vramscope(script.parent, "fix", "before", "--", *command)
+    assert (done.returncode, script.read_text("utf-8")) == (1, LEAK)
+    assert b"undone" in done.stderr
