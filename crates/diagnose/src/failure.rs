@@ -1,6 +1,7 @@
 //! Works out why an allocation failed, and folds the failure into its cause if another finding names that.
 
-use vramscope_ledger::{Failure, Heap, Process, Share};
+use vramscope_capacity::Analysis;
+use vramscope_ledger::{Failure, Heap, Ledger, Process, Share};
 use vramscope_report::{Bytes, Device, Figures, Finding, Kind, Location, Role, Severity};
 use vramscope_wire::Space;
 
@@ -9,6 +10,7 @@ use crate::kinds::{
     fragmentation, grad_in_eval, oom_capacity, oom_giant_request, oom_host, oom_memory_cap,
     oom_other_processes, outside_allocator, undetermined,
 };
+use crate::occupancy::{Cause, Occupancy, SEGMENT_ROUNDING};
 
 /// A failure, with its arithmetic.
 pub struct Scene<'a> {
@@ -19,10 +21,22 @@ pub struct Scene<'a> {
     pub requested: u64,
     pub total: Option<u64>,
     pub free: Option<u64>,
+    pub is_capped: bool,
     /// The cap, where that is what refused it and its size is known.
     pub cap: Option<u64>,
     /// The failing process's part of the device.
     pub own: Share,
+    pub analysis: Analysis<'a>,
+}
+
+/// Programs catch failures on purpose: to find a batch size, or to try a faster algorithm.
+pub fn was_fatal(ledger: &Ledger, process: &Process, failure: &Failure) -> bool {
+    let went_on = process.backwards > failure.backwards + 1 || process.clock.ticks > failure.tick + 200;
+    let keeps_failing = process.failure_count >= 8 && process.failures[0].backwards > 1;
+    // A child's failure need not fail the job.
+    let died_of_it =
+        process.about.parent.is_some() && process.ended.is_some() && process.clock.ticks <= failure.tick + 2;
+    keeps_failing || died_of_it || (!went_on && ledger.exit_status != Some(0))
 }
 
 pub fn explain(case: &Case, findings: &mut Vec<Finding>) {
@@ -74,6 +88,14 @@ impl<'a> Scene<'a> {
             .find(|share| share.process == process.id)
             .cloned()
             .unwrap_or_default();
+        // The allocator also refuses by itself when it runs out of addresses, or a custom pool does. A cap
+        // that had room for the request was then not the reason.
+        let has_addresses_limit = undetermined::limits_addresses(process);
+        let was_at_cap = |cap: u64| {
+            failure.reserved + failure.oom.requested + SEGMENT_ROUNDING > cap
+                && total.is_none_or(|total| cap < total)
+        };
+        let is_capped = failure.oom.capped && failure.allowed.map_or(!has_addresses_limit, was_at_cap);
         Some(Scene {
             process,
             failure,
@@ -82,35 +104,56 @@ impl<'a> Scene<'a> {
             requested: failure.oom.requested,
             total,
             free: failure.oom.free.or(total.map(|total| total.saturating_sub(failure.split.used))),
-            cap: failure.allowed.filter(|_| failure.oom.capped),
+            is_capped,
+            cap: failure.allowed.filter(|_| is_capped),
+            analysis: Analysis::new(case.ledger, process, failure.heap, Some(failure)),
             own,
         })
     }
 
-    /// Programs catch failures on purpose: to find a batch size, or to try a faster algorithm.
     fn was_fatal(&self, case: &Case) -> bool {
-        let went_on = self.process.backwards > self.failure.backwards + 1
-            || self.process.clock.ticks > self.failure.tick + 200;
-        let keeps_failing = self.process.failure_count >= 8 && self.process.failures[0].backwards > 1;
-        // A child's failure need not fail the job.
-        let died_of_it = self.process.about.parent.is_some()
-            && self.process.ended.is_some()
-            && self.process.clock.ticks <= self.failure.tick + 2;
-        keeps_failing || died_of_it || (!went_on && case.ledger.exit_status != Some(0))
+        was_fatal(case.ledger, self.process, self.failure)
     }
 
     fn recovery(&self) -> String {
         format!("the job caught this and went on ({} in all)", counted(self.process.failure_count, "failure"))
     }
 
-    /// The most that the allocator could have had, were it alone on the device.
-    pub fn capacity(&self) -> Option<u64> {
-        self.cap.or(self.total.map(|total| total.saturating_sub(self.own.context)))
+    /// The peak of live tensors that the job was heading for from here.
+    pub fn needs(&self) -> u64 {
+        self.failure.live + self.analysis.still_to_come().max(self.requested)
+    }
+
+    /// The most that the allocator could have had, with everything else where it was.
+    pub fn room(&self) -> u64 {
+        let within_reach = self.failure.reserved + self.free.unwrap_or(0);
+        // Of a cap whose size was not seen, it is known only that this request passed it.
+        let cap = self
+            .cap
+            .or(self.is_capped.then_some(self.failure.reserved + self.requested - self.requested.min(1)));
+        cap.map_or(within_reach, |cap| cap.min(within_reach))
+    }
+
+    fn occupancy(&self) -> Occupancy {
+        Occupancy {
+            request: self.requested,
+            total: self.total,
+            free: self.free,
+            live: self.failure.live,
+            needs: Some(self.needs()),
+            idle: Some(self.idle()),
+            limit: self.cap,
+            was_capped: Some(self.is_capped),
+            context: Some(self.own.context),
+            outside: Some(self.own.libraries.values().sum::<u64>() + self.own.unexplained),
+            others: self.others(),
+            ..Occupancy::default()
+        }
     }
 
     /// How much more room it needed.
     pub fn shortfall(&self) -> u64 {
-        let room = if self.failure.oom.capped {
+        let room = if self.is_capped {
             self.cap.map(|cap| cap.saturating_sub(self.failure.reserved))
         } else {
             self.free
@@ -127,7 +170,7 @@ impl<'a> Scene<'a> {
         let split = &self.failure.split;
         let recorded: u64 = self.failure.neighbours.iter().map(|neighbour| neighbour.share.total()).sum();
         let all = recorded + split.others.iter().filter_map(|other| other.bytes).sum::<u64>() + split.hidden;
-        if self.failure.oom.capped { 0 } else { all }
+        if self.is_capped { 0 } else { all }
     }
 
     pub fn live_as(&self, role: Role) -> u64 {
@@ -146,11 +189,13 @@ impl<'a> Scene<'a> {
             _ => return false,
         };
         let is_own = self.process.about.pid.is_none_or(|pid| finding.pids.contains(&pid));
-        let was_in_the_way = !self.failure.oom.capped || (is_own && counts_towards_cap);
+        let was_in_the_way = !self.is_capped || (is_own && counts_towards_cap);
         // A failure settles the doubt that made it a note, if it is a large part of what was there.
         let is_credible =
             finding.is_alarm() || (bytes * 4 >= self.failure.live && finding.saves_bytes.is_some());
-        finding.device == Some(self.device) && was_in_the_way && is_credible && bytes >= self.shortfall()
+        // The need is only a projection, so a cause has to cover no more than half of what it lacks.
+        let lacking = self.shortfall().max(self.needs().saturating_sub(self.room()) / 2);
+        finding.device == Some(self.device) && was_in_the_way && is_credible && bytes >= lacking
     }
 
     fn fold_into(&self, case: &Case, cause: &mut Finding, severity: Severity) {
@@ -166,19 +211,21 @@ impl<'a> Scene<'a> {
         if !matches!(self.failure.oom.space, Space::Gpu(_)) {
             return oom_host::finding(case, self);
         }
-        let checks = [
-            oom_giant_request::check,
-            oom_other_processes::check,
-            outside_allocator::at_failure,
-            fragmentation::at_failure,
-            grad_in_eval::at_failure,
-            undetermined::check,
-            oom_memory_cap::check,
-        ];
-        checks
-            .into_iter()
-            .find_map(|check| check(case, self))
-            .unwrap_or_else(|| oom_capacity::finding(case, self))
+        let occupancy = self.occupancy();
+        let unless_evaluating = |finding: fn(&Case, &Scene) -> Finding| {
+            grad_in_eval::at_failure(case, self).unwrap_or_else(|| finding(case, self))
+        };
+        match occupancy.cause() {
+            Cause::GiantRequest => oom_giant_request::finding(case, self, occupancy.whole()),
+            Cause::OtherProcesses | Cause::StrayContexts | Cause::Foreign => {
+                oom_other_processes::finding(case, self)
+            }
+            Cause::OutsideAllocator => outside_allocator::at_failure(case, self),
+            Cause::Fragmentation | Cause::GraphPools => fragmentation::at_failure(case, self),
+            Cause::RoomLeft => undetermined::finding(case, self),
+            Cause::Cap => unless_evaluating(oom_memory_cap::finding),
+            Cause::Capacity | Cause::TooFewFigures => unless_evaluating(oom_capacity::finding),
+        }
     }
 
     /// Such as "rank 0 ran out of memory in step 2".

@@ -18,12 +18,14 @@ mod in_the_way;
 mod keeper;
 mod kinds;
 mod libraries;
+mod occupancy;
 pub mod postmortem;
 mod rules;
 mod unused;
 
 use std::cmp::Reverse;
 
+use vramscope_capacity::Analysis;
 use vramscope_ledger::Ledger;
 use vramscope_ledger::nodes::Layout;
 use vramscope_report::{Finding, MIB, Report};
@@ -36,6 +38,26 @@ const NOTES_KEPT: usize = 5;
 
 /// The verdict on one job. Each ledger is one machine's part of it.
 pub fn report(ledgers: &[Ledger]) -> Report {
+    let mut report = live_report(ledgers);
+    let processes =
+        ledgers.iter().flat_map(|ledger| ledger.processes.iter().map(move |process| (ledger, process)));
+    for ((ledger, process), described) in processes.zip(&mut report.processes) {
+        for (index, heap) in process.heaps.iter().enumerate().filter(|(_, heap)| heap.is_tensors()) {
+            let device = ledger.device_of(heap).device;
+            if let Some(used) = described.devices.iter_mut().find(|used| used.device == device) {
+                let failure = process
+                    .failures
+                    .last()
+                    .filter(|last| last.heap == index && failure::was_fatal(ledger, process, last));
+                used.capacity = Analysis::new(ledger, process, index, failure).report();
+            }
+        }
+    }
+    report
+}
+
+/// The same without each process's parts and remedies, which take too long to be asked for every second.
+pub fn live_report(ledgers: &[Ledger]) -> Report {
     let layout = Layout::of(ledgers);
     Report { findings: findings_across(ledgers, &layout), ..layout.summary(ledgers) }
 }

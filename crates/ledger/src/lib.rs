@@ -4,6 +4,7 @@
 //! A checkpoint is this state by its serde names. Add fields with defaults, never rename one, and raise
 //! `CHECKPOINT_VERSION` once in each release that adds any.
 
+mod allocator;
 mod census;
 mod climb;
 mod code;
@@ -26,6 +27,7 @@ mod steps;
 mod summary;
 mod tape;
 
+pub use allocator::Allocator;
 pub use census::{CensusFacts, Holder};
 pub use climb::{Climb, Mark, Run};
 pub use code::{Code, Place, Stack};
@@ -135,7 +137,12 @@ impl Ledger {
             Detail::Backward(backward) => process.begin_backward(backward, &books),
             Detail::BackwardEnd => process.end_backward(&books),
             Detail::Sent { address, stack } => process.send(*address, *stack, &books),
-            Detail::Driver(event) => self.apply_driver(id, event),
+            Detail::Driver(event) => {
+                process.allocator.note_driver(event);
+                self.apply_driver(id, event)
+            }
+            Detail::AllocatorSettings(settings) => process.allocator.settings = Some(settings.clone()),
+            Detail::Growth(growth) => process.allocator.note_growth(*growth),
             Detail::Identity(identity) => process.identity = identity.clone(),
             Detail::Census(census) => {
                 process.join_census(census, &books);

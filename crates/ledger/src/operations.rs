@@ -19,13 +19,13 @@ const SHAPES_KEPT: usize = 12;
 pub struct Operations {
     /// Every module that allocated, or called one that did. A caller comes before those that it calls.
     pub modules: Vec<Module>,
-    module_index: FxHashMap<(u64, String), u32>,
+    module_index: FxHashMap<(u64, String, Option<u32>), u32>,
     module_of: FxHashMap<StackId, u32>,
     operators: FxHashMap<u32, Vec<String>>,
     operations: FxHashMap<StackId, Operation>,
 }
 
-/// An instance of `nn.Module`, as it was first called.
+/// An instance of `nn.Module`, as it was first called. One that several others call has an entry for each.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Module {
     pub address: u64,
@@ -85,11 +85,14 @@ impl Operations {
 
     pub(crate) fn define_module(&mut self, call: &ModuleCall, numbering: &Numbering) {
         let caller = self.module_of(call.frame);
-        let index = *self.module_index.entry((call.address, call.class.clone())).or_insert_with(|| {
-            let stack = numbering.stack(call.frame);
-            self.modules.push(Module { address: call.address, class: call.class.clone(), caller, stack });
-            self.modules.len() as u32 - 1
-        });
+        let index =
+            *self.module_index.entry((call.address, call.class.clone(), caller)).or_insert_with(|| {
+                let stack = numbering.stack(call.frame);
+                self.modules.push(Module { address: call.address, class: call.class.clone(), caller, stack });
+                self.modules.len() as u32 - 1
+            });
+        // Checkpointing calls it again from the backward pass, where it has no caller.
+        self.module_index.entry((call.address, call.class.clone(), None)).or_insert(index);
         self.module_of.insert(call.frame, index);
     }
 

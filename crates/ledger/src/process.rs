@@ -14,8 +14,8 @@ use crate::driver::DriverState;
 use crate::heap::Block;
 use crate::routines::{self, Calls};
 use crate::{
-    Account, Books, Bucket, Call, Clock, Heap, HeapKind, LARGEST_BLOCK, Ledger, Mark, Models, Operations,
-    Routine, Share, Site, Split, Stack, roles,
+    Account, Allocator, Books, Bucket, Call, Clock, Heap, HeapKind, LARGEST_BLOCK, Ledger, Mark, Models,
+    Operations, Routine, Share, Site, Split, Stack, roles,
 };
 
 const FAILURES_KEPT: usize = 8;
@@ -47,6 +47,7 @@ pub struct Process {
     pub census: CensusFacts,
     pub operations: Operations,
     pub models: Models,
+    pub allocator: Allocator,
     /// Its first sample, and the one with the most private memory.
     pub host: Option<(HostMemory, HostMemory)>,
     pub marks: Vec<(Time, String)>,

@@ -65,6 +65,8 @@ pub struct Window {
     /// The most that was live, small blocks included, and when.
     pub peak: u64,
     pub peak_at: u64,
+    /// What was live at its end.
+    pub live: u64,
     /// It begins or ends in the middle of a step.
     pub is_cut: bool,
     /// An optimizer freed something in it.
@@ -166,7 +168,7 @@ impl Process {
     }
 
     pub(crate) fn open_window(&self, heap: usize) -> Window {
-        let mut window = self.heaps[heap].tape.open.clone();
+        let mut window = Window { live: self.heaps[heap].live, ..self.heaps[heap].tape.open.clone() };
         let live = self.blocks.values().filter(|block| usize::from(block.heap) == heap);
         window.lives.extend(live.filter(|block| block.size >= SMALLEST_DESCRIBED).map(|b| Life::of(b, None)));
         window.lives.sort_unstable_by_key(|life| life.born);

@@ -1,5 +1,6 @@
 use serde::{Deserialize, Serialize};
 
+use crate::allocator::{Growth, Settings};
 use crate::census::{Census, Release};
 use crate::driver::Driver;
 use crate::operation::{ModuleCall, Operation, Operator, Shape};
@@ -96,6 +97,8 @@ pub enum Detail {
         operation: StackId,
         shape: Shape,
     },
+    AllocatorSettings(Settings),
+    Growth(Growth),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 //!
 //! Recordings store these events by their serde names. Add fields with defaults, and never rename one.
 
+pub mod allocator;
 pub mod census;
 pub mod driver;
 mod event;

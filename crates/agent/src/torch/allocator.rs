@@ -1,11 +1,14 @@
 //! PyTorch's CUDA, CPU and shared-memory allocators.
 
 use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use vramscope_wire::{Alloc, Detail, Oom, Space, StackId};
 
+use super::cache::Cache;
 use super::sizes::Sizes;
 use super::{autograd, operations};
 use crate::errands::Gauge;
@@ -26,6 +29,8 @@ real! {
         = c"libc10.so", c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE";
     ALLOC_CPU: extern "C-unwind" fn(u64) -> u64 = c"libc10.so", c"_ZN3c109alloc_cpuEm";
     FREE_CPU: extern "C-unwind" fn(u64) = c"libc10.so", c"_ZN3c108free_cpuEPv";
+    MAP_FILE: extern "C-unwind" fn(usize, usize, usize, c_int, usize, usize) -> usize
+        = c"libtorch_cpu.so", c"_ZN2at12MapAllocator11makeDataPtrESt17basic_string_viewIcSt11char_traitsIcEEimPm";
     LEND: extern "C-unwind" fn(usize, u64, Device) -> usize
         = c"libtorch_cuda.so", c"_ZN5torch24GetNewRefCountedSentDataEPvN3c106DeviceE";
 }
@@ -34,6 +39,7 @@ real! {
 pub struct Totals {
     reserved: [AtomicU64; MOST_GPUS],
     gpus: [Gauge; MOST_GPUS],
+    cache: OnceLock<Cache>,
     sizes: Sizes,
     /// The blocks in `sizes`: CPU, shared, pinned and cudaMallocAsync ones together.
     sized_bytes: AtomicU64,
@@ -45,6 +51,7 @@ impl Totals {
         Totals {
             reserved: std::array::from_fn(|_| AtomicU64::new(0)),
             gpus: std::array::from_fn(|_| Gauge::new()),
+            cache: OnceLock::new(),
             sizes: Sizes::new(),
             sized_bytes: AtomicU64::new(0),
             sized: Gauge::new(),
@@ -111,7 +118,15 @@ extern "C-unwind" fn report_usage(address: u64, change: i64, live: u64, reserved
         [CUDA, index] => {
             let slot = usize::from(index) % MOST_GPUS;
             if session.totals.reserved[slot].load(Relaxed) != reserved {
-                if session.totals.reserved[slot].swap(reserved, Relaxed) == 0 {
+                let before = session.totals.reserved[slot].swap(reserved, Relaxed);
+                if change > 0 && reserved > before {
+                    session.totals.cache.get_or_init(|| Cache::find(session)).grew(
+                        session,
+                        index,
+                        reserved - before,
+                    );
+                }
+                if before == 0 {
                     // By its first tensor PyTorch has started CUDA, and can take an OOM observer.
                     session.errands.after_context(session);
                 }
@@ -125,6 +140,7 @@ extern "C-unwind" fn report_usage(address: u64, change: i64, live: u64, reserved
             session.totals.gpus[slot].observe(session, live);
         }
         // While PyTorch's profiler runs, the ordinary CPU allocator reports here too, with a running total.
+        [CPU, _] if MAPS_PRIVATELY.take() => (),
         [CPU, _] if live == 0 && change > 0 => {
             allocated_sized(session, address, change as u64, Space::Shared, autograd::origin(session));
         }
@@ -228,6 +244,28 @@ extern "C-unwind" fn free_cpu(address: u64) {
     if let Some(real) = FREE_CPU.get() {
         real(address);
     }
+}
+
+thread_local! {
+    static MAPS_PRIVATELY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// `at::MapAllocator::makeDataPtr`. With no flags it maps a file privately, as `torch.load(mmap=True)` does.
+/// PyTorch reports that as it does shared memory, but it is only the kernel's cache of the file.
+#[unsafe(export_name = "_ZN2at12MapAllocator11makeDataPtrESt17basic_string_viewIcSt11char_traitsIcEEimPm")]
+extern "C-unwind" fn map_file(
+    result: usize,
+    length: usize,
+    path: usize,
+    flags: c_int,
+    size: usize,
+    mapped: usize,
+) -> usize {
+    let Some(real) = MAP_FILE.get() else { return result };
+    MAPS_PRIVATELY.set(flags == 0);
+    let result = real(result, length, path, flags, size, mapped);
+    MAPS_PRIVATELY.set(false);
+    result
 }
 
 /// PyTorch calls this once for each storage that it sends by CUDA IPC. `result` is the returned `DataPtr`.

@@ -2,6 +2,7 @@
 
 pub mod allocator;
 pub mod autograd;
+mod cache;
 mod nodes;
 pub mod operations;
 mod shapes;

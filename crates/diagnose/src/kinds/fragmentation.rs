@@ -5,21 +5,28 @@
 //! large request can fail while plenty is idle.
 //!
 //! ```sh
-//! PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True python train.py
+//! PYTORCH_ALLOC_CONF=expandable_segments:True python train.py
 //! ```
 //!
+//! Older releases read only `PYTORCH_CUDA_ALLOC_CONF`, and where that is set it replaces the new variable
+//! whole, so the finding names the one that the job reads. It gives other advice where expandable segments
+//! are on already, or where the cache is split among CUDA streams, which cannot use each other's blocks.
+//!
 //! It is reported when reserved memory is three times the peak of live memory and still climbing late in
-//! the run, or wastes a quarter of the GPU, or when the idle cache would have covered a failed request.
+//! the run, or wastes a quarter of the GPU, or when a job that failed would have fitted without it.
 //! An idle cache by itself is no fault.
 
 use vramscope_ledger::{Heap, HeapKind, Process};
 use vramscope_report::{Bytes, Finding, Kind, Location, MIB, Severity};
 use vramscope_wire::Space;
+use vramscope_wire::allocator::Settings;
 
 use crate::case::{Case, alarm_if, distinct, pids};
 use crate::failure::Scene;
 
-const EXPANDABLE: &str = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, which lets freed blocks join";
+/// For evidence that does not show which variable the job reads.
+pub const SET_EXPANDABLE: &str = "add expandable_segments:True to PYTORCH_ALLOC_CONF (to PYTORCH_CUDA_ALLOC_CONF if you \
+                                  set that, or if PyTorch is older than 2.10)";
 const WORTH_MENTIONING: u64 = 128 * MIB;
 
 pub fn check(case: &Case) -> Vec<Finding> {
@@ -58,8 +65,11 @@ fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
         device: Some(case.device(heap)),
         bytes: Some(wasted),
         locations: reserving_lines(case, process, heap),
-        fix: Some(format!(
-            "{EXPANDABLE}; or run the largest batch first, or pad to a few sizes, so that blocks are reused"
+        fix: Some(fix(
+            process,
+            heap,
+            wasted,
+            "run the largest batch first, or pad to a few sizes, so that blocks are reused",
         )),
         pids: pids(&[process]),
         ..Finding::new(
@@ -68,6 +78,41 @@ fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
             summary,
         )
     })
+}
+
+/// `otherwise` is the cure that needs no setting.
+fn fix(process: &Process, heap: &Heap, wasted: u64, otherwise: &str) -> String {
+    let allocator = &process.allocator;
+    let streams = match heap.kind {
+        HeapKind::Tensors(Space::Gpu(ordinal)) => allocator.by_stream(ordinal),
+        _ => Vec::new(),
+    };
+    // One stream's cache would do for all, so the others' share is what the split costs.
+    let (all, most) = (streams.iter().sum::<u64>(), streams.iter().copied().max().unwrap_or(0));
+    if all > 0
+        && u128::from(all - most) * u128::from(heap.peak_reserved) * 2 >= u128::from(wasted) * u128::from(all)
+    {
+        return format!(
+            "the cache is split among {} CUDA streams, and none can use another's blocks: make a few streams once \
+             and reuse them, or call torch.cuda.empty_cache() when a stream's work is done",
+            streams.len()
+        );
+    }
+    if allocator.is_expandable {
+        return format!("expandable segments are on already: {otherwise}");
+    }
+    let setting = match &allocator.settings {
+        Some(Settings { variable, value, .. }) if value.is_empty() => {
+            format!("set {variable}=expandable_segments:True")
+        }
+        Some(Settings { variable, .. }) => format!("add expandable_segments:True to {variable}"),
+        None => SET_EXPANDABLE.into(),
+    };
+    let caveat = match process.sends.is_empty() {
+        true => "",
+        false => " (sending such tensors to other processes needs pidfd_getfd, which containers may refuse)",
+    };
+    format!("{setting}, which lets freed blocks join{caveat}; or {otherwise}")
 }
 
 fn segments<'a>(process: &'a Process, heap: &Heap) -> Option<&'a Heap> {
@@ -93,15 +138,9 @@ fn reserving_lines(case: &Case, process: &Process, heap: &Heap) -> Vec<Location>
     distinct(lines.chain([accounts.first().and_then(|account| case.caller(site(account).stack))]))
 }
 
-pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
+pub fn at_failure(case: &Case, scene: &Scene) -> Finding {
     let idle = scene.idle();
-    let is_material = scene
-        .capacity()
-        .is_none_or(|capacity| idle * 20 >= capacity && scene.failure.live + scene.requested <= capacity);
-    if idle < scene.shortfall().max(scene.requested / 2) || !is_material {
-        return None;
-    }
-    let (why, fix) = match &scene.failure.oom.library {
+    let (why, cure) = match &scene.failure.oom.library {
         Some(library) => (
             format!(" while {} sat idle in PyTorch's cache, where {library} cannot use it", Bytes(idle)),
             "call torch.cuda.empty_cache() before this line, or make this call before the cache grows".into(),
@@ -112,11 +151,16 @@ pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
                 Bytes(idle),
                 Bytes(scene.requested)
             ),
-            format!("{EXPANDABLE}; or allocate the tensors that last before the large temporary ones"),
+            fix(
+                scene.process,
+                scene.heap,
+                idle,
+                "allocate the tensors that last before the large temporary ones",
+            ),
         ),
     };
     let finding = scene.finding(case, Kind::Fragmentation, &why, idle);
     let locations =
         finding.locations.iter().take(1).cloned().chain(reserving_lines(case, scene.process, scene.heap));
-    Some(Finding { fix: Some(fix), locations: distinct(locations.map(Some).collect::<Vec<_>>()), ..finding })
+    Finding { fix: Some(cure), locations: distinct(locations.map(Some).collect::<Vec<_>>()), ..finding }
 }

@@ -16,6 +16,7 @@
 
 use vramscope_ledger::{Heap, Process, Site};
 use vramscope_report::{Bytes, Finding, Kind, Location, Role, Severity};
+use vramscope_wire::census::Module;
 
 use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, distinct, pids};
@@ -82,7 +83,7 @@ pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
     // or the model was in eval() mode and none of them has had one yet.
     let consumed = site.saved.saturating_sub(site.saved_in_vain + site.most_blocks);
     let is_evaluation = consumed == 0
-        && (site.saved_in_vain > 0 || scene.failure.in_eval_mode)
+        && (site.saved_in_vain > 0 || (scene.failure.in_eval_mode && !trains_the_rest(scene.process)))
         && !scene.failure.oom.in_backward;
     (is_evaluation && bytes >= scene.shortfall() && bytes * 5 >= scene.failure.live).then(|| {
         let why =
@@ -92,6 +93,13 @@ pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
         let finding = Finding { locations: distinct(locations), saves_bytes: Some(bytes), ..finding };
         with_fix(case, finding, FIX, no_grad::patch(case, scene.process, site))
     })
+}
+
+/// A frozen backbone is put in eval mode while a prompt or an adapter is trained through it.
+fn trains_the_rest(process: &Process) -> bool {
+    let modules = || process.models.modules.values().map(|found| &found.module);
+    let is_trained = |module: &Module| module.parameters.iter().any(|parameter| parameter.requires_grad);
+    modules().next().is_some() && modules().all(|module| module.training || !is_trained(module))
 }
 
 /// The call of the model comes first, since the edit goes there.

@@ -1,183 +1,212 @@
 //! The step does not fit. Nothing leaks.
 //!
-//! The finding lists what was live by role and line, and marks what is new since the first step. That
-//! explains a job that dies in step 2: Adam's state, twice the parameters, appears only at the end of
-//! step 1, and DDP's buckets are a second copy of the gradients.
+//! The finding says how much the step needs, what fills that, and which changes would make it fit. The need
+//! is a projection, since the job died before its peak. Each change has the peak that it would leave, from a
+//! replay of the job's own step. [When it does not fit](../capacity.md) has the changes and their accuracy.
 //!
-//! | Large | Try |
-//! |---|---|
-//! | Activations | A smaller batch with gradient accumulation, activation checkpointing, mixed precision |
-//! | The old value of the variable that is being assigned | `model = None` before `model = build()` |
-//! | DDP buckets | `gradient_as_bucket_view=True` |
-//! | Gradients during the forward pass | `zero_grad(set_to_none=True)` before it |
-//! | Optimizer state | `ZeroRedundancyOptimizer`, FSDP, or an optimizer with less state |
-//! | The optimizer's temporaries | `fused=True` or `foreach=False` |
+//! A job can fit its first step and die in its second. Adam's state, twice the parameters, appears only at
+//! the end of step 1, and the projection counts it from the start.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
 
-use vramscope_ledger::{Account, Stack};
-use vramscope_report::{Bytes, Finding, Kind, Role, Table};
+use vramscope_capacity::{Analysis, Saving};
+use vramscope_report::{Bytes, Finding, Kind, Location, Part, Role, Table};
 
 use crate::case::{Case, distinct, listed};
 use crate::failure::Scene;
 
+/// What is less than a fiftieth of the need gets no row.
+const LEAST_ROW: u64 = 50;
+const PARTS_PER_ROW: usize = 3;
+const CHOICES_IN_FIX: usize = 3;
+
 pub fn finding(case: &Case, scene: &Scene) -> Finding {
-    breakdown(case, scene, Kind::OomCapacity, "")
+    breakdown(case, scene, Kind::OomCapacity, &format!("{} has room for", scene.device))
 }
 
-/// `limit` says what it did not fit in, if that is not the GPU.
+/// `limit` leads up to the room that there was, as in "its cap is".
 pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding {
-    let verdict = if scene.process.dropped > 0 {
-        "The"
-    } else if scene.failure.backwards > 0 {
-        "Nothing leaks; the"
-    } else {
-        "No leak was seen; the"
+    let (analysis, room) = (&scene.analysis, scene.room());
+    let work = if analysis.trains() { "The step" } else { "The work" };
+    let bound = if analysis.projected.missing.is_empty() { "about" } else { "at least" };
+    let sizes = match scene.needs() > room {
+        true => {
+            format!("{work} needs {bound} {} of tensors, and {limit} {}", Bytes(scene.needs()), Bytes(room))
+        }
+        false => format!(
+            "{work} needs {bound} {} of tensors, which leaves the allocator too little slack: {limit} {}",
+            Bytes(scene.needs()),
+            Bytes(room)
+        ),
     };
-    let work =
-        if scene.failure.backwards > 0 || scene.live_as(Role::Activation) > 0 { "step" } else { "work" };
-    let finding =
-        scene.finding(case, kind, &format!(". {verdict} {work} does not fit{limit}"), scene.failure.live);
-    let roles = by_role(scene);
-    let rows: Vec<Vec<String>> =
-        roles.iter().map(|&(role, bytes, stack)| row(case, scene, role, bytes, stack)).collect();
-    let (fix, saves_bytes) = fixes(case, scene);
-    let largest = roles.iter().take(3).map(|&(role, bytes, stack)| {
-        case.blame(stack, format!("{role}: {} in all, most of it from here", Bytes(bytes)))
+    let leaks = match () {
+        _ if scene.process.dropped > 0 => "",
+        _ if scene.failure.backwards > 1 => ". Nothing leaks",
+        _ => ". No leak was seen",
+    };
+    let (savings, parts) = (analysis.savings(), analysis.needed_parts());
+    let advice = Advice::new(scene, &savings, &parts);
+    let cause = advice.cause.as_ref().map_or(String::new(), |cause| format!(": {cause}"));
+    let finding = scene.finding(case, kind, &format!(". {sizes}{cause}{leaks}"), scene.failure.live);
+    let groups = groups(&parts, scene.needs());
+    let largest = groups.iter().take(3).map(|group| {
+        let label = format!("{}: {} in all, most of it from here", group.what, Bytes(group.bytes));
+        group.parts[0].location.clone().map(|at| Location { label: Some(label), ..at })
     });
-    let mut details = finding.details.clone();
-    let new: Vec<String> = roles
+    let on = Some(analysis.already_on()).filter(|on| !on.is_empty());
+    let alone = savings
         .iter()
-        .filter(|(role, bytes, _)| is_new(scene, *role, *bytes))
-        .map(|(role, bytes, _)| format!("{} of {role}", Bytes(*bytes)))
-        .collect();
-    details.extend(
-        (!new.is_empty()).then(|| format!("step 1 fitted because its peak came before {}", listed(new))),
-    );
-    let is_second_step = details.len() > 1 && scene.live_as(Role::OptimizerState) > 0;
+        .filter(|saving| !advice.fix.contains(&saving.remedy.how))
+        .map(|saving| format!("also possible: {}", offer(saving)));
+    let details = (finding.details.iter().cloned())
+        .chain(second_step(scene))
+        .chain(projection(analysis))
+        .chain(on.map(|on| format!("already on: {}", on.join(", "))))
+        .chain(alone);
     Finding {
-        summary: finding.summary.clone()
-            + if is_second_step { " now that the optimizer has its state" } else { "" },
-        table: Some(Table { header: Vec::new(), rows }),
+        table: Some(Table { header: Vec::new(), rows: rows(&groups, scene.needs()) }),
         locations: distinct([scene.location(case)].into_iter().chain(largest)),
-        fix: Some(fix),
-        details,
-        saves_bytes,
+        details: details.collect(),
+        saves_bytes: advice.peak.map(|peak| scene.needs().saturating_sub(peak)),
+        fix: Some(advice.fix),
         ..finding
     }
 }
 
-/// Each role's bytes and the stack with most of them, largest first.
-fn by_role(scene: &Scene) -> Vec<(Role, u64, Stack)> {
-    let mut roles = BTreeMap::<Role, (u64, Account)>::new();
-    for account in &scene.failure.accounts {
-        let (bytes, largest) = roles.entry(account.role).or_insert((0, *account));
-        *bytes += account.bytes;
-        *largest = if account.bytes > largest.bytes { *account } else { *largest };
+/// What to do, and the peak that its first choice leaves.
+pub struct Advice {
+    pub fix: String,
+    pub peak: Option<u64>,
+    pub cause: Option<String>,
+}
+
+impl Advice {
+    pub fn new(scene: &Scene, savings: &[Saving], parts: &[Part]) -> Advice {
+        let room = scene.room();
+        let Some(plan) = scene.analysis.plan(room) else { return Advice::short_of_fitting(savings, parts) };
+        let cause = plan.savings.iter().find_map(|saving| saving.cause.clone());
+        let changes_results = plan.savings.iter().any(|saving| saving.remedy.changes_results);
+        // Those that do as well as the plan, by themselves.
+        let mut choices: Vec<&Saving> =
+            savings.iter().filter(|saving| saving.leaves_slack_in(room)).collect();
+        choices.retain(|saving| changes_results || !saving.remedy.changes_results);
+        choices.sort_by_key(|saving| saving.cause.is_none());
+        if choices.is_empty() || (cause.is_some() && choices[0].cause.is_none()) {
+            let steps: Vec<&str> = plan.savings.iter().map(|saving| saving.remedy.how.as_str()).collect();
+            let together = if steps.len() > 1 { "together, " } else { "" };
+            let fix =
+                format!("{} ({together}{})", steps.join("; and "), outcome(Some(plan.peak), changes_results));
+            return Advice { fix, peak: Some(plan.peak), cause };
+        }
+        let offers: Vec<String> = choices.iter().take(CHOICES_IN_FIX).map(|saving| offer(saving)).collect();
+        Advice {
+            fix: offers.join(". Or "),
+            peak: choices[0].remedy.peak_allocated_bytes,
+            cause: choices[0].cause.clone(),
+        }
     }
-    let mut roles: Vec<_> = roles
-        .into_iter()
-        .map(|(role, (bytes, largest))| (role, bytes, scene.heap.sites[largest.site as usize].stack))
-        .collect();
-    roles.retain(|&(_, bytes, _)| bytes * 100 >= scene.failure.live);
-    roles.sort_by_key(|&(_, bytes, _)| std::cmp::Reverse(bytes));
-    roles
+
+    fn short_of_fitting(savings: &[Saving], parts: &[Part]) -> Advice {
+        let bytes = |roles: &[Role]| {
+            parts.iter().filter(|part| roles.contains(&part.role)).map(|part| part.bytes).sum::<u64>()
+        };
+        let all: u64 = parts.iter().map(|part| part.bytes).sum();
+        let last_resort = match bytes(&[Role::Parameter, Role::Gradient, Role::OptimizerState]) * 2 > all {
+            true => {
+                "the weights and their state are most of it: quantise them, shard them across GPUs, or use a larger GPU"
+            }
+            false => "make the inputs smaller, or do this line's work in pieces",
+        };
+        let fix = match savings.first() {
+            Some(best) => format!("{}. If that is not enough, {last_resort}", offer(best)),
+            None => last_resort.into(),
+        };
+        Advice { fix, peak: None, cause: savings.iter().find_map(|saving| saving.cause.clone()) }
+    }
 }
 
-fn is_new(scene: &Scene, role: Role, bytes: u64) -> bool {
-    let then: u64 = scene
-        .heap
-        .first_step
-        .iter()
-        .filter(|account| account.role == role)
-        .map(|account| account.bytes)
-        .sum();
-    let is_second_step =
-        scene.failure.backwards > u64::from(scene.failure.oom.in_backward) && scene.failure.backwards <= 2;
-    is_second_step
-        && !scene.heap.first_step.is_empty()
-        && then * 4 < bytes
-        && matches!(role, Role::OptimizerState | Role::Gradient)
+fn offer(Saving { remedy, .. }: &Saving) -> String {
+    format!("{} ({})", remedy.how, outcome(remedy.peak_allocated_bytes, remedy.changes_results))
 }
 
-fn is_ddp(case: &Case, stack: Stack) -> bool {
-    case.ledger.code.passes_through(stack, "nn/parallel/distributed.py")
+fn outcome(peak: Option<u64>, changes_results: bool) -> String {
+    let peak = peak.map_or("its saving is not known".into(), |peak| format!("a peak of {}", Bytes(peak)));
+    if changes_results { peak + "; it changes the results" } else { peak }
 }
 
-fn row(case: &Case, scene: &Scene, role: Role, bytes: u64, stack: Stack) -> Vec<String> {
-    let name = match (role, &scene.process.census.optimizers[..]) {
-        (Role::OptimizerState, [optimizer]) => format!("{role} ({optimizer})"),
-        (Role::Communication, _) if is_ddp(case, stack) => "DDP buckets".into(),
-        _ => role.to_string(),
-    };
-    let place = case.ledger.code.blame(stack).map_or(String::new(), |at| {
-        format!("{}:{}", at.file.rsplit('/').next().unwrap_or_default(), at.line)
-    });
-    let remark = match role {
-        Role::Gradient if keeps_gradients(case, scene) => "kept by zero_grad(set_to_none=False)",
-        _ if is_new(scene, role, bytes) => "new since step 1's peak",
-        Role::Communication if duplicated_by_buckets(case, scene) > 0 => "a second copy of the gradients",
-        _ => "",
-    };
-    vec![Bytes(bytes).to_string(), name, place, remark.into()]
+fn projection(analysis: &Analysis) -> Option<String> {
+    let (added, missing) = (&analysis.projected.added, &analysis.projected.missing);
+    let adds = (!added.is_empty()).then(|| format!("adds {}", listed(added.iter().cloned())));
+    let lacks = (!missing.is_empty()).then(|| format!("leaves out {}", listed(missing.iter().cloned())));
+    let clauses: Vec<String> = adds.into_iter().chain(lacks).collect();
+    (!clauses.is_empty()).then(|| format!("the need is a projection: it {}", clauses.join(". It ")))
 }
 
-fn keeps_gradients(case: &Case, scene: &Scene) -> bool {
-    scene.live_as(Role::Gradient) > 0
-        && case
-            .calls("zero_grad")
-            .iter()
-            .any(|call| call.argument(0, "set_to_none").is_some_and(|it| it.text() == "False"))
+/// A job that dies soon after its optimizer's first step does so because of what that step made.
+fn second_step(scene: &Scene) -> Option<String> {
+    let state = scene.live_as(Role::OptimizerState);
+    let had_none = !scene.heap.first_step.iter().any(|account| account.role == Role::OptimizerState);
+    let is_next_pass = scene.failure.backwards == 1 + u64::from(scene.failure.oom.in_backward);
+    (had_none
+        && is_next_pass
+        && scene.analysis.projected.has_stepped
+        && state * LEAST_ROW >= scene.failure.live)
+        .then(|| format!("step 1 fitted because its peak came before {} of optimizer state", Bytes(state)))
 }
 
-/// What `gradient_as_bucket_view=True` would save.
-fn duplicated_by_buckets(case: &Case, scene: &Scene) -> u64 {
-    let buckets =
-        scene.failure.accounts.iter().filter(|a| {
-            a.role == Role::Communication && is_ddp(case, scene.heap.sites[a.site as usize].stack)
-        });
-    buckets.map(|account| account.bytes).sum::<u64>().min(scene.live_as(Role::Gradient))
+/// Parts that are the same kind of thing.
+struct Group<'a> {
+    what: String,
+    bytes: u64,
+    /// Largest first.
+    parts: Vec<&'a Part>,
 }
 
-/// The edits that cost nothing come first.
-fn fixes(case: &Case, scene: &Scene) -> (String, Option<u64>) {
-    let live = |role| scene.live_as(role);
-    let in_optimizer = case.ledger.code.passes_through(scene.failure.stack, "torch/optim/");
-    let in_forward = !scene.failure.oom.in_backward && !in_optimizer && live(Role::Activation) > 0;
-    let free = [
-        (duplicated_by_buckets(case, scene), "DistributedDataParallel(..., gradient_as_bucket_view=True)"),
-        (if keeps_gradients(case, scene) { live(Role::Gradient) } else { 0 }, "zero_grad(set_to_none=True)"),
-        (
-            if in_forward && !keeps_gradients(case, scene) { live(Role::Gradient) } else { 0 },
-            "calling zero_grad() before the forward pass, unless you accumulate gradients,",
-        ),
+fn groups(parts: &[Part], needs: u64) -> Vec<Group<'_>> {
+    let mut groups: Vec<Group> = Vec::new();
+    for part in parts {
+        match groups.iter_mut().find(|group| group.what == part.what()) {
+            Some(group) => {
+                group.bytes += part.bytes;
+                group.parts.push(part);
+            }
+            None => groups.push(Group { what: part.what(), bytes: part.bytes, parts: vec![part] }),
+        }
+    }
+    groups.retain(|group| group.bytes * LEAST_ROW >= needs);
+    groups.sort_by_key(|group| Reverse(group.bytes));
+    groups
+}
+
+fn rows(groups: &[Group], needs: u64) -> Vec<Vec<String>> {
+    let mut rows = Vec::new();
+    for Group { what, bytes, parts } in groups {
+        rows.push(vec![Bytes(*bytes).to_string(), what.clone()]);
+        let is_made_by_the_step = |part: &&&Part| part.operation.is_some() && part.bytes * LEAST_ROW >= needs;
+        let largest = parts.iter().filter(is_made_by_the_step).take(PARTS_PER_ROW);
+        rows.extend(
+            largest.map(|part| vec![String::new(), format!("  {}: {}", Bytes(part.bytes), describe(part))]),
+        );
+    }
+    let rest = needs.saturating_sub(groups.iter().map(|group| group.bytes).sum());
+    rows.extend((rest > 0).then(|| vec![Bytes(rest).to_string(), "everything else".into()]));
+    rows
+}
+
+/// Such as "16 x float32[8, 1024, 4096] from silu in model.layers.*.mlp, activations.py:103".
+pub fn describe(part: &Part) -> String {
+    let shape = part
+        .shape
+        .as_ref()
+        .map(|shape| if part.count > 1 { format!("{} x {shape}", part.count) } else { shape.clone() });
+    let pieces = [
+        shape,
+        part.operation.as_ref().map(|name| format!("from {name}")),
+        part.module.as_ref().map(|name| format!("in {name}")),
     ];
-    let free: Vec<_> =
-        free.into_iter().filter(|&(bytes, _)| bytes * 50 >= scene.failure.live && bytes > 0).collect();
-    let is_multi_tensor =
-        case.ledger.code.places(scene.failure.stack).any(|place| place.function.starts_with("_multi_tensor"));
-    let lasting = live(Role::Parameter) + live(Role::Gradient) + live(Role::OptimizerState);
-    let costly = match () {
-        _ if is_multi_tensor => {
-            "give the optimizer fused=True or foreach=False, so that it needs no temporaries the size of the model"
-        }
-        _ if live(Role::Activation) * 4 > scene.failure.live => {
-            "shrink the activations: a smaller batch with gradient accumulation, activation checkpointing, or mixed precision"
-        }
-        _ if lasting * 2 >= scene.failure.live && (in_optimizer || live(Role::OptimizerState) > 0) => {
-            "a smaller batch will not help much: shard the optimizer's state (ZeroRedundancyOptimizer or FSDP), or use an optimizer with less of it"
-        }
-        _ if lasting * 2 > scene.failure.live => {
-            "the weights are most of it: load them in a smaller dtype, or shard them across GPUs"
-        }
-        _ => "use a smaller batch, or do this line's work in pieces",
-    };
-    let savings: Vec<String> =
-        free.iter().map(|(bytes, edit)| format!("{edit} saves {}", Bytes(*bytes))).collect();
-    let fix = if savings.is_empty() {
-        costly.into()
-    } else {
-        format!("{}. If that is not enough, {costly}", savings.join(", or "))
-    };
-    (fix, free.iter().map(|&(bytes, _)| bytes).max())
+    let text = pieces.into_iter().flatten().collect::<Vec<_>>().join(" ");
+    match part.library_location.as_ref().or(part.location.as_ref()) {
+        Some(at) => format!("{text}, {}:{}", at.file.rsplit('/').next().unwrap_or_default(), at.line),
+        None => text,
+    }
 }

@@ -8,28 +8,37 @@
 //! error = prediction.squeeze(1) - target
 //! ```
 
+use vramscope_capacity::{ATTENTION, LOGITS};
 use vramscope_report::{Bytes, Finding, Kind};
 
+use super::oom_capacity::{Advice, describe};
 use crate::case::Case;
 use crate::failure::Scene;
 
-pub fn check(case: &Case, scene: &Scene) -> Option<Finding> {
-    // Under a cap, a request that the GPU itself could hold is the cap's doing, unless it dwarfs the cap.
-    let whole = scene
-        .total
-        .map(|total| total.saturating_sub(scene.own.context))
-        .filter(|&whole| scene.requested > whole);
-    let limit = whole.or(scene.cap.filter(|&cap| scene.requested > 4 * cap))?;
+/// `whole` is all that the GPU could give the process.
+pub fn finding(case: &Case, scene: &Scene, whole: Option<u64>) -> Finding {
+    let limit = whole.filter(|&whole| scene.requested > whole).or(scene.cap).unwrap_or(0);
     let why = format!(
         " asking for {} at once, where {} can give it {} in all",
         Bytes(scene.requested),
         scene.device,
         Bytes(limit)
     );
-    let fix = "check the shapes on this line: an unintended broadcast, such as [N, 1] with [N], makes N x N. \
-               If the size is meant, compute it in chunks (for attention, with scaled_dot_product_attention)";
-    Some(Finding {
-        fix: Some(fix.into()),
-        ..scene.finding(case, Kind::OomGiantRequest, &why, scene.requested)
-    })
+    let mut finding = scene.finding(case, Kind::OomGiantRequest, &why, scene.requested);
+    let refused = scene.analysis.refused().filter(|part| part.shape.is_some());
+    finding.details.extend(refused.iter().map(|part| format!("the request was for {}", describe(part))));
+    let check =
+        "check the shapes on this line: an unintended broadcast, such as [N, 1] with [N], makes N x N";
+    // An attention matrix or a row of logits for each token is no accident.
+    let is_meant = refused.is_some_and(|part| matches!(part.name.as_deref(), Some(ATTENTION | LOGITS)));
+    let advice =
+        scene.analysis.plan(scene.room()).map(|_| Advice::new(scene, &scene.analysis.savings(), &[]).fix);
+    finding.fix = Some(match advice {
+        Some(advice) if is_meant => advice,
+        Some(advice) => format!("{check}. If the size is meant, compute it in chunks, or {advice}"),
+        None => format!(
+            "{check}. If the size is meant, compute it in chunks (for attention, with scaled_dot_product_attention)"
+        ),
+    });
+    finding
 }

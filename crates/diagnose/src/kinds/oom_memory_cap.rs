@@ -12,24 +12,29 @@ use super::oom_capacity;
 use crate::case::{Case, inserted};
 use crate::failure::Scene;
 
-pub fn check(case: &Case, scene: &Scene) -> Option<Finding> {
-    let free = scene.free.filter(|&free| scene.failure.oom.capped && free >= scene.requested)?;
-    let cap = scene.cap.map_or("its memory cap".into(), |cap| format!("its cap of {}", Bytes(cap)));
-    let finding = oom_capacity::breakdown(case, scene, Kind::OomMemoryCap, &format!(" under {cap}"));
+pub fn finding(case: &Case, scene: &Scene) -> Finding {
+    let finding = oom_capacity::breakdown(case, scene, Kind::OomMemoryCap, "its memory cap allows");
     let settings =
         case.sources.values().flat_map(|source| source.strings_with("per_process_memory_fraction:"));
     let set = case.only(
         case.calls("set_per_process_memory_fraction").into_iter().map(|call| call.node).chain(settings),
         "the cap is set here",
     );
-    let how = match set.as_ref().and_then(|set| set.source.as_ref()) {
-        Some(line) if line.contains("set_per_process") => "set_per_process_memory_fraction",
-        _ => "set_per_process_memory_fraction, or per_process_memory_fraction in PYTORCH_CUDA_ALLOC_CONF",
+    let settings = scene.process.allocator.settings.as_ref();
+    let how = match settings.filter(|settings| settings.value.contains("per_process_memory_fraction")) {
+        Some(settings) => format!("per_process_memory_fraction in {}", settings.variable),
+        None => "set_per_process_memory_fraction".into(),
     };
-    let raise = format!("Or raise the cap ({how}): {} had {} free", scene.device, Bytes(free));
-    Some(Finding {
+    let free = scene.free.unwrap_or(0);
+    let raise = match scene.needs() <= scene.failure.reserved + free {
+        true => format!("Or raise the cap ({how}): {} had {} free", scene.device, Bytes(free)),
+        false => {
+            format!("Raising the cap ({how}) is not enough: {} had only {} free", scene.device, Bytes(free))
+        }
+    };
+    Finding {
         locations: inserted(&finding.locations, 2, set),
         fix: finding.fix.as_ref().map(|fix| format!("{fix}. {raise}")),
         ..finding
-    })
+    }
 }

@@ -11,19 +11,14 @@
 //!
 //! For a job that is still running, `vramscope release --pid PID` does the same from outside.
 
-use vramscope_ledger::Neighbour;
-use vramscope_report::{Bytes, Finding, Kind};
+use vramscope_ledger::{DeviceState, Neighbour};
+use vramscope_report::{Bytes, Device, Finding, Kind};
 
 use crate::case::{Case, distinct, pids};
 use crate::failure::Scene;
 
-pub fn check(case: &Case, scene: &Scene) -> Option<Finding> {
-    let (others, total) = (scene.others(), scene.total?);
-    let fits_alone = scene.failure.live + scene.requested <= scene.capacity()?;
-    let is_material = others * 10 >= total || scene.requested == 0;
-    if !fits_alone || !is_material || others < scene.shortfall().max(scene.idle()) {
-        return None;
-    }
+pub fn finding(case: &Case, scene: &Scene) -> Finding {
+    let others = scene.others();
     let split = &scene.failure.split;
     let recorded = scene.failure.neighbours.iter().max_by_key(|neighbour| neighbour.share.total());
     let stranger = split.others.iter().max_by_key(|other| other.bytes);
@@ -31,7 +26,7 @@ pub fn check(case: &Case, scene: &Scene) -> Option<Finding> {
     if let Some(neighbour) =
         recorded.filter(|neighbour| neighbour.share.total() >= stranger_bytes.max(split.hidden))
     {
-        return Some(recorded_neighbour(case, scene, neighbour));
+        return recorded_neighbour(case, scene, neighbour);
     }
     let who = match stranger.filter(|_| stranger_bytes >= split.hidden) {
         Some(other) => format!(
@@ -46,7 +41,17 @@ pub fn check(case: &Case, scene: &Scene) -> Option<Finding> {
         scene.finding(case, Kind::OomOtherProcesses, &format!(" on {} while {who}", scene.device), others);
     finding.details.push("that is not recorded, so whether it was using the memory is unknown".into());
     finding.fix = Some("use another GPU (CUDA_VISIBLE_DEVICES), or have that process end or let go; `vramscope top` shows whose it is".into());
-    Some(finding)
+    finding
+}
+
+/// NVML lists every GPU, whichever of them the job was given.
+fn is_visible(scene: &Scene, device: &DeviceState) -> bool {
+    let settings = scene.process.allocator.settings.as_ref();
+    let Some(list) = settings.and_then(|settings| settings.visible_devices.as_ref()) else { return true };
+    list.split(',').map(str::trim).any(|entry| match entry.parse() {
+        Ok(index) => device.device == Device::Gpu(index),
+        Err(_) => !entry.is_empty() && device.uuid.as_ref().is_some_and(|uuid| uuid.starts_with(entry)),
+    })
 }
 
 fn recorded_neighbour(case: &Case, scene: &Scene, neighbour: &Neighbour) -> Finding {
@@ -63,11 +68,13 @@ fn recorded_neighbour(case: &Case, scene: &Scene, neighbour: &Neighbour) -> Find
         )
     });
     let are_ranks = [process, scene.process].iter().all(|process| case.ledger.rank_of(process).is_some());
-    let has_spare_gpu = case
-        .ledger
-        .devices
-        .iter()
-        .any(|device| device.total.is_some() && device.live == 0 && device.device != scene.device);
+    let is_spare = |device: &DeviceState| {
+        device.total.is_some()
+            && device.live == 0
+            && device.device != scene.device
+            && is_visible(scene, device)
+    };
+    let has_spare_gpu = case.ledger.devices.iter().any(is_spare);
     let (state, fix) = match () {
         _ if all_idle >= scene.shortfall() && idle * 4 >= held => (
             format!("{} of it idle in its cache", Bytes(idle)),

@@ -128,11 +128,8 @@ fn fix(library: &str) -> String {
     }
 }
 
-pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
+pub fn at_failure(case: &Case, scene: &Scene) -> Finding {
     let bytes = scene.own.libraries.values().sum::<u64>() + scene.own.unexplained;
-    if scene.failure.oom.capped || bytes < scene.shortfall().max(scene.idle()) || bytes * 5 < scene.total? {
-        return None;
-    }
     let largest = scene
         .own
         .libraries
@@ -144,10 +141,10 @@ pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
             " while it held {} outside PyTorch's allocator, through calls that vramscope does not see",
             Bytes(bytes)
         );
-        return Some(Finding {
+        return Finding {
             fix: Some(UNSEEN.into()),
             ..scene.finding(case, Kind::OutsideAllocator, &why, bytes)
-        });
+        };
     };
     let why =
         format!(" while it held {} outside PyTorch's allocator, most of it through {library}", Bytes(bytes));
@@ -161,5 +158,5 @@ pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
     let taken = sites
         .max_by_key(|site| site.series.highest())
         .and_then(|site| case.blame(site.stack, format!("{library} allocates here")));
-    Some(Finding { locations: distinct([taken, scene.location(case)]), fix: Some(fix(library)), ..finding })
+    Finding { locations: distinct([taken, scene.location(case)]), fix: Some(fix(library)), ..finding }
 }

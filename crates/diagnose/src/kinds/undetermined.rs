@@ -5,20 +5,31 @@
 //! container quotas do that, as does a neighbour that let go just afterwards. In a log it is a message
 //! without figures, or one that has several possible causes.
 
+use vramscope_ledger::Process;
 use vramscope_report::{Bytes, Finding, Kind};
 
 use crate::case::Case;
 use crate::failure::Scene;
 
-/// The allocator asks the driver for up to this much more than the tensor needs.
-const ROUNDING: u64 = 32 << 20;
-/// No context has been seen to need more.
-const CONTEXT: u64 = 2 << 30;
+/// From PyTorch 2.16 this setting bounds the addresses that an expandable segment may grow into.
+const ADDRESSES_LIMIT: &str = "expandable_segments_reserve";
 
-pub fn check(case: &Case, scene: &Scene) -> Option<Finding> {
-    let needed = if scene.requested == 0 { CONTEXT } else { scene.requested + ROUNDING };
-    let free = scene.free.filter(|&free| !scene.failure.oom.capped && free >= needed)?;
-    let why = format!(", though {} reported {} free", scene.device, Bytes(free));
-    let fix = "check for a quota (MPS, vGPU or a GPU-sharing container), and watch `vramscope top` for a neighbour that comes and goes";
-    Some(Finding { fix: Some(fix.into()), bytes: None, ..scene.finding(case, Kind::Undetermined, &why, 0) })
+pub fn limits_addresses(process: &Process) -> bool {
+    process.allocator.settings.as_ref().is_some_and(|settings| settings.value.contains(ADDRESSES_LIMIT))
+}
+
+pub fn finding(case: &Case, scene: &Scene) -> Finding {
+    let why = format!(", though {} reported {} free", scene.device, Bytes(scene.free.unwrap_or(0)));
+    let fix = match scene.failure.oom.capped {
+        true if limits_addresses(scene.process) => {
+            format!("the allocator refused without asking the driver: raise or remove {ADDRESSES_LIMIT} in its settings")
+        }
+        true => "the allocator refused without asking the driver, and no memory fraction was in the way: check the \
+                 allocator of any torch.cuda.MemPool that is in use"
+            .into(),
+        false => "check for a quota (MPS, vGPU or a GPU-sharing container), and watch `vramscope top` for a neighbour \
+                  that comes and goes"
+            .into(),
+    };
+    Finding { fix: Some(fix), bytes: None, ..scene.finding(case, Kind::Undetermined, &why, 0) }
 }

@@ -3,7 +3,9 @@
 use vramscope_import::text::{Allocation, Backend, Failure};
 use vramscope_report::{Device, Figures, Finding, Kind, Severity};
 
-use crate::postmortem::card::{Card, Cause};
+use crate::kinds::fragmentation::SET_EXPANDABLE;
+use crate::occupancy::Cause;
+use crate::postmortem::card::Card;
 use crate::postmortem::evidence::{arithmetic, contributors, foreign_parts, hint_verdict};
 use crate::postmortem::words::{ONE_GPU_EACH, RECORD, Size, WORKERS_OFF_GPU, gib, listed, who};
 
@@ -49,7 +51,7 @@ fn verdict(kind: Kind, bytes: Option<u64>, reason: impl Into<String>, fix: impl 
 }
 
 fn from_card(card: &Card, message: &Allocation, rank: Option<u32>) -> Finding {
-    let cause = if message.refused_by_limit { Cause::Cap } else { card.cause() };
+    let cause = card.occupancy().cause();
     let mut finding = name_cause(cause, card, message, rank);
     let mut details = vec![arithmetic(card)];
     details.extend(foreign_parts(card));
@@ -154,17 +156,20 @@ fn cap(limit: Option<u64>, free: Option<u64>) -> Finding {
     verdict(Kind::OomMemoryCap, limit, format!("that would take it past {cap}{room}"), fix)
 }
 
-fn defragment(message: &Allocation) -> &'static str {
+fn defragment(message: &Allocation) -> String {
     match message.backend {
-        Backend::Xpu => "keep tensor sizes the same from step to step, or run the largest batch first",
+        Backend::Xpu => "keep tensor sizes the same from step to step, or run the largest batch first".into(),
         _ if message.old_wording => {
             "run the largest batch first, or pad to a few sizes. From PyTorch 1.10, try \
              PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128; from 2.1, expandable_segments:True is the \
              better cure"
+                .into()
         }
         _ => {
-            "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True. If that is on already, or is not \
-             supported (as on Windows), run the largest batch first or pad to a few sizes"
+            format!(
+                "{SET_EXPANDABLE}. If that is on already, or is not supported (as on Windows), run the largest \
+             batch first or pad to a few sizes"
+            )
         }
     }
 }

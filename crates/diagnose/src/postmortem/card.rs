@@ -1,35 +1,9 @@
-//! The arithmetic of a failed allocation: where the card's memory was, and which part was in the way.
+//! Where a card's memory was, by the figures in an out-of-memory message.
 
 use vramscope_import::text::{Allocation, Neighbour};
-use vramscope_report::{GIB, MIB};
+use vramscope_report::GIB;
 
-/// A GiB figure with two decimals is good to half of this, so a difference of two is good to this.
-const ROUNDING: u64 = 11 * MIB;
-/// No context, with its kernels loaded, is smaller than this or larger than that.
-pub(super) const SMALLEST_CONTEXT: u64 = 64 * MIB;
-pub(super) const LARGEST_CONTEXT: u64 = 3 * GIB / 2;
-/// What a process must be allowed for its own context, where the message gives no figure.
-const USUAL_CONTEXT: u64 = 300 * MIB;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Cause {
-    /// The request alone is more than the card.
-    GiantRequest,
-    Capacity,
-    Cap,
-    Fragmentation,
-    /// Free blocks that only CUDA graphs may use.
-    GraphPools,
-    StrayContexts,
-    OtherProcesses,
-    OutsideAllocator,
-    /// Much is not this allocator's, and the message does not say whose it is.
-    Foreign,
-    /// The card had room, so the figures explain nothing.
-    RoomLeft,
-    /// The message lacks a figure that would decide.
-    TooFewFigures,
-}
+use crate::occupancy::{LARGEST_CONTEXT, Occupancy, ROUNDING, SMALLEST_CONTEXT};
 
 #[derive(Debug)]
 pub(super) struct Card {
@@ -41,6 +15,8 @@ pub(super) struct Card {
     pub idle: Option<u64>,
     pub graph_pools: u64,
     pub limit: Option<u64>,
+    /// The message says that the limit refused it.
+    was_capped: bool,
     /// What the failing process holds outside the allocator, where NVML's list shows that.
     pub own_outside: Option<u64>,
     /// The listed process that was taken for the failing one, where none is named so.
@@ -61,7 +37,8 @@ impl Card {
         let used = total.saturating_sub(message.free.unwrap_or(0));
         let mut neighbours = message.processes.clone();
         let mut assumed_self = None;
-        let own = message.this_process.or_else(|| {
+        // PyTorch prints 0 where NVML has no figure for the process.
+        let own = message.this_process.filter(|&own| own > 0).or_else(|| {
             let found = neighbours.remove(likely_self(&neighbours, reserved, used)?);
             assumed_self = Some(found.pid);
             Some(found.bytes)
@@ -75,6 +52,7 @@ impl Card {
             idle: message.reserved.map(|_| reserved - allocated),
             graph_pools,
             limit: message.limit.filter(|&limit| limit < total),
+            was_capped: message.refused_by_limit,
             own_outside: own.map(|own| own.saturating_sub(reserved)),
             assumed_self,
             neighbours,
@@ -114,78 +92,23 @@ impl Card {
         like_sized_contexts(&small.collect::<Vec<_>>())
     }
 
-    pub fn cause(&self) -> Cause {
-        let Card { request, total, .. } = *self;
-        if request > total {
-            return Cause::GiantRequest;
+    pub fn occupancy(&self) -> Occupancy {
+        Occupancy {
+            request: self.request,
+            total: Some(self.total),
+            free: self.free,
+            live: self.live,
+            idle: self.idle,
+            graph_pools: self.graph_pools,
+            limit: self.limit,
+            was_capped: self.was_capped.then_some(true),
+            outside: self.own_outside,
+            others: self.others_bytes(),
+            bare_contexts: self.bare_contexts().iter().map(|context| context.bytes).sum(),
+            unowned: self.unaccounted,
+            overcommitted: self.overcommitted,
+            ..Occupancy::default()
         }
-        // With the counters in doubt, a neighbour that NVML has measured is the better evidence.
-        if self.live + request > total && !(self.overcommitted && self.own_outside.is_some()) {
-            return Cause::Capacity;
-        }
-        let at_cap = self.limit.is_some_and(|limit| self.reserved() + request + ROUNDING > limit);
-        if at_cap && self.free.is_none_or(|free| free >= request) {
-            return Cause::Cap;
-        }
-        // The driver keeps some of what it calls free, so a little more than the request proves nothing.
-        if self.free.is_some_and(|free| free > request + (total / 50).max(128 * MIB)) {
-            return Cause::RoomLeft;
-        }
-        if self.idle.is_none() || self.free.is_none() {
-            let is_full = self.live + request + (total / 7).min(2 * LARGEST_CONTEXT) >= total;
-            return match self.idle.is_some() && self.is_fragmented() {
-                true => Cause::Fragmentation,
-                false if is_full => Cause::Capacity,
-                false => Cause::TooFewFigures,
-            };
-        }
-        let largest = self.obstacles().into_iter().max_by_key(|&(_, bytes)| bytes);
-        largest.map_or(Cause::Capacity, |(cause, _)| cause)
-    }
-
-    /// Idle cache is to blame if there is much of it, and the request would fit were it in one piece.
-    fn is_fragmented(&self) -> bool {
-        let idle = self.idle.unwrap_or(0);
-        idle >= self.total / 20 && idle >= self.shortfall() && idle >= self.request / 2
-    }
-
-    /// Each part, other than live tensors, that is abnormally large and without which the request would fit.
-    pub fn obstacles(&self) -> Vec<(Cause, u64)> {
-        let idle = self.idle.unwrap_or(0);
-        let suffices = |bytes: u64| bytes + idle >= self.shortfall();
-        // A context, NCCL and cuBLAS take their share in every job.
-        let beyond_context = |bytes: u64| {
-            let is_large = bytes >= LARGEST_CONTEXT + self.total / 10 || bytes >= (self.total / 2).max(GIB);
-            is_large && suffices(bytes - USUAL_CONTEXT)
-        };
-        let contexts: u64 = self.bare_contexts().iter().map(|context| context.bytes).sum();
-        let (others, outside) = (self.others_bytes(), self.own_outside.unwrap_or(0));
-        let mostly_contexts = contexts * 2 > others;
-        let candidates = [
-            (Cause::Fragmentation, idle, self.is_fragmented()),
-            (
-                Cause::GraphPools,
-                self.graph_pools,
-                self.graph_pools >= self.total / 5 && suffices(self.graph_pools),
-            ),
-            (Cause::StrayContexts, contexts, mostly_contexts && contexts >= self.shortfall()),
-            (
-                Cause::OtherProcesses,
-                others,
-                !mostly_contexts && others >= (self.total / 10).max(GIB) && suffices(others),
-            ),
-            (Cause::OutsideAllocator, outside, beyond_context(outside)),
-            (
-                Cause::Foreign,
-                self.unaccounted,
-                self.own_outside.is_none() && beyond_context(self.unaccounted),
-            ),
-        ];
-        candidates
-            .into_iter()
-            .filter(|&(.., blocks)| blocks)
-            .map(|(cause, bytes, _)| (cause, bytes))
-            .collect()
     }
 }
 
@@ -214,49 +137,4 @@ pub(super) fn like_sized_contexts(processes: &[Neighbour]) -> Vec<Neighbour> {
         small().filter(|other| other.bytes.abs_diff(model.bytes) <= model.bytes / 25).copied().collect()
     };
     small().map(alike).filter(|group| group.len() > 1).max_by_key(Vec::len).unwrap_or_default()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Tries every way to divide a full card of 16 GiB in halves of a GiB.
-    #[test]
-    fn the_part_that_is_blamed_would_have_made_room() {
-        let halves = |most: u64| (0..=most / (GIB / 2)).map(|count| count * GIB / 2);
-        let total = 16 * GIB;
-        let mut seen = Vec::new();
-        for (live, request) in
-            halves(total).flat_map(|live| [GIB / 2, 3 * GIB, 9 * GIB].map(|request| (live, request)))
-        {
-            for idle in halves(total - live) {
-                for other in halves(total - live - idle) {
-                    let outside = total - live - idle - other;
-                    let message = Allocation {
-                        requested: Some(request),
-                        total: Some(total),
-                        free: Some(0),
-                        allocated: Some(live),
-                        reserved: Some(live + idle),
-                        this_process: Some(total - other),
-                        processes: vec![Neighbour { pid: 1, bytes: other }],
-                        ..Allocation::default()
-                    };
-                    let cause = Card::new(&message).unwrap().cause();
-                    let room = match cause {
-                        Cause::Capacity => continue,
-                        Cause::Fragmentation => idle,
-                        Cause::OtherProcesses => idle + other,
-                        Cause::OutsideAllocator => idle + outside,
-                        _ => 0,
-                    };
-                    assert!(room >= request, "{cause:?} for {message:?}");
-                    if !seen.contains(&cause) {
-                        seen.push(cause);
-                    }
-                }
-            }
-        }
-        assert_eq!(seen.len(), 3);
-    }
 }

@@ -1,6 +1,7 @@
 //! The sentences that show a failed allocation's arithmetic, whatever its cause.
 
-use crate::postmortem::card::{Card, Cause, LARGEST_CONTEXT};
+use crate::occupancy::{Cause, LARGEST_CONTEXT};
+use crate::postmortem::card::Card;
 use crate::postmortem::words::{Size, gib, listed};
 
 /// "of 23.65 GiB: 10.33 live, 1.07 idle cache, 12.21 not this allocator's, 0.04 free"
@@ -75,7 +76,7 @@ pub(super) fn contributors(cause: Cause, card: &Card) -> Vec<String> {
         Cause::OtherProcesses => "other processes' memory",
         _ => "memory outside this allocator",
     };
-    let others = card.obstacles().into_iter().filter(|&(obstacle, _)| obstacle != cause);
+    let others = card.occupancy().obstacles().into_iter().filter(|&(obstacle, _)| obstacle != cause);
     let mut details: Vec<String> = others
         .map(|(obstacle, bytes)| format!("{} of {} is in the way too", Size(bytes), name(obstacle)))
         .collect();

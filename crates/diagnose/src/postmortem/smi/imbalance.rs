@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use vramscope_import::text::Smi;
 use vramscope_report::{Bytes, Device, Finding, GIB, Kind, Severity};
 
-use crate::postmortem::card::LARGEST_CONTEXT;
+use crate::occupancy::LARGEST_CONTEXT;
 use crate::postmortem::smi::working;
 use crate::postmortem::words::RECORD;
 

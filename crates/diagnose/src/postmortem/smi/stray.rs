@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use vramscope_import::text::{Neighbour, Smi, SmiProcess};
 use vramscope_report::{Bytes, Device, Finding, Kind, MIB, Severity, Table};
 
-use crate::postmortem::card::{LARGEST_CONTEXT, SMALLEST_CONTEXT, like_sized_contexts};
+use crate::occupancy::{LARGEST_CONTEXT, SMALLEST_CONTEXT};
+use crate::postmortem::card::like_sized_contexts;
 use crate::postmortem::smi::working;
 use crate::postmortem::words::{ONE_GPU_EACH, WORKERS_OFF_GPU, listed};
 

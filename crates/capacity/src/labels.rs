@@ -1,0 +1,135 @@
+//! Works out what each of a step's tensors is, and whether it grows with the batch.
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashSet;
+use vramscope_report::Role;
+
+use crate::job::{Job, batch_of};
+use crate::step::{Label, Phase, Step, Tensor};
+
+/// A result this many times the size of every tensor before it came from broadcasting.
+const BROADCAST_GROWTH: u64 = 8;
+/// Below this a square product is as likely to be of features as of tokens.
+const SHORTEST_ATTENTION: u64 = 256;
+
+pub fn assign(job: &Job, step: &mut Step) {
+    shape_lookups(job, step);
+    let weights: FxHashSet<Rc<[u64]>> = step
+        .tensors
+        .iter()
+        .filter(|t| t.role == Role::Parameter && t.dims.len() > 1)
+        .map(|t| t.dims.clone())
+        .collect();
+    let (batch, vocabularies, attention) =
+        (batch_of(step), vocabularies(job, step), attention_shapes(job, step));
+    let broadcasts = broadcast_sizes(step);
+    for tensor in &mut step.tensors {
+        let route = job.route(tensor.stack);
+        let is_weight_shaped = is_weight_shaped(tensor, &weights);
+        let is_working = matches!(tensor.role, Role::Activation | Role::Input | Role::Other);
+        tensor.per_sample = is_working
+            && !is_weight_shaped
+            && match tensor.phase {
+                Phase::Optimizer => false,
+                Phase::Outside if tensor.dims.is_empty() => tensor.role != Role::Other,
+                Phase::Outside => Some(tensor.dims[0]) == batch,
+                // Tables of positions and masks are shared by the whole batch.
+                _ => tensor.dims.len() < 3 || tensor.dims[0] > 1 || batch == Some(1),
+            };
+        let has_classes = |dim: Option<&u64>| dim.is_some_and(|dim| vocabularies.contains(dim));
+        let is_over_classes = has_classes(tensor.dims.last())
+            || (tensor.operator.is_log_softmax && has_classes(tensor.dims.get(1)));
+        tensor.label = match () {
+            _ if tensor.role == Role::Communication && route.fsdp => Some(Label::GatheredShards),
+            _ if tensor.role == Role::Communication && route.ddp => Some(Label::Buckets),
+            _ if !is_working || matches!(tensor.phase, Phase::Outside | Phase::Optimizer) => None,
+            _ if is_weight_shaped => (tensor.phase != Phase::Backward).then_some(Label::WeightCast),
+            _ if route.kv_cache => Some(Label::KvCache),
+            _ if is_attention(tensor, &attention) => Some(Label::Attention),
+            _ if is_over_classes && job.model.block(tensor.module).is_none() => Some(Label::Logits),
+            _ => tensor.elements().filter(|size| broadcasts.contains(size)).map(|_| Label::Broadcast),
+        };
+    }
+}
+
+/// An embedding's result is made empty and then resized, so its shape is not seen. Its table has it.
+fn shape_lookups(job: &Job, step: &mut Step) {
+    let tables: Vec<Tensor> =
+        step.tensors.iter().filter(|t| t.role == Role::Parameter && t.dims.len() == 2).cloned().collect();
+    for tensor in
+        step.tensors.iter_mut().filter(|t| t.operator.name == "embedding" && t.phase == Phase::Forward)
+    {
+        let matrix = tensor.module.and_then(|id| job.model.modules[id].matrix());
+        let table = tables.iter().find(|table| Some(&*table.dims) == matrix);
+        if let Some((dtype, width)) = table.and_then(|table| Some((table.dtype?, table.dims[1].max(1)))) {
+            (tensor.dtype, tensor.dims) = (Some(dtype), [tensor.bytes / dtype.size() / width, width].into());
+        }
+    }
+}
+
+/// Tokens by width can equal a weight's shape by chance, so only the operators that make such copies count.
+fn is_weight_shaped(tensor: &Tensor, weights: &FxHashSet<Rc<[u64]>>) -> bool {
+    let operator = tensor.operator;
+    let could_be = operator.is_cast
+        || (tensor.phase == Phase::Backward && (operator.is_product() || operator.name == "embedding"));
+    let transposed = || matches!(*tensor.dims, [rows, columns] if weights.contains(&[columns, rows][..]));
+    could_be && tensor.phase != Phase::Outside && (weights.contains(&tensor.dims) || transposed())
+}
+
+/// The numbers of classes that a loss or an output layer has.
+fn vocabularies(job: &Job, step: &Step) -> FxHashSet<u64> {
+    let losses = step.tensors.iter().filter(|t| t.operator.is_log_softmax && t.phase == Phase::Forward);
+    let classes =
+        losses.filter_map(|t| if t.operator.name == "log_softmax" { t.dims.last() } else { t.dims.get(1) });
+    classes.copied().chain(job.model.heads().into_iter().map(|(_, rows)| rows)).collect()
+}
+
+/// The number of elements, queries and keys.
+type AttentionShape = (u64, u64, u64);
+
+fn attention_shape(tensor: &Tensor) -> Option<AttentionShape> {
+    let [_, .., queries, keys] = *tensor.dims else { return None };
+    Some((tensor.elements()?, queries, keys))
+}
+
+/// An attention matrix is a batched product that goes through a softmax. A job may die between the two.
+fn attention_shapes(job: &Job, step: &Step) -> FxHashSet<AttentionShape> {
+    let is_product = |t: &&Tensor| t.operator.is_product() || t.operator.is_unfused_attention;
+    let products: FxHashSet<_> = step.tensors.iter().filter(is_product).filter_map(attention_shape).collect();
+    let shapes = step.tensors.iter().filter_map(|tensor| {
+        let shape @ (_, queries, keys) = attention_shape(tensor).filter(|shape| products.contains(shape))?;
+        let attends = tensor.operator.is_unfused_attention
+            || tensor.module.is_some_and(|id| job.model.modules[id].class.contains("Attention"));
+        let is_square =
+            queries == keys && keys >= SHORTEST_ATTENTION && is_product(&tensor) && !tensor.operator.is_cast;
+        let is_batched = tensor.operator.name != "linear";
+        (tensor.operator.is_softmax || (attends && is_square && is_batched)).then_some(shape)
+    });
+    shapes.collect()
+}
+
+/// `nn.MultiheadAttention` also returns the mean over the heads.
+fn is_attention(tensor: &Tensor, shapes: &FxHashSet<AttentionShape>) -> bool {
+    attention_shape(tensor).is_some_and(|own| {
+        shapes.contains(&own)
+            || (tensor.operator.name == "mean" && shapes.iter().any(|s| (s.1, s.2) == (own.1, own.2)))
+    })
+}
+
+/// The numbers of elements of the results of broadcasts.
+fn broadcast_sizes(step: &Step) -> FxHashSet<u64> {
+    let (mut sizes, mut largest) = (FxHashSet::default(), 0);
+    for tensor in step.tensors.iter().filter(|t| !matches!(t.role, Role::Parameter | Role::Workspace)) {
+        if tensor.operator.broadcasts()
+            && tensor.phase != Phase::Backward
+            && tensor.bytes > largest * BROADCAST_GROWTH
+            && largest > 0
+        {
+            sizes.extend(tensor.elements());
+        } else if tensor.elements().is_none_or(|size| !sizes.contains(&size)) {
+            largest = largest.max(tensor.bytes);
+        }
+    }
+    sizes
+}

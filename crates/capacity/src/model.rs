@@ -1,0 +1,211 @@
+//! A process's modules as one tree: those that were seen to run, joined to those that a census found.
+
+use std::rc::Rc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_ledger::{FoundModule, Process, Stack};
+
+pub type ModuleId = usize;
+
+/// PyTorch's own recursion fails long before this, so a longer chain of parents is a loop.
+const DEEPEST: usize = 64;
+
+pub struct Module<'a> {
+    pub class: &'a str,
+    pub found: Option<&'a FoundModule>,
+    pub parent: Option<ModuleId>,
+    pub children: Vec<ModuleId>,
+    /// Where it was first called from. `None` if it has not run.
+    pub call: Option<Stack>,
+    /// The repeated block that it is, or lies in.
+    pub block: Option<ModuleId>,
+    /// It has a sibling of its own class.
+    has_twin: bool,
+    /// It and a twin are items of one list.
+    is_listed: bool,
+}
+
+pub struct Weight {
+    pub dims: Rc<[u64]>,
+    pub is_trained: bool,
+}
+
+/// The modules that ran come first, under the ledger's own indices.
+pub struct Model<'a> {
+    pub modules: Vec<Module<'a>>,
+}
+
+impl<'a> Module<'a> {
+    fn new(
+        class: &'a str,
+        found: Option<&'a FoundModule>,
+        parent: Option<ModuleId>,
+        call: Option<Stack>,
+    ) -> Self {
+        Module {
+            class,
+            found,
+            parent,
+            call,
+            children: Vec::new(),
+            block: None,
+            has_twin: false,
+            is_listed: false,
+        }
+    }
+
+    pub fn name(&self) -> Option<&'a str> {
+        self.found.filter(|found| found.module.parent.is_some()).map(|found| found.module.name.as_str())
+    }
+
+    pub fn index(&self) -> Option<usize> {
+        self.name()?.parse().ok()
+    }
+
+    pub fn weights(&self) -> impl Iterator<Item = Weight> + 'a {
+        let parameters = self.found.into_iter().flat_map(|found| &found.module.parameters);
+        parameters.map(|parameter| Weight {
+            dims: parameter.dims.as_slice().into(),
+            is_trained: parameter.requires_grad,
+        })
+    }
+
+    /// The shape of its first parameter that has two dimensions or more.
+    pub fn matrix(&self) -> Option<&'a [u64]> {
+        self.found?.module.parameters.iter().map(|parameter| &parameter.dims[..]).find(|dims| dims.len() >= 2)
+    }
+}
+
+impl<'a> Model<'a> {
+    pub fn new(process: &'a Process) -> Model<'a> {
+        let (mut modules, mut by_address) = (Vec::new(), FxHashMap::default());
+        let mut shared = FxHashSet::default();
+        for called in &process.operations.modules {
+            // An address may have been another module's. FSDP gives a module a subclass of its own class.
+            let found = (process.models.modules.get(&called.address))
+                .filter(|found| found.module.class.ends_with(&called.class));
+            if found.is_some() && *by_address.entry(called.address).or_insert(modules.len()) != modules.len()
+            {
+                shared.insert(called.address);
+            }
+            modules.push(Module::new(
+                &called.class,
+                found,
+                called.caller.map(|id| id as usize),
+                Some(called.stack),
+            ));
+        }
+        let mut idle: Vec<&FoundModule> = process.models.modules.values().collect();
+        idle.retain(|found| !by_address.contains_key(&found.module.address));
+        idle.sort_by_key(|found| (found.module.name.len(), &found.module.name, found.module.address));
+        for found in idle {
+            by_address.insert(found.module.address, modules.len());
+            modules.push(Module::new(&found.module.class, Some(found), None, None));
+        }
+        for id in 0..modules.len() {
+            // A module that several others call belongs to each of them in turn.
+            let found = modules[id].found.filter(|found| !shared.contains(&found.module.address));
+            let owner = found.and_then(|found| by_address.get(&found.module.parent?).copied());
+            modules[id].parent = owner.or(modules[id].parent);
+            if let Some(parent) = modules[id].parent {
+                modules[parent].children.push(id);
+            }
+        }
+        let mut model = Model { modules };
+        model.find_twins();
+        model.find_blocks();
+        model
+    }
+
+    fn find_twins(&mut self) {
+        let (mut classes, mut loops) = (FxHashMap::<_, u32>::default(), FxHashMap::<_, u32>::default());
+        for module in &self.modules {
+            *classes.entry((module.parent, module.class)).or_default() += 1;
+            *loops.entry((module.parent, module.class, module.call)).or_default() += 1;
+        }
+        for module in self.modules.iter_mut().filter(|module| module.parent.is_some()) {
+            module.has_twin = classes[&(module.parent, module.class)] > 1;
+            // With no census, modules that one line calls in turn are taken for a list.
+            let is_looped = module.found.is_none() && loops[&(module.parent, module.class, module.call)] > 1;
+            module.is_listed = module.has_twin && (module.index().is_some() || is_looped);
+        }
+    }
+
+    /// A block is the outermost module that is repeated, unless that is a stage which is a list of blocks.
+    fn find_blocks(&mut self) {
+        let is_repeated = |id: ModuleId| self.modules[id].has_twin && !self.modules[id].children.is_empty();
+        let lists_blocks = |id: ModuleId| {
+            self.modules[id].children.iter().any(|&child| is_repeated(child) && self.modules[child].is_listed)
+        };
+        let is_list = |id: ModuleId| matches!(self.modules[id].class, "ModuleList" | "Sequential");
+        let is_block: Vec<bool> = (0..self.modules.len())
+            .map(|id| {
+                let holds_list =
+                    self.modules[id].children.iter().any(|&child| is_list(child) && lists_blocks(child));
+                is_repeated(id) && !lists_blocks(id) && !holds_list
+            })
+            .collect();
+        for id in 0..self.modules.len() {
+            self.modules[id].block = self.lineage(id).filter(|&outer| is_block[outer]).last();
+        }
+    }
+
+    /// The module, its parent, and so on.
+    pub fn lineage(&self, id: ModuleId) -> impl Iterator<Item = ModuleId> {
+        std::iter::successors(Some(id), |&inner| self.modules[inner].parent).take(DEEPEST)
+    }
+
+    pub fn root(&self, id: ModuleId) -> ModuleId {
+        self.lineage(id).last().unwrap_or(id)
+    }
+
+    pub fn block(&self, module: Option<ModuleId>) -> Option<ModuleId> {
+        self.modules[module?].block
+    }
+
+    /// The blocks of the same list and class as this one, itself included.
+    pub fn twins(&self, block: ModuleId) -> impl Iterator<Item = ModuleId> {
+        let Module { parent, class, .. } = self.modules[block];
+        let siblings = parent.map_or(&[][..], |parent| &self.modules[parent].children);
+        siblings.iter().copied().filter(move |&sibling| self.modules[sibling].class == class)
+    }
+
+    /// The module that is to `twin` what `module` is to its own block.
+    pub fn counterpart(&self, module: ModuleId, twin: ModuleId) -> ModuleId {
+        let inward: Vec<ModuleId> =
+            self.lineage(module).take_while(|&id| Some(id) != self.modules[module].block).collect();
+        inward.iter().rev().fold(twin, |outer, &id| {
+            let mut children = self.modules[outer].children.iter().copied();
+            children.find(|&child| self.modules[child].name() == self.modules[id].name()).unwrap_or(outer)
+        })
+    }
+
+    /// Such as `model.layers.*.mlp`. A module with no name in a parent goes by its class.
+    pub fn folded_name(&self, id: ModuleId) -> String {
+        let named: Vec<&Module> = self
+            .lineage(id)
+            .map(|id| &self.modules[id])
+            .take_while(|module| module.name().is_some())
+            .collect();
+        let Some(outermost) = named.last() else { return self.modules[id].class.into() };
+        // A bare index says nothing, so it gets its list's class before it.
+        let list = outermost.index().and(outermost.parent).map(|list| self.modules[list].class);
+        let steps =
+            named.iter().rev().filter_map(|module| if module.is_listed { Some("*") } else { module.name() });
+        list.into_iter().chain(steps).collect::<Vec<_>>().join(".")
+    }
+
+    /// Each output layer, with the size of its vocabulary: it has the shape of an embedding table.
+    pub fn heads(&self) -> Vec<(ModuleId, u64)> {
+        let is_table = |module: &&Module| module.class.contains("Embedding");
+        let tables: Vec<&[u64]> = self.modules.iter().filter(is_table).filter_map(Module::matrix).collect();
+        let layers = self.modules.iter().enumerate().filter(|(_, m)| m.block.is_none() && !is_table(m));
+        let head = |(id, module): (ModuleId, &Module)| match *module.matrix()? {
+            [rows, columns] if rows > columns && tables.iter().any(|table| table[0] == rows) => {
+                Some((id, rows))
+            }
+            _ => None,
+        };
+        layers.filter_map(head).collect()
+    }
+}

@@ -1,0 +1,251 @@
+//! The rest of a forward pass: the blocks, convolutions, output layer and loss that had not yet run.
+
+use rustc_hash::FxHashSet;
+use vramscope_report::Role;
+use vramscope_wire::operation::Dtype;
+
+use super::Projected;
+use crate::job::Job;
+use crate::model::ModuleId;
+use crate::operators::Operator;
+use crate::remedies::runs;
+use crate::step::{Label, NEVER, Phase, Step, Tensor, Time};
+
+pub fn complete<'a>(job: &Job<'a>, step: &mut Step<'a>, trains: bool, projected: &mut Projected) {
+    let Some(refused) = step.tensors.last_mut() else { return };
+    // Most results are saved, by their own operator or by the next.
+    if trains
+        && !refused.is_checkpointed
+        && (refused.label != Some(Label::Logits) || refused.operator.is_log_softmax)
+    {
+        refused.role = Role::Activation;
+    }
+    let module = refused.module;
+    if let Some(module) = module {
+        let root = job.model.root(module);
+        if is_convolutional(step) {
+            add_convolutions(job, step, root, projected);
+        } else {
+            add_blocks(job, step, module, projected);
+            note_other_stacks(job, step, root, projected);
+        }
+        add_head(job, step, root, projected);
+    }
+    if trains {
+        add_loss(job, step, projected);
+    }
+}
+
+fn is_convolutional(step: &Step) -> bool {
+    let convolved = step.bytes(|t| t.is_forward() && t.operator.is_convolution());
+    convolved * 2 > step.bytes(|t| t.is_forward() && t.operator.is_product())
+}
+
+/// Copies of `template` that follow one another from `start`. Returns when the last one ends.
+fn repeat<'a>(
+    template: &[Tensor<'a>],
+    start: Time,
+    change: impl Fn(Tensor<'a>) -> Tensor<'a>,
+) -> Vec<Tensor<'a>> {
+    let shift = start - template.first().map_or(start, |first| first.born);
+    template.iter().map(|tensor| change(tensor.living(tensor.born + shift..tensor.died + shift))).collect()
+}
+
+/// Each block that has yet to run does as an earlier one of its list did.
+fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projected: &mut Projected) {
+    let Some(block) = job.model.block(Some(module)) else { return };
+    let twins: Vec<ModuleId> = job.model.twins(block).collect();
+    let mut done = runs(job, step);
+    let Some(partial) = done.pop() else { return };
+    // An earlier pass through the same list ends where a block comes round again.
+    let mut seen = FxHashSet::from_iter([block]);
+    let done: Vec<_> = done
+        .into_iter()
+        .rev()
+        .take_while(|run| twins.contains(&run.block) && seen.insert(run.block))
+        .collect();
+    let waiting: Vec<ModuleId> = twins.into_iter().filter(|twin| !seen.contains(twin)).collect();
+    // The first block of a list may do extra work, and the latest still has its result in use.
+    let (model, is_settled) = match &done[..] {
+        [_, settled, _, ..] => (settled, true),
+        [latest, ..] => (latest, false),
+        [] => (&partial, false),
+    };
+    let mut template = step.tensors[model.tensors.clone()].to_vec();
+    let period = model.end.min(step.end() + 1.0) - template[0].born;
+    for tensor in template.iter_mut().filter(|t| !is_settled && t.died == NEVER) {
+        let stays = tensor.is_saved() || matches!(tensor.label, Some(Label::KvCache | Label::WeightCast));
+        tensor.died = if stays { NEVER } else { tensor.born + period };
+    }
+    if done.is_empty() {
+        projected.missing.push("the part of each block that the first one did not reach".into());
+    }
+    let start = step.tensors[partial.tensors.start].born;
+    step.tensors.truncate(partial.tensors.start);
+    for (turn, &twin) in [block].iter().chain(&waiting).enumerate() {
+        let moved = |t: Tensor<'a>| Tensor {
+            module: t.module.map(|id| job.model.counterpart(id, twin)),
+            saves: shifted(&t, start + turn as Time * period - template[0].born, job, twin),
+            ..t
+        };
+        step.tensors.extend(repeat(&template, start + turn as Time * period, moved));
+    }
+    if !waiting.is_empty() {
+        projected.added.push(format!(
+            "{} more {}",
+            waiting.len(),
+            if waiting.len() == 1 { "block" } else { "blocks" }
+        ));
+    }
+}
+
+fn shifted<'a>(
+    tensor: &Tensor<'a>,
+    shift: Time,
+    job: &Job,
+    twin: ModuleId,
+) -> std::rc::Rc<[crate::step::Save<'a>]> {
+    let moved = |save: &crate::step::Save<'a>| crate::step::Save {
+        at: save.at + shift,
+        module: save.module.map(|id| job.model.counterpart(id, twin)),
+        ..*save
+    };
+    tensor.saves.iter().map(moved).collect()
+}
+
+/// A decoder's blocks work on other inputs than its encoder's, whose length is not known.
+fn note_other_stacks(job: &Job, step: &Step, root: ModuleId, projected: &mut Projected) {
+    let ran: FxHashSet<_> =
+        step.tensors.iter().filter(|t| t.is_forward()).filter_map(|t| job.model.block(t.module)).collect();
+    let is_waiting = |&id: &ModuleId| {
+        let module = &job.model.modules[id];
+        module.block == Some(id)
+            && module.index().is_some()
+            && module.call.is_none()
+            && !ran.contains(&id)
+            && job.model.root(id) == root
+    };
+    let waiting = (0..job.model.modules.len()).find(is_waiting);
+    projected.missing.extend(waiting.map(|id| format!("the blocks of {}", job.model.folded_name(id))));
+}
+
+/// Each convolution that has yet to run does as the likest one did, up to the next. Networks that double
+/// their width halve the sides of the picture, so the size is scaled by that rule.
+fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projected: &mut Projected) {
+    // (kernel, width, channels out). A 1 x 1 convolution leads into or out of a narrower one.
+    let figures = |id: ModuleId| match *job.model.modules[id].matrix()? {
+        [a, b, kernel, ..] if job.model.modules[id].class.contains("Transpose") => {
+            Some((kernel, a.min(b) as f64, b as f64))
+        }
+        [out, into, 1, ..] => Some((1, out.min(into) as f64, out as f64)),
+        [out, _, kernel, ..] => Some((kernel, out as f64, out as f64)),
+        _ => None,
+    };
+    let is_start =
+        |t: &Tensor| t.is_forward() && t.operator.is_convolution() && t.module.and_then(figures).is_some();
+    let mut starts: Vec<usize> =
+        (0..step.tensors.len()).filter(|&index| is_start(&step.tensors[index])).collect();
+    starts.dedup_by_key(|index| step.tensors[*index].module);
+    let ran: FxHashSet<_> = starts.iter().filter_map(|&index| step.tensors[index].module).collect();
+    let mut waiting: Vec<ModuleId> = (0..job.model.modules.len())
+        .filter(|&id| !ran.contains(&id) && figures(id).is_some() && job.model.root(id) == root)
+        .collect();
+    waiting.sort_by_key(|&id| job.model.block(Some(id)));
+    let mut start = step.end() + 1.0;
+    let mut added = Vec::new();
+    for &id in &waiting {
+        let Some((kernel, width, channels)) = figures(id) else { continue };
+        let known = starts
+            .windows(2)
+            .filter_map(|pair| Some((pair[0]..pair[1], figures(step.tensors[pair[0]].module?)?)));
+        let distance = |&(_, (k, w, c)): &(_, (u64, f64, f64))| {
+            f64::from(u8::from(k != kernel)) * 4.0
+                + (w / width).ln().abs()
+                + (c / w * width / channels).ln().abs() / 4.0
+        };
+        let Some((span, (_, known_width, known_channels))) =
+            known.rev().min_by(|a, b| distance(a).total_cmp(&distance(b)))
+        else {
+            return;
+        };
+        let scale = channels / known_channels * (known_width / width).powi(2).min(1.0);
+        let template: Vec<Tensor> =
+            step.tensors[span.clone()].iter().filter(|t| t.per_sample).cloned().collect();
+        let period = step.tensors[span.end].born - step.tensors[span.start].born;
+        added.extend(repeat(&template, start, |t| Tensor {
+            bytes: (t.bytes as f64 * scale) as u64,
+            dims: if scale == 1.0 { t.dims.clone() } else { Default::default() },
+            died: if t.is_saved() { NEVER } else { t.died.min(start + period) },
+            module: Some(id),
+            saves: Default::default(),
+            ..t
+        }));
+        start += period;
+    }
+    step.add(added);
+    projected.added.extend((!waiting.is_empty()).then(|| format!("{} more convolutions", waiting.len())));
+}
+
+/// A language model's output layer makes a row of logits for each token.
+fn add_head<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projected: &mut Projected) {
+    let heads = job.model.heads();
+    let Some(&(head, vocabulary)) = heads.iter().find(|&&(id, _)| job.model.root(id) == root) else { return };
+    let Some(last) = step
+        .tensors
+        .iter()
+        .rfind(|t| t.is_forward() && t.operator.name == "linear" && t.per_sample && !t.operator.is_cast)
+    else {
+        return;
+    };
+    // `generate` asks for the last token's alone.
+    if last.module == Some(head)
+        || job.route(last.stack).generate
+        || !projected.missing.iter().all(|m| !m.starts_with("the blocks"))
+    {
+        return;
+    }
+    let (Some(dtype), Some(elements), Some(&width)) = (last.dtype, last.elements(), last.dims.last()) else {
+        return;
+    };
+    let (tokens, born) = (elements / width.max(1), step.end() + 1.0);
+    let logits = Tensor {
+        bytes: tokens * vocabulary * dtype.size(),
+        dims: [tokens, vocabulary].into(),
+        role: Role::Other,
+        label: Some(Label::Logits),
+        module: Some(head),
+        stack: Default::default(),
+        call: 0,
+        is_checkpointed: false,
+        saves: Default::default(),
+        ..last.living(born..NEVER)
+    };
+    step.tensors.push(logits);
+    projected.added.push("the output layer".into());
+}
+
+/// Cross-entropy keeps a log-softmax as large as the logits. transformers and autocast make that float32.
+fn add_loss<'a>(job: &Job<'a>, step: &mut Step<'a>, projected: &mut Projected) {
+    let Some(logits) = step.tensors.last().filter(|t| t.label == Some(Label::Logits)).cloned() else {
+        return;
+    };
+    if step.tensors.iter().any(|t| t.is_forward() && t.operator.is_log_softmax && t.died == NEVER) {
+        return;
+    }
+    let is_upcast =
+        job.uses(|route| route.transformers) || step.tensors.iter().any(|t| t.operator.is_autocast);
+    let wide = if is_upcast { logits.cast(Dtype::FLOAT32) } else { logits.clone() };
+    let now = logits.born;
+    if wide.bytes > logits.bytes {
+        let operator = Operator { is_cast: true, ..Operator::named("to") };
+        step.tensors.push(Tensor { operator, ..wide.living(now + 1.0..now + 3.0) });
+    }
+    let operator = Operator { is_log_softmax: true, ..Operator::named("cross_entropy_loss") };
+    step.tensors.push(Tensor {
+        operator,
+        role: Role::Activation,
+        phase: Phase::Forward,
+        ..wide.living(now + 2.0..NEVER)
+    });
+    projected.added.push("the loss".into());
+}

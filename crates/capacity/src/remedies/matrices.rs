@@ -1,0 +1,49 @@
+//! Matrices that need never exist whole: attention's, the logits, and the result of a broadcast.
+
+use vramscope_report::Role;
+
+use super::runs;
+use crate::job::Job;
+use crate::step::{Label, NEVER, Step, Tensor};
+
+pub const PIECES: u64 = 16;
+
+pub fn fuse_attention(job: &Job, step: &mut Step) {
+    // A bias that all the blocks share, as T5's is, becomes the fused kernel's mask.
+    let runs = runs(job, step);
+    for (run, next) in runs.iter().zip(runs.iter().skip(1)) {
+        let is_shared = |t: &&mut Tensor| !t.is_saved() && t.operator.name == "add" && t.died > next.end;
+        step.tensors[run.tensors.clone()].iter_mut().filter(is_shared).for_each(|bias| bias.label = None);
+    }
+    step.tensors.retain(|tensor| tensor.label != Some(Label::Attention));
+}
+
+pub fn has_loss(steps: &[Step]) -> bool {
+    steps.iter().any(|step| step.backward.is_some() || step.tensors.iter().any(|t| t.operator.is_log_softmax))
+}
+
+pub fn chunk_loss(step: &mut Step) {
+    let is_logits = |tensor: &Tensor| tensor.label == Some(Label::Logits);
+    let Some(head) = step.tensors.iter().find(|t| is_logits(t) && t.is_forward()).map(|first| first.module)
+    else {
+        return step.scale((1, PIECES), is_logits);
+    };
+    // From the second piece on, the head's gradient is there already, and each piece adds its own to it.
+    let in_backward =
+        step.tensors.iter().find(|t| is_logits(t) && Some(t.born) > step.backward).map(|t| t.born);
+    let own = step
+        .tensors
+        .iter()
+        .find(|t| t.module == head && !t.per_sample && t.dims.len() == 2 && Some(t.born) > step.backward);
+    let sum = own.zip(in_backward).filter(|_| step.backward.is_some()).map(|(gradient, start)| Tensor {
+        role: Role::Other,
+        ..gradient.living(start..(gradient.born + 1.0).min(NEVER))
+    });
+    step.scale((1, PIECES), is_logits);
+    step.add(sum);
+}
+
+/// What autograd saves of each piece stays, so only a broadcast outside the graph shrinks.
+pub fn chunk_broadcast(step: &mut Step) {
+    step.scale((1, PIECES), |tensor| tensor.label == Some(Label::Broadcast) && !tensor.is_saved());
+}

@@ -1,0 +1,197 @@
+//! One turn of a job's loop, as the lifetimes of its tensors.
+
+use std::ops::Range;
+use std::rc::Rc;
+
+use vramscope_ledger::Stack;
+use vramscope_report::Role;
+use vramscope_wire::StackId;
+use vramscope_wire::operation::Dtype;
+
+use crate::model::ModuleId;
+use crate::operators::Operator;
+
+/// Events are numbered from the step's start, and a replay puts new ones between them.
+pub type Time = f64;
+pub const NEVER: Time = f64::INFINITY;
+pub const BEFORE: Time = -1.0;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    /// Building the model, loading a batch, and whatever else is none of the others.
+    #[default]
+    Outside,
+    Forward,
+    /// A checkpointed forward pass, run again inside the backward pass.
+    Recompute,
+    Backward,
+    Optimizer,
+}
+
+/// What a tensor is, where its role does not say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Label {
+    Logits,
+    Attention,
+    WeightCast,
+    KvCache,
+    GatheredShards,
+    Buckets,
+    /// One elementwise result that dwarfs all that it could have been computed from.
+    Broadcast,
+}
+
+/// Autograd kept a tensor for an operator's gradient.
+#[derive(Clone, Copy, Debug)]
+pub struct Save<'a> {
+    pub at: Time,
+    pub by: Operator<'a>,
+    pub module: Option<ModuleId>,
+    pub stack: Stack,
+    /// The operator saved its own result.
+    pub is_own: bool,
+}
+
+/// In a backward pass, the module, operator, call and stack are those whose gradient is being computed.
+#[derive(Clone, Debug, Default)]
+pub struct Tensor<'a> {
+    pub bytes: u64,
+    pub born: Time,
+    pub died: Time,
+    pub role: Role,
+    pub phase: Phase,
+    pub label: Option<Label>,
+    pub module: Option<ModuleId>,
+    pub operator: Operator<'a>,
+    /// The Python call that made it, which is another for each module.
+    pub call: StackId,
+    pub stack: Stack,
+    pub dtype: Option<Dtype>,
+    /// Empty if not known.
+    pub dims: Rc<[u64]>,
+    /// It grows with the batch.
+    pub per_sample: bool,
+    /// Autograd was recording when it was made.
+    pub with_grad: bool,
+    pub is_checkpointed: bool,
+    pub saves: Rc<[Save<'a>]>,
+}
+
+impl<'a> Tensor<'a> {
+    pub fn elements(&self) -> Option<u64> {
+        (!self.dims.is_empty())
+            .then(|| self.dims.iter().fold(1u64, |product, &dim| product.saturating_mul(dim)))
+    }
+
+    pub fn is_live_at(&self, time: Time) -> bool {
+        self.born <= time && time < self.died
+    }
+
+    /// It was made in this step's forward pass.
+    pub fn is_forward(&self) -> bool {
+        self.phase == Phase::Forward && self.born >= 0.0
+    }
+
+    pub fn is_saved(&self) -> bool {
+        self.role == Role::Activation
+    }
+
+    pub fn is_float(&self) -> bool {
+        self.dtype.is_none_or(|dtype| dtype.is_half() || dtype == Dtype::FLOAT32)
+    }
+
+    /// A gradient that this step's backward pass gave to a parameter that had none.
+    pub fn is_new_gradient(&self) -> bool {
+        self.role == Role::Gradient && self.born >= 0.0
+    }
+
+    pub fn is_optimizers_temporary(&self) -> bool {
+        self.phase == Phase::Optimizer && self.role == Role::Other
+    }
+
+    pub fn living(&self, life: Range<Time>) -> Tensor<'a> {
+        Tensor { born: life.start, died: life.end, ..self.clone() }
+    }
+
+    /// A tensor whose type is not known is taken for float32.
+    pub fn cast(&self, dtype: Dtype) -> Tensor<'a> {
+        let bytes = self.bytes / self.dtype.unwrap_or(Dtype::FLOAT32).size() * dtype.size();
+        Tensor { bytes, dtype: Some(dtype), ..self.clone() }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Step<'a> {
+    /// Its place among the ledger's events.
+    pub start: u64,
+    /// In order of birth. Those that were made before the step were born [`BEFORE`].
+    pub tensors: Vec<Tensor<'a>>,
+    /// When its backward pass began.
+    pub backward: Option<Time>,
+    /// The bytes in blocks too small to be listed, which are taken to be constant.
+    pub small: u64,
+    pub is_cut: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Peak {
+    pub bytes: u64,
+    pub at: Time,
+}
+
+impl<'a> Step<'a> {
+    pub fn peak(&self) -> Peak {
+        let mut deaths: Vec<(Time, u64)> =
+            self.tensors.iter().filter(|t| t.died < NEVER).map(|t| (t.died.max(t.born), t.bytes)).collect();
+        deaths.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        let mut deaths = deaths.into_iter().peekable();
+        let (mut born, mut freed, mut peak) = (self.small, 0, Peak { bytes: self.small, at: BEFORE });
+        for tensor in &self.tensors {
+            born += tensor.bytes;
+            while let Some((_, bytes)) = deaths.next_if(|&(died, _)| died <= tensor.born) {
+                freed += bytes;
+            }
+            if born.saturating_sub(freed) > peak.bytes {
+                peak = Peak { bytes: born - freed, at: tensor.born };
+            }
+        }
+        peak
+    }
+
+    pub fn live_at(&self, time: Time) -> impl Iterator<Item = &Tensor<'a>> {
+        self.tensors.iter().filter(move |tensor| tensor.is_live_at(time))
+    }
+
+    /// The time of its last event.
+    pub fn end(&self) -> Time {
+        let times = self.tensors.iter().flat_map(|tensor| [tensor.born, tensor.died]);
+        times.filter(|&time| time < NEVER).fold(0.0, Time::max)
+    }
+
+    pub fn bytes(&self, wanted: impl Fn(&Tensor<'a>) -> bool) -> u64 {
+        self.tensors.iter().filter(|tensor| wanted(tensor)).map(|tensor| tensor.bytes).sum()
+    }
+
+    pub fn add(&mut self, tensors: impl IntoIterator<Item = Tensor<'a>>) {
+        self.tensors.extend(tensors);
+        self.tensors.sort_by(|a, b| a.born.total_cmp(&b.born));
+    }
+
+    /// Multiplies the sizes of some tensors by `times / over`.
+    pub fn scale(&mut self, (times, over): (u64, u64), wanted: impl Fn(&Tensor<'a>) -> bool) {
+        for tensor in self.tensors.iter_mut().filter(|tensor| wanted(tensor)) {
+            tensor.bytes = tensor.bytes / over * times;
+        }
+    }
+
+    /// Each new gradient is added to one that exists already, and is then dropped.
+    pub fn add_gradients_in_place(&mut self) {
+        for gradient in self.tensors.iter_mut().filter(|tensor| tensor.is_new_gradient()) {
+            (gradient.role, gradient.died) = (Role::Other, gradient.born + 1.5);
+        }
+    }
+}
+
+pub fn highest(steps: &[Step]) -> u64 {
+    steps.iter().map(|step| step.peak().bytes).max().unwrap_or(0)
+}

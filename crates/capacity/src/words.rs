@@ -1,0 +1,238 @@
+//! Each change in the words of the job's framework, and the mistakes that make some of them necessary.
+
+use vramscope_report::{Bytes, Count, Role};
+
+use crate::job::Job;
+use crate::remedies::{Change, repeated_casts, runs};
+use crate::step::{Label, Step, Tensor};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Framework {
+    Trainer,
+    Lightning,
+    Plain,
+}
+
+use Framework::*;
+
+fn framework(job: &Job) -> Framework {
+    match () {
+        _ if job.uses(|route| route.trainer) => Trainer,
+        _ if job.uses(|route| route.lightning) => Lightning,
+        _ => Plain,
+    }
+}
+
+fn largest<'s, 'a>(steps: &'s [Step<'a>], label: Label) -> Option<&'s Tensor<'a>> {
+    let labelled =
+        steps.iter().flat_map(|step| &step.tensors).filter(|t| t.label == Some(label) && t.is_forward());
+    labelled.rev().max_by_key(|tensor| tensor.bytes)
+}
+
+/// The remedy's name, and how to make it.
+pub fn remedy(change: Change, job: &Job, steps: &[Step]) -> (String, String) {
+    let framework = framework(job);
+    let optimizer = job.optimizer().map_or("the optimizer", |optimizer| &optimizer.class);
+    let pick = |trainer: &str, lightning: &str, plain: &str| match framework {
+        Trainer => format!("{trainer} in TrainingArguments"),
+        Lightning => lightning.to_owned(),
+        Plain => plain.to_owned(),
+    };
+    let (name, how) = match change {
+        Change::SmallerBatch(1) => ("half-batch", smaller_batch(job, 2)),
+        Change::SmallerBatch(halvings) => ("smaller-batch", smaller_batch(job, 1 << halvings)),
+        Change::Checkpointing => ("activation-checkpointing", checkpointing(job, steps)),
+        Change::EfficientAttention => ("efficient-attention", attention(job, steps)),
+        Change::ChunkedLoss => ("chunked-loss", {
+            let each = if job.trains { ", each under torch.utils.checkpoint" } else { "" };
+            let place = if framework == Trainer { " (override Trainer.compute_loss)" } else { "" };
+            format!("compute the output layer and the loss in 16 chunks of tokens{each}, so that the logits never exist whole{place}")
+        }),
+        Change::ChunkedBroadcast => ("chunked-broadcast", {
+            "check that this broadcast is meant. If it is, compute it in 16 chunks of rows and reduce each, or use \
+             torch.cdist or a matrix product, which never write it out"
+                .into()
+        }),
+        Change::ClearGradients => ("clear-gradients", {
+            "call zero_grad(set_to_none=True) straight after the optimizer's step, so that the last step's gradients \
+             are gone before the forward pass"
+                .into()
+        }),
+        Change::CastOnce => ("cast-once", {
+            "cast the weights once: keep autocast's cache on (cache_enabled=True), enter autocast outside the loop, \
+             and store frozen weights in bfloat16, since it does not cache those"
+                .into()
+        }),
+        Change::MixedPrecision => ("mixed-precision", pick(
+            "set bf16=True",
+            "give Trainer precision=\"bf16-mixed\"",
+            "run the forward pass and the loss under torch.autocast(\"cuda\", torch.bfloat16)",
+        )),
+        Change::HalfPrecision => ("half-precision", match framework {
+            _ if upcast(job, steps).is_some() => "leave the weights in the type that they were loaded in".into(),
+            Lightning => "give Trainer precision=\"bf16-true\"".into(),
+            _ if job.uses(|route| route.transformers) => "load the model with dtype=torch.bfloat16".into(),
+            _ => "keep the weights and inputs in bfloat16: model.to(torch.bfloat16), before it goes to the GPU".into(),
+        }),
+        Change::FusedOptimizer => ("fused-optimizer", {
+            let has_kernel = job.optimizer().is_none_or(|found| ["Adam", "AdamW", "SGD"].contains(&&*found.class));
+            let plain = format!("give {optimizer} {}", if has_kernel { "fused=True" } else { "foreach=False" });
+            pick("set optim=\"adamw_torch_fused\"", &plain, &plain) + ", so that its step needs no copy of the model"
+        }),
+        Change::SmallerOptimizer => ("smaller-optimizer", {
+            let plain = format!("keep {optimizer}'s state in 8 bits, with its counterpart in bitsandbytes.optim");
+            pick("install bitsandbytes and set optim=\"adamw_bnb_8bit\"", &plain, &plain)
+        }),
+        Change::Freeze => ("freeze", {
+            "train only adapters: model = peft.get_peft_model(model, peft.LoraConfig(target_modules=\"all-linear\"))".into()
+        }),
+        Change::BucketView => ("bucket-view", match framework {
+            Trainer => "set gradient_as_bucket_view=True in accelerate's DistributedDataParallelKwargs".into(),
+            Lightning => "give Trainer strategy=DDPStrategy(gradient_as_bucket_view=True)".into(),
+            Plain => "give DistributedDataParallel gradient_as_bucket_view=True".into(),
+        }),
+        Change::ShardOptimizer => ("shard-optimizer", {
+            format!("share {optimizer}'s state among the {} ranks, with torch.distributed.optim.ZeroRedundancyOptimizer", job.ranks)
+        }),
+        Change::ShardModel => ("shard-model", {
+            let block = block_class(job, steps).unwrap_or("block");
+            let plain = format!("call torch.distributed.fsdp.fully_shard on each {block}, and then on the model");
+            let trainer = format!("set fsdp=\"full_shard auto_wrap\", wrapping each {block},");
+            pick(&trainer, &format!("give Trainer strategy=FSDPStrategy(auto_wrap_policy={{{block}}})"), &plain)
+        }),
+    };
+    (name.into(), how)
+}
+
+fn smaller_batch(job: &Job, parts: u64) -> String {
+    let (share, times) = match parts {
+        2 => ("half".to_owned(), "twice".to_owned()),
+        _ => (format!("1/{parts} of"), format!("{parts} times")),
+    };
+    match (framework(job), job.batch) {
+        (Trainer, _) if !job.trains => {
+            format!("use {share} the per_device_eval_batch_size in TrainingArguments")
+        }
+        _ if !job.trains => format!("run {share} the batch at a time"),
+        (Trainer, Some(batch)) => format!(
+            "set per_device_train_batch_size={} and {times} the gradient_accumulation_steps in TrainingArguments",
+            batch.div_ceil(parts)
+        ),
+        (Trainer, None) => {
+            format!("use {share} the per_device_train_batch_size and {times} the gradient_accumulation_steps")
+        }
+        (Lightning, _) => format!(
+            "use {share} the DataLoader's batch_size, and give Trainer {times} the accumulate_grad_batches"
+        ),
+        (Plain, _) => format!(
+            "run {share} the batch at a time, and accumulate gradients over {parts} backward passes before each step"
+        ),
+    }
+}
+
+/// The class of the blocks that make the most.
+fn block_class<'a>(job: &Job<'a>, steps: &[Step]) -> Option<&'a str> {
+    let sized = steps.iter().flat_map(|step| {
+        runs(job, step)
+            .into_iter()
+            .map(|run| (step.tensors[run.tensors].iter().map(|t| t.bytes).sum::<u64>(), run.block))
+    });
+    sized.max().map(|(_, block)| job.model.modules[block].class)
+}
+
+/// The outermost module that ran with checkpointing set, but in eval mode, where transformers skips it.
+fn skips_checkpointing(job: &Job) -> Option<String> {
+    let skips = |id: usize| {
+        let found = job.model.modules[id].found.map(|found| &found.module);
+        found.is_some_and(|module| {
+            module.checkpointing == Some(true)
+                && !module.training
+                && module.defined_in.starts_with("transformers")
+        })
+    };
+    let inner = (0..job.model.modules.len()).find(|&id| job.model.modules[id].call.is_some() && skips(id))?;
+    job.model.lineage(inner).filter(|&id| skips(id)).last().map(|id| job.model.folded_name(id))
+}
+
+fn checkpointing(job: &Job, steps: &[Step]) -> String {
+    let can_be_asked = |origin: &str| {
+        let mut found =
+            job.model.modules.iter().filter(|module| module.call.is_some()).filter_map(|module| module.found);
+        found.any(|found| found.module.checkpointing.is_some() && found.module.defined_in.starts_with(origin))
+    };
+    if let Some(module) = skips_checkpointing(job) {
+        return format!("call .train() on {module}, and put only its dropout layers in eval mode");
+    }
+    match framework(job) {
+        Trainer if job.uses(|route| route.transformers) => {
+            "set gradient_checkpointing=True in TrainingArguments".into()
+        }
+        _ if can_be_asked("transformers") => {
+            "call model.gradient_checkpointing_enable(), and model.train()".into()
+        }
+        _ if can_be_asked("timm") => "call model.set_grad_checkpointing()".into(),
+        _ => format!(
+            "checkpoint each {}: call it as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)",
+            block_class(job, steps).unwrap_or("repeated block")
+        ),
+    }
+}
+
+fn attention(job: &Job, steps: &[Step]) -> String {
+    let Some(matrix) = largest(steps, Label::Attention) else {
+        return "use scaled_dot_product_attention".into();
+    };
+    let route = job.route(matrix.stack);
+    match () {
+        _ if matrix.operator.is_unfused_attention => {
+            "give scaled_dot_product_attention what its fused kernels take: inputs of four dimensions, [batch, heads, \
+             tokens, width], with a width that is a multiple of 8, in float32 or less"
+        }
+        _ if route.multihead_attention => "pass need_weights=False to nn.MultiheadAttention, unless you use the weights that it returns",
+        _ if route.transformers => "load the model with attn_implementation=\"sdpa\", and leave output_attentions off",
+        _ => "compute attention with torch.nn.functional.scaled_dot_product_attention, which never writes out its matrix",
+    }
+    .into()
+}
+
+/// What turned most of the weights into float32, and how many bytes they now take.
+fn upcast(job: &Job, steps: &[Step]) -> Option<(&'static str, u64)> {
+    let step = steps.iter().max_by_key(|step| step.bytes(|t| t.role == Role::Parameter))?;
+    let made_by = |part: fn(crate::job::Route) -> bool| {
+        step.bytes(|t| t.role == Role::Parameter && part(job.route(t.stack)))
+    };
+    let makers = [
+        ("prepare_model_for_kbit_training", made_by(|route| route.kbit_preparation)),
+        ("a call of .float()", made_by(|route| route.upcast)),
+    ];
+    makers.into_iter().find(|&(_, bytes)| bytes * 2 > made_by(|_| true))
+}
+
+/// Why the change is needed, where that is a mistake rather than the size of the job.
+pub fn cause(change: Change, job: &Job, steps: &[Step]) -> Option<String> {
+    match change {
+        Change::Checkpointing => skips_checkpointing(job).map(|module| {
+            format!("gradient checkpointing is enabled but skipped, because {module} is in eval mode")
+        }),
+        Change::EfficientAttention => largest(steps, Label::Attention).and_then(|matrix| match () {
+            _ if matrix.operator.is_unfused_attention => {
+                Some("scaled_dot_product_attention found no fused kernel, and writes out its matrix".into())
+            }
+            _ if job.route(matrix.stack).multihead_attention => {
+                Some("nn.MultiheadAttention writes out its attention matrix, because need_weights is on by default".into())
+            }
+            _ => None,
+        }),
+        Change::CastOnce => {
+            let repeats = steps.iter().map(|step| repeated_casts(step).len()).max()?;
+            Some(format!("weights are cast again on every call, and autograd saves each copy ({} of them)", Count(repeats as u64)))
+        }
+        Change::HalfPrecision => upcast(job, steps).map(|(maker, bytes)| format!("{maker} turned the weights into {} of float32", Bytes(bytes))),
+        Change::ShardModel => job.uses(|route| route.fsdp).then(|| "FSDP wraps only the whole model, so it gathers all the weights at once".into()),
+        Change::ChunkedBroadcast => {
+            let result = steps.iter().flat_map(|step| &step.tensors).find(|t| t.label == Some(Label::Broadcast))?;
+            Some(format!("{} broadcasts its inputs to {:?}", result.operator.display(), result.dims))
+        }
+        _ => None,
+    }
+}

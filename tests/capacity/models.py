@@ -1,0 +1,113 @@
+"""Training jobs that can be run with changes made.
+
+`python models.py JOB` runs one as it is. `python models.py JOB CHANGE...` runs it once with each change, or
+with each set of them joined by "+", and prints the peaks as JSON.
+"""
+
+import gc
+import json
+import os
+import sys
+
+import torch
+from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+
+class Layer(nn.Module):
+    def __init__(self, changes):
+        super().__init__()
+        self.is_fused = "efficient-attention" in changes
+        self.before, self.after = nn.LayerNorm(256), nn.LayerNorm(256)
+        self.query, self.key, self.value = (nn.Linear(256, 256) for _ in range(3))
+        self.up, self.down = nn.Linear(256, 1536), nn.Linear(1536, 256)
+
+    def forward(self, x):
+        normed = self.before(x)
+        q, k, v = (
+            f(normed).unflatten(2, (4, 64)).transpose(1, 2) for f in (self.query, self.key, self.value)
+        )
+        mixed = F.scaled_dot_product_attention(q, k, v) if self.is_fused else (q @ k.mT).softmax(-1) @ v
+        x = x + mixed.transpose(1, 2).flatten(2)
+        return x + self.down(F.gelu(self.up(self.after(x))))
+
+
+class Language(nn.Module):
+    def __init__(self, changes):
+        super().__init__()
+        self.changes = changes
+        self.table, self.head = nn.Embedding(5000, 256), nn.Linear(256, 5000)
+        self.layers = nn.ModuleList(Layer(changes) for _ in range(10))
+
+    def loss(self, x, tokens):
+        return F.cross_entropy(self.head(x), tokens)
+
+    def forward(self, tokens):
+        x = run_each(self.layers, self.table(tokens), self.changes).flatten(0, 1)
+        if "chunked-loss" not in self.changes:
+            return self.loss(x, tokens.flatten())
+        pieces = zip(x.chunk(16), tokens.flatten().chunk(16), strict=True)
+        return sum(checkpoint(self.loss, *piece, use_reentrant=False) for piece in pieces)
+
+    def batch(self, size):
+        return torch.randint(5000, (size, 512), device="cuda")
+
+
+class Wide(nn.Module):
+    def __init__(self, changes):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(8)))
+
+    def forward(self, rows):
+        return self.layers(rows).square().mean()
+
+    def batch(self, size):
+        return torch.zeros(size, 4096, device="cuda", dtype=self.layers[0].weight.dtype)
+
+
+def run_each(blocks, x, changes):
+    for block in blocks:
+        x = checkpoint(block, x, use_reentrant=False) if "activation-checkpointing" in changes else block(x)
+    return x
+
+
+def train(job, changes):
+    with torch.device("cuda"):
+        model = network = job(changes)
+    if "half-precision" in changes:
+        model.bfloat16()
+    if torch.distributed.is_initialized():
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view="bucket-view" in changes)
+    if "shard-optimizer" in changes:
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), fused="fused-optimizer" in changes or None)
+    parts = 2 if "half-batch" in changes else 1
+    for _ in range(3):
+        for _ in range(parts):
+            with torch.autocast("cuda", torch.bfloat16, enabled="mixed-precision" in changes):
+                loss = model(network.batch(24 // parts))
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def peak(job, changes):
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    train(job, changes.split("+"))
+    return torch.cuda.max_memory_allocated()
+
+
+if __name__ == "__main__":
+    if "RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["RANK"]))
+        torch.distributed.init_process_group("gloo")
+    peaks = {changes: peak(globals()[sys.argv[1]], changes) for changes in sys.argv[2:] or [""]}
+    if os.environ.get("RANK", "0") == "0":
+        print(json.dumps(peaks))
+    if "RANK" in os.environ:
+        torch.distributed.destroy_process_group()

@@ -1,0 +1,179 @@
+"""Predictions are held against the same job, run again with the change made, on a simulated GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+MIB = 1 << 20
+CONTEXT = 520
+MODELS = Path(__file__).with_name("models.py")
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+
+
+def measure(job, *changes, launcher=()):
+    command = ["vramscope-sim", "--gpus", "2", "--", sys.executable, *launcher, MODELS, job, *changes]
+    done = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def predictions(use):
+    return {remedy["name"]: remedy["peak_allocated_bytes"] for remedy in use["remedies"]}
+
+
+def on_card(record, job, mebibytes):
+    return record(job, gpus=1, simulator=[f"--memory={mebibytes + CONTEXT}"], env=ENVIRONMENT)
+
+
+@pytest.fixture(scope="module")
+def language_peaks():
+    changes = ["half-batch", "activation-checkpointing", "efficient-attention", "chunked-loss"]
+    return measure("Language", "", *changes, "half-precision", "mixed-precision")
+
+
+def test_a_healthy_job_has_its_parts_and_the_peak_of_each_remedy(record, language_peaks):
+    run = on_card(record, [sys.executable, MODELS, "Language"], 15000)
+    use = run.use("gpu:0")
+    assert not run.alarms
+    assert use["needs_allocated_bytes"] == use["peak_allocated_bytes"]
+    assert sum(part["bytes"] for part in use["peak_parts"]) == use["peak_allocated_bytes"]
+    named = {(p["module"], p["operation"], p["name"], p["shape"], p["count"]) for p in use["peak_parts"]}
+    assert ("layers.*", "softmax", "attention matrices", "float32[24, 4, 512, 512]", 10) in named
+    assert ("layers.*.up", "linear", None, "float32[12288, 1536]", 10) in named
+    assert ("Language", "cross_entropy backward", "logits", "float32[12288, 5000]", 2) in named
+    worthwhile = {name: peak for name, peak in language_peaks.items() if peak < 0.95 * language_peaks[""]}
+    assert predictions(use) == pytest.approx(worthwhile, rel=0.05)
+    kept = [not remedy["changes_results"] for remedy in use["remedies"]]
+    assert kept == sorted(kept, reverse=True)
+
+
+@pytest.mark.parametrize("share", [0.3, 0.93], ids=["in the forward pass", "in the backward pass"])
+def test_the_need_is_projected_from_a_first_step_that_dies(record, language_peaks, share):
+    true_peak = language_peaks[""]
+    run = on_card(record, [sys.executable, MODELS, "Language"], int(share * true_peak) // MIB)
+    use, (finding,) = run.use("gpu:0"), run.alarms
+    assert finding["kind"] == "oom-capacity"
+    assert any("projection" in detail for detail in finding["details"])
+    assert use["needs_allocated_bytes"] == pytest.approx(true_peak, rel=0.05)
+    for name in ["half-batch", "activation-checkpointing", "efficient-attention"]:
+        assert predictions(use)[name] == pytest.approx(language_peaks[name], rel=0.1), name
+    assert "expandable" not in finding["fix"]
+
+
+def test_changes_are_combined_where_none_is_enough(record):
+    (finding,) = on_card(record, [sys.executable, MODELS, "Language"], 900).alarms
+    assert "checkpoint each Layer" in finding["fix"]
+    assert "half the batch" in finding["fix"]
+    (predicted,) = re.findall(r"together, a peak of (\d+) MiB", finding["fix"])
+    (true_peak,) = measure("Language", "activation-checkpointing+half-batch").values()
+    assert int(predicted) == pytest.approx(true_peak / MIB, rel=0.1)
+
+
+def test_a_peak_in_the_optimizer_gets_no_advice_about_activations(record):
+    peaks = measure("Wide", "", "fused-optimizer", "half-precision")
+    run = on_card(record, [sys.executable, MODELS, "Wide"], int(0.6 * peaks.pop("")) // MIB)
+    predicted = predictions(run.use("gpu:0"))
+    assert predicted.pop("smaller-optimizer") < peaks["fused-optimizer"]
+    assert predicted == pytest.approx(peaks, rel=0.02)
+    assert "step 1 fitted" not in run.stderr
+
+
+def test_remedies_for_several_ranks(record):
+    run = record([sys.executable, *TWO_RANKS, MODELS, "Wide"], gpus=2, env=ENVIRONMENT)
+    predicted = predictions(run.use("gpu:0", "rank 0"))
+    peaks = measure("Wide", "bucket-view", "shard-optimizer", launcher=TWO_RANKS)
+    assert {name: predicted[name] for name in peaks} == pytest.approx(peaks, rel=0.05)
+    assert predicted["shard-model"] < predicted["shard-optimizer"]
+
+
+MISTAKES = {
+    "attention weights": (
+        """
+        layers = nn.ModuleList(nn.MultiheadAttention(64, 8, batch_first=True) for _ in range(6)).cuda()
+        x = torch.zeros(2, 2048, 64, device="cuda")
+        for layer in layers:
+            x = x + layer(x, x, x)[0]
+        x.sum().backward()
+        """,
+        "need_weights is on",
+        "need_weights=False",
+    ),
+    "casts in a loop": (
+        """
+        cell, x = nn.Linear(4096, 4096).cuda(), torch.zeros(4, 4096, device="cuda")
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+            for _ in range(100):
+                x = cell(x).tanh()
+        x.sum().backward()
+        """,
+        "cast again on every call",
+        "cache_enabled=True",
+    ),
+    "upcast weights": (
+        """
+        kind = {"device": "cuda", "dtype": torch.bfloat16}
+        nn.Sequential(*(nn.Linear(4096, 4096, **kind) for _ in range(20))).float()
+        """,
+        "a call of .float()",
+        "leave the weights",
+    ),
+    "broadcast": (
+        """
+        points = torch.zeros(1700, 64, device="cuda")
+        distances = (points[:, None] - points[None]).pow(2).sum(-1)
+        """,
+        "sub broadcasts its inputs to [1700, 1700, 64]",
+        "chunks",
+    ),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_is_named(record, mistake):
+    body, cause, cure = MISTAKES[mistake]
+    (finding,) = on_card(record, "\n        import torch\n        from torch import nn" + body, 1000).alarms
+    assert cause in finding["summary"]
+    assert cure in finding["fix"]
+
+
+FRAGMENTS = """
+    import sys, torch
+    streams = [torch.cuda.Stream() for _ in range(int(sys.argv[1]))]
+    for turn in range(24):
+        with torch.cuda.stream(streams[turn % len(streams)]):
+            torch.empty((200 + 2 * turn) << 20, dtype=torch.uint8, device="cuda")
+"""
+
+
+@pytest.mark.parametrize(
+    ("streams", "settings", "advice"),
+    [
+        ("1", {}, "set PYTORCH_ALLOC_CONF=expandable_segments:True"),
+        (
+            "1",
+            {"PYTORCH_CUDA_ALLOC_CONF": "pinned_num_register_threads:2"},
+            "True to PYTORCH_CUDA_ALLOC_CONF",
+        ),
+        ("24", {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}, "split among 24 CUDA streams"),
+    ],
+)
+def test_advice_on_fragmentation_fits_the_allocators_settings(record, streams, settings, advice):
+    (finding,) = record(FRAGMENTS, streams, gpus=1, env={**ENVIRONMENT, **settings}).alarms
+    assert finding["kind"] == "fragmentation"
+    assert advice in finding["fix"]
+
+
+def test_a_private_mapping_of_a_file_is_not_shared_memory(record):
+    script = """
+        import torch
+        torch.save(torch.zeros(8 << 20), "weights.pt")
+        mapped = torch.load("weights.pt", mmap=True)
+        shared = torch.zeros(1 << 20).share_memory_()
+    """
+    assert record(script).use("cpu")["peak_shared_bytes"] == 4 * MIB
