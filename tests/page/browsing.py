@@ -25,7 +25,7 @@ def chromium():
 
 
 @contextlib.contextmanager
-def opened(browser, path, **options):
+def opened(browser, path, fragment="", **options):
     complaints = []
     with browser.new_context(offline=True, viewport={"width": 1400, "height": 1400}, **options) as context:
         page = context.new_page()
@@ -33,7 +33,10 @@ def opened(browser, path, **options):
         page.on("console", lambda message: complaints.append(message.text))
         page.on("pageerror", lambda error: complaints.append(error))
         page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda request: request.url == path.as_uri() or complaints.append(request.url))
+        page.on(
+            "request",
+            lambda request: request.url.partition("#")[0] == path.as_uri() or complaints.append(request.url),
+        )
         # Text on a canvas is out of the document's reach.
         page.add_init_script(
             """window.drawn = [];
@@ -43,12 +46,16 @@ def opened(browser, path, **options):
                 fillText.call(this, text, ...rest);
             };"""
         )
-        page.goto(path.as_uri())
+        page.goto(path.as_uri() + fragment)
         try:
             page.wait_for_selector("body[data-ready]")
             yield page
         finally:
             assert complaints == []
+
+
+def moment(page):
+    return int(page.get_attribute("#plot", "aria-valuenow"))
 
 
 def sizes(text):

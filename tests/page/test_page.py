@@ -1,59 +1,19 @@
 """The HTML report, used as a person would use it."""
 
-import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from browsing import chromium, opened, sizes, synthesize
+from browsing import moment, opened, sizes, synthesize
 from playwright.sync_api import expect
 
 MIB = 1 << 20
 HOSTILE = "</script><!--<img src=x onerror=alert(1)>%%data%%"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
 def vramscope(*arguments, **keywords):
     return subprocess.run(["vramscope", *map(str, arguments)], capture_output=True, text=True, **keywords)
-
-
-@pytest.fixture(scope="module")
-def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    outputs = ["--output", folder / "recording", "--json", folder / "r.json", "--html", folder / "r.html"]
-    job = ["torchrun", "--standalone", "--nproc-per-node", "4", "train.py"]
-    command = [
-        "vramscope-sim",
-        "--gpus",
-        "4",
-        "--memory",
-        "4096",
-        "--",
-        "vramscope",
-        "run",
-        *outputs,
-        "--",
-        *job,
-    ]
-    subprocess.run(command, cwd=Path(__file__).parent, check=True)
-    return folder / "r.html", json.loads((folder / "r.json").read_text())
-
-
-@pytest.fixture
-def page(browser, trained):
-    with opened(browser, trained[0]) as page:
-        yield page
-
-
-def moment(page):
-    return int(page.get_attribute("#plot", "aria-valuenow"))
 
 
 def test_findings_come_first_with_source_and_holder(page, trained):
@@ -62,6 +22,7 @@ def test_findings_come_first_with_source_and_holder(page, trained):
     for card, finding in zip(cards, trained[1]["findings"], strict=True):
         for text in [finding["summary"], finding["holder"], finding["locations"][0]["source"].strip()]:
             assert text is None or text in card
+        assert ("vramscope fix" in card) == bool(finding["applicability"])
     sections = ["#findings", "#timeline-section", "#flame", "#lines"]
     tops = [page.locator(section).bounding_box()["y"] for section in sections]
     assert tops == sorted(tops)

@@ -235,6 +235,28 @@ impl DeviceState {
 }
 
 impl Ledger {
+    /// A device's split in `earlier`, a past state of this ledger, with what later samples showed about it.
+    pub fn split_in_hindsight(&self, earlier: &Ledger, index: usize) -> Option<Arc<Split>> {
+        let device = self.devices.get(index)?;
+        if earlier.sequence == device.peak.mark {
+            return Some(device.peak.split.clone());
+        }
+        let mut split = earlier.devices.get(index)?.split.clone();
+        for at in 0..split.shares.len() {
+            let id = split.shares[at].process as usize;
+            let [then, now] =
+                [earlier, self].map(|ledger| ledger.processes.get(id)?.driver.remainders.get(&index));
+            let is_unmeasured = then.is_some_and(|remainder| remainder.sampled.is_none());
+            if let Some(context) = now.and_then(|remainder| remainder.first_context).filter(|_| is_unmeasured)
+            {
+                let split = Arc::make_mut(&mut split);
+                (split.shares[at].context, split.used) = (context, split.used + context);
+                split.fit_into(device.total.unwrap_or(u64::MAX));
+            }
+        }
+        Some(split)
+    }
+
     pub(crate) fn apply_sample(&mut self, sample: &Sample) {
         let index = index_of(&mut self.devices, Device::Gpu(sample.gpu));
         let device = &mut self.devices[index];

@@ -41,6 +41,8 @@ pub struct Share {
 pub struct Remainder {
     pub context: u64,
     pub peak_context: u64,
+    /// What the first sample gave.
+    pub first_context: Option<u64>,
     /// Imports that NVML charges to it, since their exporter has gone.
     pub inherited: u64,
     pub unexplained: u64,
@@ -174,6 +176,7 @@ impl Process {
         remainder.context = remainder.context.max(remainder.least_context).min(left_over);
         remainder.inherited = stranded.min(left_over - remainder.context);
         remainder.unexplained = left_over - remainder.context - remainder.inherited;
+        remainder.first_context.get_or_insert(remainder.context);
         remainder.peak_context = remainder.peak_context.max(remainder.context);
         remainder.unexplained_series.note(self.clock.current(), remainder.unexplained);
     }

@@ -29,7 +29,7 @@ pub(crate) fn fill(sheets: &mut [Sheet], end: &Ledger, history: &dyn History, ch
     let last = replay_to(end, history, |ledger, entry, side| match side {
         Side::Before => enter_the_dying(&mut meters, ledger, entry),
         Side::After if ledger.sequence() >= due => {
-            due = meters.iter_mut().map(|meter| meter.catch_up(ledger)).min().unwrap_or(u64::MAX)
+            due = meters.iter_mut().map(|meter| meter.catch_up(ledger, end)).min().unwrap_or(u64::MAX)
         }
         Side::After => (),
     });
@@ -92,7 +92,7 @@ fn enter(meters: &mut [Meter], process: &Process, block: &Block) {
 impl Meter<'_> {
     /// Takes the moments that have come, and returns when the next is due. Several come at once only where
     /// a running job's oldest segment went between the two replays.
-    fn catch_up(&mut self, ledger: &Ledger) -> u64 {
+    fn catch_up(&mut self, ledger: &Ledger, end: &Ledger) -> u64 {
         while self.chosen.get(self.passed).is_some_and(|&moment| moment <= ledger.sequence()) {
             let device = self.sheet.device;
             let busiest = self.sheet.busiest.and_then(|id| ledger.processes.get(id));
@@ -104,8 +104,8 @@ impl Meter<'_> {
             });
             let live =
                 |id: ProcessId| ledger.processes[id as usize].tensors_on(device).map_or(0, |heap| heap.live);
-            if let Some(state) = ledger.devices.get(device) {
-                self.sheet.add_split(&state.split, live);
+            if let Some(split) = end.split_in_hindsight(ledger, device) {
+                self.sheet.add_split(&split, live);
             }
             self.passed += 1;
         }

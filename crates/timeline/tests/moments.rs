@@ -3,10 +3,11 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use vramscope_ledger::Ledger;
-use vramscope_recording::{Entry, Process, Record, Time};
+use vramscope_recording::{Entry, Listed, Process, Record, Sample, Time};
 use vramscope_report::Role;
 use vramscope_timeline::{Apply, History, Timeline, What, timelines};
-use vramscope_wire::{Alloc, Event, Space};
+use vramscope_wire::driver::{Driver, Owner, Route};
+use vramscope_wire::{Alloc, Detail, Event, Space};
 
 /// Each entry has a time of its own, so a moment names one state.
 fn entries(actions: &[(u32, u64, u64)]) -> Vec<Entry> {
@@ -91,8 +92,6 @@ fn a_block_has_its_final_role_from_birth() {
 
 #[test]
 fn tensors_that_sleep_leave_the_timeline_until_they_wake() {
-    use vramscope_wire::Detail;
-    use vramscope_wire::driver::{Driver, Owner, Route};
     let (address, size, space) = (1 << 40, 8 << 30, Space::Gpu(0));
     let map = |handle, owner| {
         let pages = Driver::Alloc { key: handle, size, device: 0, route: Route::Virtual, owner, stack: 0 };
@@ -113,4 +112,24 @@ fn tensors_that_sleep_leave_the_timeline_until_they_wake() {
     tensors.dedup();
     assert_eq!(tensors, [0, size, 0, size]);
     assert_eq!(totals(&timeline).into_iter().max(), Some(size));
+}
+
+#[test]
+fn a_context_is_drawn_from_its_opening_though_it_was_measured_later() {
+    let context = Driver::Context { id: 0, device: 0, stack: 0, thread: String::new(), native: Vec::new() };
+    let tensor = |address| {
+        Event::Alloc(Alloc { address, size: 1000, stack: 0, space: Space::Gpu(0), in_backward: false })
+    };
+    let reserved = Detail::Reserved { device: 0, bytes: 2000 };
+    let events =
+        [Detail::Driver(context).into(), reserved.into(), tensor(1), tensor(2), Event::Free { address: 2 }];
+    let listed = Listed { process: Some(0), bytes: Some(2500), ..Listed::default() };
+    let sample = Record::Sample(Sample { gpu: 0, used: Some(2500), processes: vec![listed] });
+    let events = events.into_iter().zip(1..).map(|(event, time)| Entry::Event(Time(time), 0, event));
+    let entries: Vec<Entry> =
+        entries(&[]).into_iter().chain(events).chain([Entry::record(Time(9), sample)]).collect();
+    let history = Window { entries: &entries, from: 0, until: entries.len() };
+    let timeline = timelines(&after(&entries), &history, 100).remove(0);
+    assert!(timeline.moments[timeline.peak].time < Time(9));
+    assert_eq!(totals(&timeline), vec![2500; timeline.moments.len()]);
 }

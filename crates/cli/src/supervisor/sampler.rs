@@ -139,6 +139,15 @@ fn resize(index: u32, instances: &vramscope_monitor::Sample, journal: &mut Journ
     }
 }
 
+/// Such as `serve.py`, since nearly every process on a GPU is called `python`.
+fn name_of(pid: u32) -> Option<String> {
+    let (name, command) = (process::stat(pid)?.name, process::command(pid).unwrap_or_default());
+    let script = command
+        .iter()
+        .find(|word| name.starts_with("python") && word.ends_with(".py") && !word.contains([' ', '=']));
+    Some(script.and_then(|path| path.rsplit('/').next()).map_or(name, Into::into))
+}
+
 /// Matches NVML's pids to recorded processes. In some containers NVML gives the host's numbers.
 #[derive(Default)]
 struct Pids {
@@ -154,8 +163,7 @@ impl Pids {
             .retain(|&(on, pid), _| on != gpu || sample.processes.iter().any(|process| process.pid == pid));
         for pid in sample.processes.iter().map(|process| process.pid) {
             // A host's pid may be that of an unrelated process here.
-            let name =
-                || process::has_mapped(pid, "libcuda.so")?.then(|| process::stat(pid))?.map(|stat| stat.name);
+            let name = || process::has_mapped(pid, "libcuda.so")?.then(|| name_of(pid))?;
             self.listed.entry((gpu, pid)).or_insert_with(|| (now, name()));
         }
         self.owners.retain(|pid, _| self.listed.keys().any(|(_, listed)| listed == pid));

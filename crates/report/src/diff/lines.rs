@@ -110,6 +110,7 @@ mod tests {
             function: Some(function.into()),
             source: (!source.is_empty()).then(|| source.into()),
             label: None,
+            columns: None,
         };
         let [before, after] = [before, after].map(|side| side.iter().map(location).collect::<Vec<_>>());
         pair(&before.iter().collect::<Vec<_>>(), &after.iter().collect::<Vec<_>>())

@@ -118,7 +118,7 @@ fn rows(page: &Page, device: &DeviceReport, processes: &HashMap<u32, &ProcessRep
     for rows in owners {
         let process = rows[0].pid.and_then(|pid| Some((pid, processes.get(&pid)?)));
         if let Some((pid, process)) = process {
-            let remark = own_peak(process, device.device, rows).unwrap_or_default();
+            let remark = own_peak(process, device, rows).unwrap_or_default();
             add(total(rows), 0, format!("{} (pid {pid}){remark}", process.role));
         }
         let depth = usize::from(process.is_some());
@@ -154,11 +154,12 @@ fn rows(page: &Page, device: &DeviceReport, processes: &HashMap<u32, &ProcessRep
 }
 
 /// A device's peak need not be this process's, and its rows alone would then understate what it needs.
-fn own_peak(process: &ProcessReport, device: Device, rows: &[Row]) -> Option<String> {
-    let peak = process.devices.iter().find(|usage| usage.device == device)?.peak_allocated_bytes;
+fn own_peak(process: &ProcessReport, device: &DeviceReport, rows: &[Row]) -> Option<String> {
+    let peak = process.devices.iter().find(|usage| usage.device == device.device)?.peak_allocated_bytes;
     let tensors = rows.iter().filter(|row| matches!(row.category, Category::Tensors | Category::Ipc));
     let shown: u64 = tensors.map(|row| row.bytes).sum();
-    (peak >= shown + (shown / 4).max(WORTH_SHOWING))
+    // PyTorch counts tensors that sleep, so its peak may be one that the card never held.
+    (peak >= shown + (shown / 4).max(WORTH_SHOWING) && peak <= device.peak.used_bytes)
         .then(|| format!(", whose tensors peak at {} at another time", Bytes(peak)))
 }
 

@@ -11,7 +11,7 @@ use crate::{Finding, Job, Report};
 pub use crate::render::diff::diff_text;
 use crate::render::page::Page;
 pub use crate::render::page::Style;
-pub use crate::render::ranks::{RankGroup, rank_groups, rank_sentence};
+pub use crate::render::ranks::{RankGroup, differing_ranks, rank_groups, rank_sentence};
 
 /// The verdict first, then where the memory was.
 pub fn text(report: &Report, style: &Style) -> String {

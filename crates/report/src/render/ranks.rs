@@ -81,18 +81,33 @@ fn like_the_lightest(members: &[&ProcessReport], lightest: u64) -> usize {
     1 + members.windows(2).take_while(follows).count()
 }
 
+/// The ranks outside the largest group. Where that group has a problem, a rank that has none is no oddity.
+pub fn differing_ranks(groups: &[RankGroup]) -> Vec<u32> {
+    let stands_out = |group: &&RankGroup| groups[0].kinds.is_empty() || !group.kinds.is_empty();
+    let mut ranks: Vec<u32> = groups.iter().skip(1).filter(stands_out).flat_map(RankGroup::ranks).collect();
+    ranks.sort();
+    ranks
+}
+
 /// Such as "1,024 ranks: 1,023 alike, rank 517 differs".
 pub fn rank_sentence(groups: &[RankGroup]) -> Option<String> {
     let (usual, others) = groups.split_first()?;
-    let mut differing: Vec<u32> = others.iter().flat_map(RankGroup::ranks).collect();
-    differing.sort();
+    let differing = differing_ranks(groups);
+    let mut healthy: Vec<u32> = others.iter().flat_map(RankGroup::ranks).collect();
     let (all, alike) =
-        (Count((usual.members.len() + differing.len()) as u64), Count(usual.members.len() as u64));
-    let verb = if differing.len() == 1 { "differs" } else { "differ" };
+        (Count((usual.members.len() + healthy.len()) as u64), Count(usual.members.len() as u64));
+    healthy.retain(|rank| differing.binary_search(rank).is_err());
+    healthy.sort();
+    let clause = |ranks: &[u32], one: &str, many: &str| match ranks.len() {
+        0 => String::new(),
+        count => format!(", {} {}", Numbered("rank", ranks), if count == 1 { one } else { many }),
+    };
+    let clauses =
+        clause(&differing, "differs", "differ") + &clause(&healthy, "shows no problem", "show no problem");
     Some(match usual.members.len() {
-        _ if differing.is_empty() => format!("{all} ranks, all alike"),
+        _ if others.is_empty() => format!("{all} ranks, all alike"),
         1 => format!("{all} ranks, no two alike"),
-        _ => format!("{all} ranks: {alike} alike, {} {verb}", Numbered("rank", &differing)),
+        _ => format!("{all} ranks: {alike} alike{clauses}"),
     })
 }
 

@@ -19,9 +19,11 @@ pub(crate) struct Chart {
     /// The moments that stand for a stretch whose raw events are gone.
     pub summarised: Vec<usize>,
     pub peak: usize,
-    pub failures: Vec<(usize, String)>,
+    /// A moment, what failed, and in which pid.
+    pub failures: Vec<(usize, String, Option<u32>)>,
     pub marks: Vec<(f64, String)>,
     pub tracks: Vec<Track>,
+    pub needs: Vec<serde_json::Value>,
 }
 
 /// Named as in the report's JSON. `web/src/bands.js` has a colour for each.
@@ -52,7 +54,7 @@ pub(crate) fn flatten(changes: &[(u32, i64)]) -> Vec<i64> {
 }
 
 impl Chart {
-    /// All but the tracks. `offset` puts it on the job's clock, and `name` names a process.
+    /// All but the tracks and needs. `offset` puts it on the job's clock, and `name` names a process.
     pub fn frame(ledger: &Ledger, timeline: &Timeline, offset: f64, name: impl Fn(u32) -> String) -> Chart {
         let on_job_clock = |seconds: f64| ((seconds + offset) * 1e4).round() / 1e4;
         let failure = |&(moment, (process, index)): &(usize, (u32, usize))| {
@@ -60,7 +62,11 @@ impl Chart {
                 0 => "a context".into(),
                 bytes => Bytes(bytes).to_string(),
             };
-            (moment, format!("{} could not get {what}", printable(&name(process))))
+            (
+                moment,
+                format!("{} could not get {what}", printable(&name(process))),
+                ledger.processes[process as usize].about.pid,
+            )
         };
         let users = ledger.processes.iter().filter(|process| process.tensors_on(timeline.device).is_some());
         let mut marks: Vec<_> = users.flat_map(|process| &process.marks).collect();
@@ -78,7 +84,7 @@ impl Chart {
             peak: timeline.peak,
             failures: timeline.failures.iter().map(failure).collect(),
             marks: marks.map(|(time, name)| (on_job_clock(time.seconds()), printable(name).into())).collect(),
-            tracks: Vec::new(),
+            ..Chart::default()
         }
     }
 

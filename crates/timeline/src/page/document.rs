@@ -15,11 +15,14 @@ const PLOTTER: [&str; 4] = [
     include_str!("../../web/vendor/uPlot.iife.min.js"),
 ];
 /// Each comes after those that it imports.
-const MODULES: [&str; 11] = [
+const MODULES: [&str; 14] = [
     include_str!("../../web/src/dom.js"),
     include_str!("../../web/src/words.js"),
     include_str!("../../web/src/bands.js"),
     include_str!("../../web/src/data.js"),
+    include_str!("../../web/src/address.js"),
+    include_str!("../../web/src/axis.js"),
+    include_str!("../../web/src/capacity.js"),
     include_str!("../../web/src/findings.js"),
     include_str!("../../web/src/map.js"),
     include_str!("../../web/src/overlays.js"),
@@ -47,7 +50,7 @@ pub(crate) fn assemble(model: &Model, text: &str) -> String {
     TEMPLATE.split("%%").enumerate().map(fill).collect()
 }
 
-fn make_printable(value: &mut Value) {
+pub(crate) fn make_printable(value: &mut Value) {
     match value {
         Value::String(text) => *text = printable(text).into_owned(),
         Value::Array(items) => items.iter_mut().for_each(make_printable),

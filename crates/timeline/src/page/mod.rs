@@ -5,6 +5,7 @@
 mod chart;
 mod document;
 mod model;
+mod needs;
 mod stacks;
 
 use crate::{History, Timeline, timelines};

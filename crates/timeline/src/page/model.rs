@@ -6,13 +6,13 @@ use crate::{Key, Owner, Timeline, What};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use vramscope_ledger::{Ledger, Site, Stack};
-use vramscope_report::render::{Style, rank_groups, rank_sentence, tally};
+use vramscope_report::render::{Style, differing_ranks, rank_groups, rank_sentence, tally};
 use vramscope_report::{Category, Device, DeviceReport, Finding, Job, Kind, Node, Report, Role, printable};
 use vramscope_wire::census::Usage;
 
 use crate::page::chart::{Band, Chart, Track, flatten};
 use crate::page::stacks::{Origin, Stacks, excerpt};
-use crate::page::{BYTES, Machine};
+use crate::page::{BYTES, Machine, needs};
 
 #[derive(Serialize)]
 pub(crate) struct Model<'a> {
@@ -35,7 +35,7 @@ struct Party {
     node: Option<u32>,
     rank: Option<u32>,
     recorded: bool,
-    /// It is a rank outside the largest group of like ranks.
+    /// It is a rank that stands out from the others.
     differs: bool,
     /// Indices of the findings that it shows.
     findings: Vec<usize>,
@@ -48,6 +48,7 @@ struct Card<'a> {
     name: &'a Option<String>,
     source: &'a Option<String>,
     total: Option<u64>,
+    /// The job's own, or for a pasted table the card's.
     peak: u64,
     /// An owner, the most that it held here, and its most in tensors if that is known.
     cells: Vec<(usize, u64, Option<u64>)>,
@@ -58,7 +59,8 @@ struct Builder<'a> {
     report: &'a Report,
     style: &'a Style,
     owners: Vec<Party>,
-    strangers: FxHashMap<(Option<u32>, Owner), usize>,
+    /// By node. No owner stands for all of its neighbours together.
+    strangers: FxHashMap<(Option<u32>, Option<Owner>), usize>,
     stacks: Stacks,
 }
 
@@ -71,8 +73,7 @@ struct Placed<'a> {
 
 pub(crate) fn build<'a>(report: &'a Report, machines: Vec<Machine>, style: &'a Style) -> Model<'a> {
     let groups = rank_groups(report);
-    let differing: Vec<u32> = groups.iter().skip(1).flat_map(|group| group.ranks()).collect();
-    let owners = parties(report, &differing);
+    let owners = parties(report, &differing_ranks(&groups));
     let mut builder =
         Builder { report, style, owners, strangers: FxHashMap::default(), stacks: Stacks::default() };
     let traced: usize = machines.iter().map(|machine| machine.timelines.len()).sum();
@@ -120,8 +121,16 @@ fn parties(report: &Report, differing: &[u32]) -> Vec<Party> {
             shown.entry((process.node, process.pid, process.rank)).or_default().push(index);
         }
     }
+    let mut namesakes = FxHashMap::<_, usize>::default();
+    report
+        .processes
+        .iter()
+        .for_each(|process| *namesakes.entry((process.node, &process.role)).or_default() += 1);
     let party = |process: &vramscope_report::ProcessReport| Party {
-        name: process.role.clone(),
+        name: match process.pid.filter(|_| namesakes[&(process.node, &process.role)] > 1) {
+            Some(pid) => format!("{} (pid {pid})", process.role),
+            None => process.role.clone(),
+        },
         pid: process.pid,
         node: process.node,
         rank: process.rank,
@@ -155,7 +164,9 @@ impl<'a> Card<'a> {
             name,
             source,
             total: *total_bytes,
-            peak: report.jobs_peak().used_bytes,
+            peak: Some(report.jobs_peak().own_bytes())
+                .filter(|&bytes| bytes > 0)
+                .unwrap_or(report.peak.used_bytes),
             cells,
             chart,
         }
@@ -163,17 +174,20 @@ impl<'a> Card<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn stranger(&mut self, node: Option<u32>, owner: &Owner) -> usize {
-        *self.strangers.entry((node, owner.clone())).or_insert_with(|| {
-            let (name, pid) = match owner {
-                Owner::Other { pid, name } => {
-                    (name.clone().unwrap_or_else(|| format!("pid {pid}")), Some(*pid))
-                }
-                _ => ("no listed process".into(), None),
-            };
+    fn party(&mut self, node: Option<u32>, owner: Option<Owner>, name: String, pid: Option<u32>) -> usize {
+        *self.strangers.entry((node, owner)).or_insert_with(|| {
             self.owners.push(Party { name, pid, node, ..Party::default() });
             self.owners.len() - 1
         })
+    }
+
+    fn stranger(&mut self, node: Option<u32>, owner: &Owner) -> usize {
+        let (name, pid) = match owner {
+            Owner::Other { pid, name: Some(name) } => (format!("{name} (pid {pid})"), Some(*pid)),
+            Owner::Other { pid, name: None } => (format!("pid {pid}"), Some(*pid)),
+            _ => ("no listed process".into(), None),
+        };
+        self.party(node, Some(owner.clone()), name, pid)
     }
 
     fn owner(&mut self, machine: &Placed, node: Option<u32>, owner: &Owner) -> usize {
@@ -196,15 +210,27 @@ impl<'a> Builder<'a> {
             ),
             _ => None,
         };
-        let cell = |(owner, levels): (Owner, Vec<u64>)| {
-            let most = levels.into_iter().chain(tensors(&owner)).max().unwrap_or(0);
-            (self.owner(machine, device.node, &owner), most, tensors(&owner))
+        let cell = |(owner, levels): (Option<Owner>, Vec<u64>)| {
+            let tensors = owner.as_ref().and_then(tensors);
+            let party = match owner {
+                Some(owner) => self.owner(machine, device.node, &owner),
+                None => self.party(device.node, None, "other processes".into(), None),
+            };
+            (party, levels.into_iter().chain(tensors).max().unwrap_or(0), tensors)
         };
-        let cells = timeline.sums(|key| Some(key.owner.clone())).into_iter().map(cell).collect();
+        // The neighbours share one cell.
+        let is_neighbour =
+            |key: &Key| matches!(key.what, What::Else { category: Category::OtherProcesses, .. });
+        let owners = timeline.sums(|key| Some((!is_neighbour(key)).then(|| key.owner.clone())));
+        let cells = owners.into_iter().map(cell).collect();
         let node = self.report.nodes.iter().find(|node| Some(node.node) == device.node);
         let name = |id: u32| self.owners[machine.first_owner + id as usize].name.clone();
         let mut chart =
             Chart::frame(machine.ledger, &timeline, node.map_or(0.0, |node| node.started_seconds), name);
+        let own = machine.first_owner..machine.first_owner + machine.ledger.processes.len();
+        let names = self.owners[own.clone()].iter().map(|party| party.name.as_str());
+        chart.needs =
+            needs::of(self.report.processes[own].iter().zip(names), device.device, room, self.style);
         loop {
             let track = |track: &crate::Track| Track {
                 changes: flatten(&track.changes),
@@ -276,7 +302,11 @@ impl<'a> Builder<'a> {
             let rest = row.bytes.saturating_sub(row.lines.iter().map(|line| line.bytes).sum());
             let parts =
                 row.lines.iter().map(line).chain([(Band::Category(row.category), Origin::default(), rest)]);
-            let name = row.name.as_deref().map(|name| printable(name).into_owned());
+            let name = row
+                .name
+                .as_deref()
+                .filter(|_| row.category != Category::OtherProcesses)
+                .map(|name| printable(name).into_owned());
             let track = |(band, origin, bytes)| Track {
                 owner,
                 band,

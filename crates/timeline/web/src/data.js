@@ -54,17 +54,30 @@ export function layersByRole(chart) {
  * @returns {Layer[]}
  */
 export function layersByProcess(chart, device) {
-  const owners = device.cells.toSorted((one, other) => other[1] - one[1]).map(([owner]) => owner);
+  const all = device.cells.toSorted((one, other) => other[1] - one[1]).map(([owner]) => owner);
+  const isNeighbour = (/** @type {Track} */ { band }) => band === "other-processes";
+  const ours = all.filter((owner) =>
+    chart.tracks.some((track) => track.owner === owner && !isNeighbour(track)),
+  );
+  // In a pasted table every process is another's, and each is worth its layer.
+  const isRecorded = ours.some((owner) => model.owners[owner].recorded);
+  const owners = isRecorded ? ours : all;
+  const isOwn = (/** @type {Track} */ track) => !isRecorded || !isNeighbour(track);
   const rest = new Set(owners.splice(PROCESSES_STACKED));
   const layers = owners
     .sort((one, other) => one - other)
     .map((owner, index) => ({
       ...numberedLook(model.owners[owner].name, index),
-      bytes: sum(chart, (track) => track.owner === owner),
+      bytes: sum(chart, (track) => track.owner === owner && isOwn(track)),
     }));
   const label = `${count(rest.size)} more`;
-  const others = { ...BANDS.context, label, bytes: sum(chart, (track) => rest.has(track.owner)) };
-  return rest.size > 0 ? [...layers, others] : layers;
+  const others = {
+    ...BANDS.context,
+    label,
+    bytes: sum(chart, (track) => rest.has(track.owner) && isOwn(track)),
+  };
+  const neighbours = { ...BANDS["other-processes"], bytes: sum(chart, (track) => !isOwn(track)) };
+  return [neighbours, ...layers, others].filter(({ bytes }) => bytes.some(Boolean));
 }
 
 /**
@@ -128,4 +141,14 @@ export function deviceOf(index) {
       ...cells.filter(([owner]) => model.owners[owner].findings.includes(index)).map((cell) => cell[1]),
     );
   return candidates.toSorted((one, other) => held(other) - held(one)).at(0);
+}
+
+/**
+ * The moment of the failure that a finding describes: the last of its process's.
+ * @param {Finding} finding
+ * @param {Chart} chart
+ */
+export function failureOf({ figures, pids }, { failures }) {
+  const inOrder = figures ? failures.toSorted((one, other) => one[0] - other[0]) : [];
+  return (inOrder.findLast(([, , pid]) => pid === pids[0]) ?? inOrder.at(-1))?.[0];
 }

@@ -48,3 +48,20 @@ export function field(id) {
 export function themed(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 }
+
+/**
+ * Code, with a button that copies it.
+ * @param {string} text
+ */
+export function copyable(text) {
+  const code = element("code", {}, text);
+  const copy = button({ class: "copy" }, async () => {
+    // A page that is served over plain HTTP has no clipboard, and the reader copies the selection.
+    getSelection()?.selectAllChildren(code);
+    await navigator.clipboard?.writeText(text);
+    copy.textContent = navigator.clipboard ? "Copied" : "Selected";
+  });
+  copy.textContent = "Copy";
+  copy.addEventListener("blur", () => copy.replaceChildren("Copy"));
+  return element("span", { class: "copyable" }, code, copy);
+}

@@ -1,19 +1,20 @@
 // The verdict: the job in a line, then a card for each finding.
 
 import { deviceOf, model } from "./data.js";
-import { button, byId, element, table } from "./dom.js";
+import { button, byId, copyable, element, table } from "./dom.js";
 import { count, deviceName, duration } from "./words.js";
 
 export function showHeader() {
   const { job, nodes, tally, findings } = model;
   document.title = `vramscope: ${tally}`;
   byId("tally").textContent = tally;
-  byId("tally").className = findings.find(({ accepted }) => !accepted)?.severity ?? "note";
+  byId("tally").className =
+    findings.find(({ accepted }) => !accepted)?.severity ?? (job?.exit_status ? "warning" : "note");
   if (!job) return;
   const facts = [
     nodes.length > 0 && `${count(nodes.length)} nodes`,
     duration(job.seconds, 0.1),
-    job.exit_status === null ? "no end recorded" : `exit status ${job.exit_status}`,
+    job.signal ?? (job.exit_status === null ? "no end recorded" : `exit status ${job.exit_status}`),
   ];
   const command = job.command.join(" ");
   byId("job").append(
@@ -22,7 +23,7 @@ export function showHeader() {
   );
 }
 
-/** @param {(device: Device, query: string) => void} show */
+/** @param {(device: Device, query: string, finding: Finding) => void} show */
 export function showFindings(show) {
   const cards = model.findings.map((finding, index) => findingCard(finding, index, show));
   const notices = model.notices.map((notice) => element("p", { class: "panel notice" }, notice));
@@ -33,12 +34,13 @@ export function showFindings(show) {
 /**
  * @param {Finding} finding
  * @param {number} index
- * @param {(device: Device, query: string) => void} show
+ * @param {(device: Device, query: string, finding: Finding) => void} show
  */
 function findingCard(finding, index, show) {
   const { severity, kind, accepted, locations, holder, fix } = finding;
   const device = deviceOf(index);
-  const query = holder && locations[0] ? `${locations[0].file}:${locations[0].line}` : "";
+  // At a failure, the table must show all that the card does.
+  const query = holder && !finding.figures && locations[0] ? `${locations[0].file}:${locations[0].line}` : "";
   const row = (/** @type {string[]} */ cells) =>
     element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
   const labelled = (/** @type {string} */ label, /** @type {Node | string} */ text) =>
@@ -51,7 +53,7 @@ function findingCard(finding, index, show) {
       { class: "bar" },
       element("span", { class: "tag" }, `${severity}[${kind}]${accepted ? " (accepted)" : ""}`),
       element("span", { class: "spacer" }),
-      device && button({}, () => show(device, query), `Show on ${deviceName(device.device)}`),
+      device && button({}, () => show(device, query, finding), `Show on ${deviceName(device.device)}`),
     ),
     element("h2", {}, finding.summary),
     finding.table &&
@@ -59,8 +61,16 @@ function findingCard(finding, index, show) {
     locations.length > 0 && element("div", { class: "excerpt" }, ...locations.flatMap(excerpt)),
     holder && labelled("Held by", element("code", {}, holder)),
     ...finding.details.map((detail) => element("p", { class: "detail" }, detail)),
-    fix && labelled("Fix", fix),
+    fix && labelled("Fix", copyable(fix)),
+    finding.applicability && element("p", { class: "detail" }, ...editing(finding.applicability)),
   );
+}
+
+/** @param {"safe" | "unsafe"} applicability */
+function editing(applicability) {
+  return applicability === "safe"
+    ? [element("code", {}, "vramscope fix"), " makes this edit"]
+    : [element("code", {}, "vramscope fix --unsafe"), " makes an edit, which may change the results"];
 }
 
 /**

@@ -9,6 +9,12 @@ const ROW_HEIGHT = 22;
 /** As a share of the width. */
 const NARROWEST = 0.002;
 
+/** A library's functions that only pass a call on. */
+const WRAPPER =
+  /^(_(wrapped_)?call_impl|__call__|_?inner|_?fn|_*wrap(ped|per)\w*|\w+_wrapper|decorate_\w+|new_func|<lambda>)$/;
+/** The keys that lead to the frame that is zoomed into, which outlast a new theme, search or moment. */
+let zoomedKeys = /** @type {unknown[]} */ ([]);
+
 class Frame {
   bytes = 0;
   matched = 0;
@@ -18,6 +24,9 @@ class Frame {
   bands = new Map();
   /** @type {HTMLElement | null} */
   button = null;
+  /** @type {unknown[]} */
+  keys = [];
+  isLibrarys = false;
 
   /**
    * @param {Frame | null} parent
@@ -37,6 +46,7 @@ class Frame {
    */
   child(key, label, detail = label) {
     const child = this.children.get(key) ?? new Frame(this, label, detail);
+    if (!this.children.has(key)) child.keys = [...this.keys, key];
     this.children.set(key, child);
     return child;
   }
@@ -55,6 +65,29 @@ class Frame {
     return band ? BANDS[band].colour : "var(--line)";
   }
 
+  /** Of a run of library frames with nothing branching off, keeps only the innermost. */
+  shorten() {
+    for (const [key, child] of this.children) {
+      let last = child;
+      while (last.isLibrarys && last.children.size === 1 && last.largestFirst()[0].isLibrarys) {
+        last = last.largestFirst()[0];
+      }
+      last.parent = this;
+      this.children.set(key, last);
+      last.shorten();
+    }
+  }
+
+  /**
+   * @param {unknown[]} keys
+   * @returns {Frame | undefined}
+   */
+  find(keys) {
+    if (!this.keys.every((key, at) => key === keys[at])) return undefined;
+    if (this.keys.length === keys.length) return this;
+    return [...this.children.values()].map((child) => child.find(keys)).find(Boolean);
+  }
+
   largestFirst() {
     return [...this.children.values()].sort((one, other) => other.bytes - one.bytes);
   }
@@ -69,15 +102,24 @@ function frameTree(title, holdings) {
   const withLibraries = field("libraries").checked;
   for (const holding of holdings) {
     const { track } = holding;
-    let frame = root.child(track.owner, model.owners[track.owner].name);
-    for (const place of placesOf(track).filter((at) => withLibraries || at.users || at === blamed(track))) {
+    const { name } = model.owners[track.owner];
+    if (track.band === "other-processes") {
+      root.child(track.band, BANDS[track.band].label).child(name, name).add(holding);
+      continue;
+    }
+    const isShown = (/** @type {Place} */ at) =>
+      at.users || at === blamed(track) || (withLibraries && !WRAPPER.test(at.function ?? ""));
+    let frame = root.child(track.owner, name);
+    for (const place of placesOf(track).filter(isShown)) {
       const detail = `${place.file}:${place.line}${place.function ? ` in ${place.function}` : ""}`;
       const label = `${placeName(place)} ${place.source ?? place.function ?? ""}`;
       frame = frame.child(place, label, place.source ? `${detail}: ${place.source}` : detail);
+      frame.isLibrarys = !place.users;
     }
     const label = BANDS[track.band].label + (track.name ? `: ${track.name}` : "");
     frame.child(label, label).add(holding);
   }
+  root.shorten();
   return root;
 }
 
@@ -87,8 +129,22 @@ function frameTree(title, holdings) {
  */
 export function showFlame(title, holdings) {
   const root = frameTree(title, holdings);
-  drawFlame(root, root);
-  byId("frame").textContent = "Click a frame to zoom in, and one above it to zoom out.";
+  drawFlame(root, root.find(zoomedKeys) ?? root);
+  byId("frame").hidden = true;
+}
+
+/**
+ * Puts the whole of a frame's text beside it, and inside the window.
+ * @param {HTMLElement} frame
+ * @param {string} text
+ * @param {number} [x]
+ */
+function showTip(frame, text, x) {
+  const [tip, { left, top, bottom }] = [byId("frame"), frame.getBoundingClientRect()];
+  Object.assign(tip, { textContent: text, hidden: false });
+  const room = document.documentElement.clientWidth - tip.offsetWidth - 8;
+  tip.style.left = `${Math.max(8, Math.min(x ?? left, room))}px`;
+  tip.style.top = `${top > tip.offsetHeight + 12 ? top - tip.offsetHeight - 4 : bottom + 4}px`;
 }
 
 /**
@@ -131,6 +187,7 @@ function frameButton(root, frame, rows, depth) {
   const share = `${((100 * frame.bytes) / root.bytes).toFixed(1)}%`;
   const description = `${size(frame.bytes)} (${share}) ${frame.detail}`;
   const zoomTo = (/** @type {Frame} */ target) => {
+    zoomedKeys = target.keys;
     drawFlame(root, target);
     target.button?.focus();
   };
@@ -141,8 +198,10 @@ function frameButton(root, frame, rows, depth) {
   };
   const text = element("span", {}, element("b", {}, size(frame.bytes)), ` ${frame.label}`);
   const made = button(attributes, () => zoomTo(frame), text);
-  for (const event of ["mouseenter", "focus"]) {
-    made.addEventListener(event, () => byId("frame").replaceChildren(description));
+  made.addEventListener("mousemove", (event) => showTip(made, description, event.clientX));
+  made.addEventListener("focus", () => showTip(made, description));
+  for (const event of ["mouseleave", "blur"]) {
+    made.addEventListener(event, () => byId("frame").toggleAttribute("hidden", true));
   }
   made.addEventListener("keydown", (event) => {
     const at = rows[depth].indexOf(frame);

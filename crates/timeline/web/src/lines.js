@@ -22,6 +22,20 @@ function byLine(holdings) {
 }
 
 /**
+ * A line is run from many stacks, and each has its own holder.
+ * @param {Holding[]} line
+ */
+function holderOfMost(line) {
+  /** @type {Map<string | null, number>} */
+  const held = new Map();
+  for (const { track, bytes } of line) held.set(track.holder, (held.get(track.holder) ?? 0) + bytes);
+  const [holder, bytes] = [...held].reduce((most, next) => (next[1] > most[1] ? next : most));
+  if (!holder) return [];
+  const part = bytes < 0.95 * total(line) ? element("small", {}, ` (${size(bytes)} of it)`) : null;
+  return [element("code", {}, holder), part];
+}
+
+/**
  * @param {Holding[]} line
  * @param {number} used
  */
@@ -40,8 +54,8 @@ function lineRow(line, used) {
     cell("short", swatch(BANDS[track.band]), BANDS[track.band].label),
     cell("short", owners.size > 1 ? `${count(owners.size)} processes` : model.owners[track.owner].name),
     cell("short", place ? element("span", { title: place.file }, placeName(place)) : track.name),
-    cell("", element("code", {}, place?.source ?? place?.function)),
-    cell("", element("code", {}, track.holder)),
+    cell("source", place && element("code", {}, place.source ?? place.function)),
+    cell("holder", ...holderOfMost(line)),
   );
 }
 

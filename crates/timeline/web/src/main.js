@@ -1,6 +1,8 @@
 // Ties the views together: which device is shown, and which moment.
 
-import { deviceOf, holdingsAt, model, total, unpack } from "./data.js";
+import { readAddress, writeAddress } from "./address.js";
+import { showCapacity } from "./capacity.js";
+import { deviceOf, failureOf, holdingsAt, model, total, unpack } from "./data.js";
 import { button, byId, element, field } from "./dom.js";
 import { showFindings, showHeader } from "./findings.js";
 import { showFlame } from "./flame.js";
@@ -26,9 +28,9 @@ function showMoment() {
   const holdings = holdingsAt(chart, moment, query);
   const isPeak = moment === chart.peak && chart.seconds.length > 1;
   const failure = chart.failures.find(([at]) => at === moment)?.[1];
-  const occasion = [isPeak && "at its peak", when(chart, moment), failure && `when ${failure}`].filter(
-    Boolean,
-  );
+  const isShared = chart.tracks.some(({ band }) => band === "other-processes");
+  const peak = isShared ? "at the job's peak" : "at its peak";
+  const occasion = [isPeak && peak, when(chart, moment), failure && `when ${failure}`].filter(Boolean);
   const used = size(total(holdings)) + (device.total === null ? "" : ` of ${size(device.total)}`);
   const title = `${[deviceTitle(device), occasion.join(", ")].join(" ").trim()}: ${used}`;
   byId("moment").textContent = title;
@@ -38,33 +40,50 @@ function showMoment() {
   byId("plot").ariaValueText = title;
   showFlame(deviceTitle(device), holdings);
   showLines(holdings);
+  rememberView();
+}
+
+/** The first view is left out, so that a page that has been written again opens afresh at a reload. */
+function rememberView() {
+  if (timeline && "ready" in document.body.dataset) writeAddress(timeline.view());
 }
 
 /**
- * @param {Device} device
  * @param {Chart} chart
- * @param {number} moment
+ * @param {View} view
  */
-function drawTimeline(device, chart, moment) {
+function drawTimeline(chart, view) {
   timeline?.plot.destroy();
   byId("timeline-section").classList.toggle("still", chart.seconds.length < 2);
   byId("to-failure").hidden = chart.failures.length === 0;
-  timeline = new Timeline(device, chart, moment, showMoment);
+  timeline = new Timeline(chart, view, { onChoose: showMoment, onZoom: rememberView });
 }
 
 function redrawTimeline() {
-  if (timeline) drawTimeline(timeline.device, timeline.chart, timeline.moment);
+  if (timeline) drawTimeline(timeline.chart, timeline.view());
 }
 
-/** @param {Device} device */
-async function showDevice(device) {
-  wantedDevice = device;
-  const chart = await unpack(device);
-  if (wantedDevice !== device) return;
-  if (!timeline && isBursty(chart)) field("spacing").value = "activity";
-  showTabs(device);
-  drawTimeline(device, chart, chart.peak);
+/**
+ * @param {View} view
+ * @param {Finding} [finding] if it is of a failure, that is the moment shown
+ */
+async function showView(view, finding) {
+  wantedDevice = view.device;
+  const chart = await unpack(view.device);
+  if (wantedDevice !== view.device) return;
+  if (!timeline && !location.hash.includes("space=") && isBursty(chart)) field("spacing").value = "activity";
+  showTabs(view.device);
+  drawTimeline(chart, { ...view, moment: view.moment ?? (finding && failureOf(finding, chart)) });
   showMoment();
+  showCapacity(deviceTitle(view.device), chart.needs);
+}
+
+/**
+ * Keeps the stretch of time that is in view.
+ * @param {Device} device
+ */
+function showDevice(device) {
+  return showView({ device, zoom: timeline?.zoomed });
 }
 
 /** @param {Device} shown */
@@ -85,10 +104,11 @@ function showTabs(shown) {
 /**
  * @param {Device} device
  * @param {string} query
+ * @param {Finding} [finding]
  */
-async function goTo(device, query = "") {
+async function goTo(device, query = "", finding) {
   field("search").value = query;
-  await showDevice(device);
+  await showView({ device }, finding);
   byId("timeline-section").scrollIntoView();
   byId("plot").focus({ preventScroll: true });
 }
@@ -130,7 +150,12 @@ function wireControls() {
   addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target === byId("search")) return;
     event.preventDefault();
-    byId("search").focus();
+    field("search").focus();
+    field("search").select();
+  });
+  addEventListener("hashchange", () => {
+    const view = readAddress();
+    if (view) showView(view);
   });
 }
 
@@ -144,5 +169,11 @@ wireControls();
 const firstDevice = (model.findings.length > 0 && deviceOf(0)) || fullest(model.devices);
 byId("timeline-section").hidden = byId("moment-section").hidden = !firstDevice;
 byId("page").hidden = false;
-if (firstDevice) await showDevice(firstDevice);
+const sentView = readAddress();
+if (firstDevice) await showView(sentView ?? { device: firstDevice }, model.findings[0]);
+if (sentView) {
+  // An address that the page wrote for itself is there at a reload too, when the browser keeps the place.
+  const [arrival] = /** @type {PerformanceNavigationTiming[]} */ (performance.getEntriesByType("navigation"));
+  if (arrival?.type === "navigate") byId("timeline-section").scrollIntoView();
+}
 document.body.dataset.ready = "";

@@ -81,15 +81,14 @@ export function showMap(show, whole = false) {
 }
 
 /** @param {Owner} owner */
-function mapHeading({ name, node, pid, recorded, differs, findings }) {
-  const aside = [node !== null && `node ${node}`, !recorded && pid !== null && `pid ${pid}`].filter(Boolean);
+function mapHeading({ name, node, pid, differs, findings }) {
   const tags = findings.map((index) => model.findings[index]);
   return element(
     "th",
-    { scope: "row", title: pid === null ? name : `${name}, pid ${pid}` },
+    { scope: "row", title: pid === null ? name : `pid ${pid}` },
     name,
     differs && element("span", { role: "img", "aria-label": "differs" }, " ▲"),
-    aside.length > 0 && element("small", {}, ` ${aside.join(", ")}`),
+    node !== null && element("small", {}, ` node ${node}`),
     ...tags.slice(0, 2).map(({ kind, severity }) => element("small", { class: `tag ${severity}` }, kind)),
   );
 }

@@ -1,5 +1,6 @@
 // One device's stacked timeline, with its legend. It also says which moment is chosen.
 
+import { Axis, lastAtMost, TICK } from "./axis.js";
 import { swatch, tile } from "./bands.js";
 import { layersByProcess, layersByRole } from "./data.js";
 import { byId, element, field, table, themed } from "./dom.js";
@@ -7,36 +8,8 @@ import { drawOverlays } from "./overlays.js";
 import { count, duration, size } from "./words.js";
 
 const PLOT_HEIGHT = 280;
-/** The recording's resolution, in seconds. */
-const TICK = 1e-4;
 /** A capacity further above the peak than this would flatten the picture. */
 const HEADROOM_SHOWN = 3;
-
-/**
- * The last of some rising values that is at most `value`, or else the first.
- * @param {number[]} values
- * @param {number} value
- */
-function lastAtMost(values, value) {
-  return Math.max(
-    0,
-    values.findLastIndex((other) => other <= value),
-  );
-}
-
-/**
- * Where each moment begins, and where the last ends. Those of one tick share it out.
- * @param {number[]} seconds
- * @param {boolean} byTime
- */
-function positions(seconds, byTime) {
-  const xs = seconds.map((time, at) => {
-    const first = seconds.indexOf(time);
-    return byTime ? time + (TICK * (at - first)) / (seconds.lastIndexOf(time) - first + 1) : at;
-  });
-  const last = xs[xs.length - 1];
-  return [...xs, last + (byTime ? Math.max(TICK, (last - xs[0]) / 100) : 1)];
-}
 
 /**
  * Whether most of the action takes little of the time, as in a short job after a long import.
@@ -61,23 +34,33 @@ export function when({ seconds, backwards, summarised }, moment) {
 
 export class Timeline {
   /**
-   * @param {Device} device
    * @param {Chart} chart
-   * @param {number} moment
-   * @param {(moment: number) => void} onChoose
+   * @param {View} view with no moment it shows the peak, or else the fullest moment in view
+   * @param {{onChoose: () => void, onZoom: () => void}} listeners
    */
-  constructor(device, chart, moment, onChoose) {
+  constructor(chart, { device, moment, zoom }, listeners) {
     this.device = device;
     this.chart = chart;
-    this.moment = moment;
-    this.onChoose = onChoose;
+    this.listeners = listeners;
     this.hasTimes = chart.seconds[0] < chart.seconds[chart.seconds.length - 1];
     this.byTime = this.hasTimes && field("spacing").value === "time";
-    this.xs = positions(chart.seconds, this.byTime);
+    this.axis = new Axis(chart, this.byTime);
+    this.xs = this.axis.xs;
+    /** In seconds, so that it means the same on every device. */
+    this.zoomed = zoom ?? null;
+    const [min, max] = this.zoomed?.map((seconds) => this.axis.fromSeconds(seconds)) ?? [0, 0];
+    const hidesPeak = min < max && (this.xs[chart.peak] < min || this.xs[chart.peak] > max);
+    const usual = hidesPeak ? this.axis.fullest(min, max) : chart.peak;
+    this.moment = Math.min(moment ?? usual, chart.seconds.length - 1);
     this.layers = field("grouping").value === "role" ? layersByRole(chart) : layersByProcess(chart, device);
     this.plot = this.draw();
+    if (min < max) this.plot.setScale("x", { min, max });
     this.listen();
-    this.showLegend(moment);
+    this.showLegend(this.moment);
+  }
+
+  view() {
+    return { device: this.device, moment: this.moment, zoom: this.zoomed };
   }
 
   draw() {
@@ -94,7 +77,7 @@ export class Timeline {
       fill: (plot) => plot.ctx.createPattern(tile(layer), "repeat") ?? layer.colour,
       width: 0,
       points: { show: false },
-      paths: uPlot.paths.stepped?.({ align: 1 }),
+      paths: (plot, index) => this.axis.outline(plot, index),
     });
     const line = { stroke: themed("grid"), width: 1 };
     const axis = { stroke: themed("muted"), font: `11px ${themed("font")}`, grid: line, ticks: line };
@@ -118,8 +101,8 @@ export class Timeline {
       series: [{}, ...this.layers.map(series).reverse()],
       hooks: {
         draw: [(plot) => drawOverlays(plot, { ...this, place: (seconds) => this.place(seconds) })],
-        setCursor: [(plot) => this.showLegend(this.hovered(plot) ?? this.moment)],
-        setScale: [(plot) => byId("unzoom").toggleAttribute("disabled", this.isWhole(plot))],
+        setCursor: [(plot) => this.showLegend(this.under(plot, plot.cursor.left ?? -1) ?? this.moment)],
+        setScale: [(plot, scale) => scale === "x" && this.noteZoom(plot)],
       },
     };
     return new uPlot(options, [this.xs, ...tops.reverse()], byId("plot"));
@@ -129,7 +112,7 @@ export class Timeline {
     // uPlot swallows the click that ends a drag.
     this.plot.over.addEventListener("click", (event) => {
       const x = event.clientX - this.plot.over.getBoundingClientRect().left;
-      this.choose(lastAtMost(this.xs, this.plot.posToVal(x, "x")));
+      this.choose(this.under(this.plot, x) ?? this.moment);
     });
   }
 
@@ -154,14 +137,22 @@ export class Timeline {
   }
 
   /** @param {Plot} plot */
-  isWhole({ scales: { x } }) {
-    return x.min === this.xs[0] && x.max === this.xs.at(-1);
+  noteZoom({ scales }) {
+    const { min = 0, max = 0 } = scales.x;
+    const isWhole = min === this.xs[0] && max === this.xs.at(-1);
+    this.zoomed = isWhole ? null : [this.axis.toSeconds(min), this.axis.toSeconds(max)];
+    byId("unzoom").toggleAttribute("disabled", isWhole);
+    this.listeners.onZoom();
   }
 
-  /** @param {Plot} plot */
-  hovered(plot) {
-    const left = plot.cursor.left ?? -1;
-    return left < 0 ? null : Math.min(lastAtMost(this.xs, plot.posToVal(left, "x")), this.xs.length - 2);
+  /**
+   * The moment that is drawn at so many pixels from the left.
+   * @param {Plot} plot
+   * @param {number} left
+   * @returns {number | undefined}
+   */
+  under(plot, left) {
+    return this.axis.columns(plot)[Math.floor(left)];
   }
 
   /** @param {number} moment */
@@ -183,18 +174,24 @@ export class Timeline {
   choose(moment) {
     this.moment = Math.min(Math.max(moment, 0), this.chart.seconds.length - 1);
     const { min = 0, max = 0 } = this.plot.scales.x;
-    if (this.xs[this.moment] < min || this.xs[this.moment] > max) this.zoom(1);
+    if (this.xs[this.moment] < min || this.xs[this.moment] > max) this.zoom(1, this.xs[this.moment]);
     else this.plot.redraw(false);
     this.showLegend(this.moment);
-    this.onChoose(this.moment);
+    this.listeners.onChoose();
   }
 
-  /** @param {number} factor by which the span in view changes, around the chosen moment */
-  zoom(factor) {
-    const [first, last] = [this.xs[0], this.xs[this.xs.length - 1]];
+  /**
+   * @param {number} factor by which the span in view changes
+   * @param {number} [centre] by default the chosen moment, unless the view has left that behind
+   */
+  zoom(factor, centre) {
+    const [first, last, chosen] = [this.xs[0], this.xs[this.xs.length - 1], this.xs[this.moment]];
     const { min = first, max = last } = this.plot.scales.x;
+    const middle = centre ?? (chosen >= min && chosen <= max ? chosen : (min + max) / 2);
     const span = Math.max((max - min) * factor, this.byTime ? TICK : 4);
-    const from = Math.max(first, Math.min(this.xs[this.moment] - span / 2, last - span));
+    // Zooming in stays within what is in view.
+    const [least, most] = factor < 1 && span < max - min ? [min, max] : [first, last];
+    const from = Math.max(least, Math.min(middle - span / 2, most - span));
     this.plot.setScale("x", { min: from, max: Math.min(last, from + span) });
   }
 

@@ -1,10 +1,10 @@
-// The data that ../../src/model.rs and chart.rs write, and what the front end makes of it.
+// The data that ../../src/page write, and what the front end makes of it.
 
 type Plot = import("uplot");
 
 interface Model {
   tally: string;
-  job: { command: string[]; seconds: number; exit_status: number | null } | null;
+  job: { command: string[]; seconds: number; exit_status: number | null; signal: string | null } | null;
   nodes: { node: number; host: string }[];
   notices: string[];
   findings: Finding[];
@@ -21,12 +21,16 @@ interface Finding {
   severity: "error" | "warning" | "note";
   summary: string;
   fix: string | null;
+  applicability: "safe" | "unsafe" | null;
   device: string | null;
   holder: string | null;
   locations: { file: string; line: number; source: string | null; label: string | null }[];
   details: string[];
   table: { header: string[]; rows: string[][] } | null;
   accepted: boolean;
+  /** Present for a failed allocation. */
+  figures: object | null;
+  pids: number[];
 }
 
 interface Owner {
@@ -67,9 +71,47 @@ interface Chart {
   backwards: number[];
   summarised: number[];
   peak: number;
-  failures: [number, string][];
+  /** A moment, what failed, and in which pid. */
+  failures: [number, string, number | null][];
   marks: [number, string][];
   tracks: Track[];
+  needs: Need[];
+}
+
+/** One process's tensors on a device. The other fields are as in the report's JSON. */
+interface Need {
+  name: string;
+  peak: number;
+  needs_allocated_bytes: number | null;
+  peak_parts: Part[];
+  remedies: Remedy[];
+  already_on: string[];
+}
+
+interface Part {
+  module: string | null;
+  operation: string | null;
+  role: string;
+  name: string | null;
+  shape: string | null;
+  count: number;
+  bytes: number;
+  location: Place | null;
+  library_location: Place | null;
+}
+
+interface Remedy {
+  name: string;
+  peak_allocated_bytes: number | null;
+  how: string;
+  changes_results: boolean;
+}
+
+/** What the address holds, besides the controls. A zoom is from one time to another, in seconds. */
+interface View {
+  device: Device;
+  moment?: number;
+  zoom?: number[] | null;
 }
 
 interface Track {
