@@ -5,6 +5,7 @@ mod capacity;
 mod device;
 pub mod diff;
 mod finding;
+mod fit;
 pub mod render;
 mod text;
 mod usage;
@@ -14,6 +15,7 @@ pub use device::Device;
 pub use finding::{
     Affected, Applicability, Edit, Figures, Finding, Growth, Kind, Location, Position, Severity, Table,
 };
+pub use fit::{Ending, Fit, GpuNeed, Guess, SearchTrial, Verdict};
 pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, printable};
 pub use usage::{
     Absence, Category, DeviceReport, DeviceUse, LineUse, Moment, OffCard, ProcessReport, Role, Row,
@@ -41,6 +43,9 @@ pub struct Report {
     pub job: Option<Job>,
     /// Empty unless several nodes were joined.
     pub nodes: Vec<Node>,
+    /// Only `vramscope fit` gives it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fit: Option<Fit>,
 }
 
 /// One `vramscope run` among those of a job.
@@ -92,6 +97,7 @@ impl Default for Report {
             notices: Vec::new(),
             job: None,
             nodes: Vec::new(),
+            fit: None,
         }
     }
 }

@@ -1,24 +1,15 @@
 //! `vramscope-sim`: sets up a simulated machine, then becomes the command.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
-use std::{env, fs, io};
+use std::{env, io};
 
 use anyhow::Context;
 use clap::Parser;
-use vramscope_sim_machine::{BOARD_VARIABLE, Board, MAX_GPUS, Quirk, Settings};
+use vramscope_sim_machine::{Chip, MAX_GPUS, Quirk, Settings, setup};
 
-const RUNTIME: &str = "libcudart-sim.so";
-const CUBLAS: &str = "libcublas-sim.so";
-/// What cargo builds, and the name under which the job sees it. vramscope tells libraries apart by name.
-const LIBRARIES: [(&str, &str); 4] = [
-    ("libvramscope_sim_driver.so", "libcuda.so.1"),
-    ("libvramscope_sim_nvml.so", "libnvidia-ml.so.1"),
-    ("libvramscope_sim_runtime.so", RUNTIME),
-    ("libvramscope_sim_cublas.so", CUBLAS),
-];
 const MAX_MIB: u64 = 1 << 20;
 
 /// Runs a command, real PyTorch included, on simulated GPUs.
@@ -76,6 +67,8 @@ impl Cli {
             capacity: self.memory << 20,
             context_bytes: self.context << 20,
             quota: self.quota << 20,
+            overdraft: 0,
+            chip: Chip::default(),
             quirk: match self.like {
                 None => Quirk::None,
                 Some(Platform::Container) => Quirk::HiddenProcesses,
@@ -104,27 +97,11 @@ fn main() -> ExitCode {
 
 fn prepare(cli: &Cli) -> anyhow::Result<Command> {
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
-    let program = env::current_exe()?;
-    for (built, name) in LIBRARIES {
-        let (built, seen) = (program.with_file_name(built), folder.path().join(name));
-        // Through a symbolic link, /proc/PID/maps would show cargo's name.
-        fs::hard_link(&built, &seen)
-            .or_else(|_| fs::copy(&built, &seen).map(drop))
-            .with_context(|| format!("cannot use {}; run `cargo build --workspace`", built.display()))?;
-    }
-    let board = folder.path().join("board");
-    Board::create(&board, cli.settings()).context("cannot create the simulated machine")?;
+    setup::install(folder.path(), &env::current_exe()?.with_file_name(""), cli.settings())
+        .context("cannot create the simulated machine; run `cargo build --workspace`")?;
     remove_after_exit(folder.path()).context("cannot start sh")?;
-    let folder = folder.keep();
-
-    let inherited = |name| env::var_os(name).unwrap_or_default();
-    let (runtime, cublas) = (folder.join(RUNTIME), folder.join(CUBLAS));
     let mut command = Command::new(&cli.command[0]);
-    command
-        .args(&cli.command[1..])
-        .env(BOARD_VARIABLE, board)
-        .env("LD_LIBRARY_PATH", join(&[folder.as_ref(), &inherited("LD_LIBRARY_PATH")]))
-        .env("LD_PRELOAD", join(&[&inherited("LD_PRELOAD"), runtime.as_ref(), cublas.as_ref()]));
+    setup::connect(command.args(&cli.command[1..]), &folder.keep());
     Ok(command)
 }
 
@@ -144,9 +121,4 @@ fn remove_after_exit(folder: &Path) -> io::Result<()> {
         .stderr(Stdio::null())
         .status()
         .map(drop)
-}
-
-fn join(entries: &[&OsStr]) -> OsString {
-    let entries: Vec<_> = entries.iter().copied().filter(|entry| !entry.is_empty()).collect();
-    entries.join(OsStr::new(":"))
 }

@@ -3,6 +3,7 @@
 mod diff;
 mod explain;
 mod export;
+mod fit;
 mod fix;
 mod release;
 mod report;
@@ -25,6 +26,10 @@ pub enum Command {
     Export(export::Args),
     /// Diagnose a log, nvidia-smi output or a PyTorch memory snapshot
     Explain(explain::Args),
+    /// Say whether a command fits a GPU, with no GPU
+    Fit(fit::Args),
+    #[command(hide = true)]
+    FitJob(fit::JobArgs),
     /// Show who holds what on each GPU, now
     Top(top::Args),
     /// Have recorded processes give back the memory that they no longer use
@@ -40,6 +45,8 @@ impl Command {
             Command::Diff(args) => diff::run(args),
             Command::Export(args) => export::run(args),
             Command::Explain(args) => explain::run(args),
+            Command::Fit(args) => fit::run(args),
+            Command::FitJob(args) => fit::run_job(args),
             Command::Top(args) => top::run(args),
             Command::Release(args) => release::run(args),
         }

@@ -49,6 +49,11 @@ impl Installation {
     }
 }
 
+/// The folder that holds vramscope's libraries.
+pub fn library_folder() -> anyhow::Result<PathBuf> {
+    Ok(Installation::find()?.census.with_file_name(""))
+}
+
 fn children(folder: &Path, start: &str) -> impl Iterator<Item = PathBuf> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let matching = entries.filter(|entry| entry.file_name().as_bytes().starts_with(start.as_bytes()));

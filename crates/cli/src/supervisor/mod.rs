@@ -24,6 +24,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Context;
 pub use destination::{Destination, Storage};
+pub use launch::library_folder;
 pub use signals::pass_on;
 use vramscope_ledger::Ledger;
 use vramscope_recording::Job;

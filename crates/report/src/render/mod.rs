@@ -2,6 +2,7 @@
 
 mod diff;
 mod finding;
+mod fit;
 mod ledger;
 mod page;
 mod ranks;
@@ -9,6 +10,7 @@ mod ranks;
 use crate::{Finding, Job, Report};
 
 pub use crate::render::diff::diff_text;
+pub use crate::render::fit::fit_sentence;
 use crate::render::page::Page;
 pub use crate::render::page::Style;
 pub use crate::render::ranks::{RankGroup, differing_ranks, rank_groups, rank_sentence};
@@ -26,7 +28,10 @@ pub fn text(report: &Report, style: &Style) -> String {
     for notice in &report.notices {
         page.paragraph("vramscope: ", notice);
     }
-    page.strong(&format!("vramscope: {}", tally(report)));
+    match &report.fit {
+        Some(fit) => fit::write(&mut page, fit, style),
+        None => page.strong(&format!("vramscope: {}", tally(report))),
+    }
     page.finish()
 }
 

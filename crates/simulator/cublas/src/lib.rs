@@ -4,33 +4,22 @@
 #![allow(non_snake_case)]
 
 use vramscope_sim_machine::abi::{Code, Out, Status, code};
-use vramscope_sim_machine::{driver_functions, export_alike};
+use vramscope_sim_machine::{export_alike, export_missing, library};
 
 const NOT_INITIALIZED: Code = code(1);
 const ALLOC_FAILED: Code = code(3);
 /// What cuBLAS 13 was measured to take.
 const HANDLE_BYTES: usize = 64 << 20;
 
-driver_functions! {
-    fn cuMemAlloc(address: Out<usize>, size: usize);
-    fn cuMemFree(base: usize);
-}
-
-unsafe extern "C" {
-    /// From the runtime's stand-in, which is always preloaded beside this library.
-    safe fn cudaStreamQuery(stream: usize) -> Status;
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn cublasCreate_v2(handle: Out<usize>) -> Status {
-    // Any call that needs a context makes the thread's current.
-    cudaStreamQuery(0).or(Err(NOT_INITIALIZED))?;
-    cuMemAlloc(handle, HANDLE_BYTES).or(Err(ALLOC_FAILED))
+    library::bind().or(Err(NOT_INITIALIZED))?;
+    handle.give(library::allocate(HANDLE_BYTES).or(Err(ALLOC_FAILED))?)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cublasDestroy_v2(handle: usize) -> Status {
-    cuMemFree(handle).or(Err(NOT_INITIALIZED))
+    library::cuMemFree(handle).or(Err(NOT_INITIALIZED))
 }
 
 #[unsafe(no_mangle)]
@@ -61,8 +50,19 @@ extern "C" fn cublasLtMatmulAlgoGetHeuristic(
 }
 
 export_alike! { Ok(()) =>
-    cublasDdot_v2, cublasDgemm_v2, cublasDgemmStridedBatched, cublasDgemv_v2, cublasDotEx, cublasGemmEx,
+    cublasCdotc_v2, cublasCdotu_v2, cublasCgelsBatched, cublasCgemmBatched, cublasCgemmStridedBatched,
+    cublasCgemm_v2, cublasCgemv_v2, cublasCgeqrfBatched, cublasCgetrfBatched, cublasCgetrsBatched,
+    cublasCtrsmBatched, cublasCtrsm_v2, cublasDdot_v2, cublasDgelsBatched, cublasDgemmBatched,
+    cublasDgemmStridedBatched, cublasDgemm_v2, cublasDgemv_v2, cublasDgeqrfBatched, cublasDgetrfBatched,
+    cublasDgetrsBatched, cublasDotEx, cublasDtrsmBatched, cublasDtrsm_v2, cublasGemmBatchedEx, cublasGemmEx,
     cublasGemmStridedBatchedEx, cublasLtMatmul, cublasSdot_v2, cublasSetMathMode, cublasSetPointerMode_v2,
-    cublasSetSmCountTarget, cublasSetStream_v2, cublasSetWorkspace_v2, cublasSgemm_v2, cublasSgemmEx,
-    cublasSgemmStridedBatched, cublasSgemv_v2,
+    cublasSetSmCountTarget, cublasSetStream_v2, cublasSetWorkspace_v2, cublasSgelsBatched, cublasSgemmBatched,
+    cublasSgemmEx, cublasSgemmStridedBatched, cublasSgemm_v2, cublasSgemv_v2, cublasSgeqrfBatched,
+    cublasSgetrfBatched, cublasSgetrsBatched, cublasStrsmBatched, cublasStrsm_v2, cublasZdotc_v2,
+    cublasZdotu_v2, cublasZgelsBatched, cublasZgemmBatched, cublasZgemmStridedBatched, cublasZgemm_v2,
+    cublasZgemv_v2, cublasZgeqrfBatched, cublasZgetrfBatched, cublasZgetrsBatched, cublasZtrsmBatched,
+    cublasZtrsm_v2,
 }
+
+// The other maths libraries give up before they ask the driver for anything that would name them.
+export_missing! { NOT_INITIALIZED => cufftCreate, cusolverDnCreate, cusparseCreate, cusparseLtInit }

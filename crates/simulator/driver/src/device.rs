@@ -3,36 +3,41 @@
 use std::ffi::c_char;
 
 use vramscope_sim_machine::abi::{self, Out, Status, TextBuffer};
-use vramscope_sim_machine::{CUDA_VERSION, GPU_NAME, pci_bus, uuid};
+use vramscope_sim_machine::{CUDA_VERSION, pci_bus, uuid};
 
 use crate::state::{self, CURRENT, driver, handle_of};
 
+// `CUdevice_attribute`
+const MULTIPROCESSORS: i32 = 16;
 const PCI_BUS_ID: i32 = 33;
-/// An A100's limits, by `CUdevice_attribute`. The others are zero.
+const L2_CACHE: i32 = 38;
+const THREADS_PER_MULTIPROCESSOR: i32 = 39;
+const MAJOR: i32 = 75;
+const MINOR: i32 = 76;
+const SHARED_PER_MULTIPROCESSOR: i32 = 81;
+const SHARED_PER_BLOCK_ON_REQUEST: i32 = 97;
+/// The attributes that every chip is given. The others are zero.
 const ATTRIBUTES: &[(i32, i32)] = &[
-    (1, 1024),      // threads per block
-    (2, 1024),      // block size: x
-    (3, 1024),      // y
-    (4, 64),        // z
-    (5, i32::MAX),  // grid size: x
-    (6, 65_535),    // y
-    (7, 65_535),    // z
-    (8, 49_152),    // shared memory per block
-    (10, 32),       // warp size
-    (12, 65_536),   // registers per block
-    (16, 108),      // multiprocessors
-    (38, 40 << 20), // L2 cache
-    (39, 2048),     // threads per multiprocessor
-    (41, 1),        // unified addressing
-    (75, 8),        // compute capability, major
-    (81, 167_936),  // shared memory per multiprocessor
-    (82, 65_536),   // registers per multiprocessor
-    (83, 1),        // managed memory
-    (97, 166_912),  // shared memory per block, on request
-    (102, 1),       // virtual memory management
-    (103, 1),       // handles as file descriptors
-    (106, 32),      // blocks per multiprocessor
-    (115, 1),       // memory pools
+    (1, 1024),       // threads per block
+    (2, 1024),       // block size: x
+    (3, 1024),       // y
+    (4, 64),         // z
+    (5, i32::MAX),   // grid size: x
+    (6, 65_535),     // y
+    (7, 65_535),     // z
+    (8, 49_152),     // shared memory per block
+    (10, 32),        // warp size
+    (12, 65_536),    // registers per block
+    (13, 1_410_000), // clock, in kHz
+    (36, 1_215_000), // memory clock
+    (37, 5120),      // memory bus width
+    (41, 1),         // unified addressing
+    (82, 65_536),    // registers per multiprocessor
+    (83, 1),         // managed memory
+    (102, 1),        // virtual memory management
+    (103, 1),        // handles as file descriptors
+    (106, 32),       // blocks per multiprocessor
+    (115, 1),        // memory pools
 ];
 
 #[unsafe(no_mangle)]
@@ -71,8 +76,9 @@ pub extern "C" fn cuDeviceGet(device: Out<i32>, ordinal: i32) -> Status {
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetName(name: TextBuffer, size: u32, device: i32) -> Status {
-    driver()?.ordinal(device)?;
-    name.give(size, GPU_NAME)
+    let driver = driver()?;
+    driver.ordinal(device)?;
+    name.give(size, driver.board.settings().chip.name())
 }
 
 #[unsafe(no_mangle)]
@@ -92,8 +98,16 @@ pub extern "C" fn cuDeviceGetPCIBusId(id: TextBuffer, size: u32, device: i32) ->
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: i32, device: i32) -> Status {
-    let gpu = driver()?.gpu(device)?;
+    let driver = driver()?;
+    let (gpu, chip) = (driver.gpu(device)?, driver.board.settings().chip);
     value.give(match attribute {
+        MULTIPROCESSORS => chip.multiprocessors,
+        L2_CACHE => chip.l2_bytes,
+        THREADS_PER_MULTIPROCESSOR => chip.threads_per_multiprocessor(),
+        MAJOR => chip.major,
+        MINOR => chip.minor,
+        SHARED_PER_MULTIPROCESSOR => chip.shared_memory().0,
+        SHARED_PER_BLOCK_ON_REQUEST => chip.shared_memory().1,
         PCI_BUS_ID => pci_bus(gpu) as i32,
         _ => ATTRIBUTES.iter().find(|(known, _)| *known == attribute).map_or(0, |&(_, value)| value),
     })
@@ -119,7 +133,7 @@ pub extern "C" fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) -> 
     let ordinal = driver.ordinal(device)?;
     if !driver.devices[ordinal].has_context {
         let cost = driver.board.settings().context_bytes;
-        driver.charge(ordinal, cost as usize)?;
+        driver.insist(ordinal, cost as usize)?;
         driver.devices[ordinal].has_context = true;
     }
     context.give(handle_of(ordinal))
@@ -174,6 +188,6 @@ pub extern "C" fn vramscope_sim_take_unseen(gpu: i32, bytes: usize) -> Status {
     let _ = state::start();
     let mut driver = driver()?;
     let gpu = u32::try_from(gpu).ok().filter(|&gpu| gpu < driver.board.settings().gpus);
-    let fits = driver.seat.charge(gpu.ok_or(abi::INVALID_DEVICE)? as usize, bytes as u64);
+    let fits = driver.seat.charge(gpu.ok_or(abi::INVALID_DEVICE)? as usize, bytes as u64, false);
     if fits { Ok(()) } else { Err(abi::OUT_OF_MEMORY) }
 }

@@ -5,8 +5,10 @@
 #![allow(non_snake_case)]
 
 mod device;
+mod kernels;
 mod linear;
 mod lookup;
+mod missing;
 mod pages;
 mod pool;
 mod state;

@@ -4,7 +4,7 @@ use vramscope_sim_machine::Import;
 use vramscope_sim_machine::abi::{Code, INVALID_VALUE, IpcHandle, NOT_FOUND, OUT_OF_MEMORY, Out, Status};
 
 use crate::pages::{GRANULE, Pages};
-use crate::state::{Driver, driver};
+use crate::state::{Driver, RETRYING, driver};
 
 const MEMORY_TYPE: i32 = 2;
 const IS_MANAGED: i32 = 8;
@@ -35,7 +35,10 @@ impl Driver {
         }
         let pages = Pages::usable(size)?;
         match kind {
-            Kind::Device => self.charge(ordinal, size.next_multiple_of(GRANULE))?,
+            Kind::Device => {
+                self.charge(ordinal, size.next_multiple_of(GRANULE))?;
+                RETRYING.set(false);
+            }
             Kind::Pooled => self.take_from_pool(ordinal, size)?,
             Kind::Managed | Kind::Pinned | Kind::Imported { .. } => {}
         }

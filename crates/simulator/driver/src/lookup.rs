@@ -3,7 +3,9 @@
 use vramscope_sim_machine::abi::{Out, Status, Text};
 
 use crate::device::*;
+use crate::kernels::*;
 use crate::linear::*;
+use crate::missing::*;
 use crate::pool::*;
 use crate::vmm::*;
 
@@ -35,6 +37,7 @@ const FUNCTIONS: &[(&str, *const ())] = by_name![
     cuDeviceTotalMem_v2,
     cuDriverGetVersion,
     cuGetErrorString,
+    cuGetExportTable,
     cuGetProcAddress_v2,
     cuInit,
     cuIpcCloseMemHandle,
@@ -69,6 +72,8 @@ const FUNCTIONS: &[(&str, *const ())] = by_name![
     cuStreamBeginCapture_v2,
     cuStreamEndCapture,
     cuStreamSynchronize,
+    cuTensorMapEncodeIm2col,
+    cuTensorMapEncodeTiled,
 ];
 
 /// As in the real driver, one name can mean several functions, by version and by flags.

@@ -34,7 +34,7 @@ impl Driver {
         let pool = &self.devices[ordinal].pool;
         let growth = (pool.used + size).next_multiple_of(CHUNK).saturating_sub(pool.reserved);
         if growth > 0 {
-            self.charge(ordinal, growth)?;
+            self.insist(ordinal, growth)?;
         }
         let pool = &mut self.devices[ordinal].pool;
         pool.reserved += growth;

@@ -18,6 +18,8 @@ static STARTED: OnceLock<Option<Started>> = OnceLock::new();
 thread_local! {
     /// The thread's context, as its handle; zero for none.
     pub static CURRENT: Cell<usize> = const { Cell::new(0) };
+    /// The thread was refused memory, and has not yet got what it was after.
+    pub static RETRYING: Cell<bool> = const { Cell::new(false) };
 }
 
 struct Started {
@@ -104,8 +106,19 @@ impl Driver {
         self.ordinal_of(CURRENT.get()).ok_or(INVALID_CONTEXT)
     }
 
+    /// A full GPU refuses once, so that the caller gives back its cache. The retry may use the overdraft.
     pub fn charge(&mut self, ordinal: usize, bytes: usize) -> Status {
-        if self.seat.charge(self.devices[ordinal].gpu, bytes as u64) { Ok(()) } else { Err(OUT_OF_MEMORY) }
+        if self.seat.charge(self.devices[ordinal].gpu, bytes as u64, RETRYING.get()) {
+            return Ok(());
+        }
+        RETRYING.set(true);
+        Err(OUT_OF_MEMORY)
+    }
+
+    /// For callers that have no cache to give back, and so never retry.
+    pub fn insist(&mut self, ordinal: usize, bytes: usize) -> Status {
+        let mut charge = |insists| self.seat.charge(self.devices[ordinal].gpu, bytes as u64, insists);
+        if charge(false) || charge(true) { Ok(()) } else { Err(OUT_OF_MEMORY) }
     }
 
     pub fn refund(&mut self, ordinal: usize, bytes: usize) {

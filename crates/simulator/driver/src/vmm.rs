@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 use vramscope_sim_machine::abi::{Code, INVALID_VALUE, IpcHandle, NOT_SUPPORTED, OUT_OF_MEMORY, Out, Status};
 
 use crate::pages::{GRANULE, Pages};
-use crate::state::{Driver, driver};
+use crate::state::{Driver, RETRYING, driver};
 
 const ON_DEVICE: i32 = 1;
 const FILE_DESCRIPTOR: u32 = 1;
@@ -151,6 +151,8 @@ pub extern "C" fn cuMemRetainAllocationHandle(handle: Out<usize>, address: usize
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemMap(base: usize, size: usize, _offset: usize, handle: usize) -> Status {
+    // PyTorch creates all the handles for one request before it maps any.
+    RETRYING.set(false);
     let vmm = &mut driver()?.vmm;
     check_size(size)?;
     vmm.reservation(base, size)?;

@@ -36,6 +36,29 @@ impl<T> Out<'_, T> {
     }
 }
 
+/// A caller's array, whose length comes in another argument. Only C can make one.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Array<T>(*mut T);
+
+impl<T: Copy> Array<T> {
+    pub fn read(&self, length: usize) -> Vec<T> {
+        if self.0.is_null() {
+            return Vec::new();
+        }
+        // SAFETY: the caller vouches for `length` items.
+        unsafe { std::slice::from_raw_parts(self.0, length) }.to_vec()
+    }
+
+    /// Writes `items` from the index `start` on.
+    pub fn write(&self, start: usize, items: &[T]) {
+        if !self.0.is_null() {
+            // SAFETY: the caller vouches for room up to the length that it gave, which the items keep to.
+            unsafe { self.0.add(start).copy_from(items.as_ptr(), items.len()) };
+        }
+    }
+}
+
 /// A C string from the caller. Only C can make one.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
@@ -89,7 +112,7 @@ impl IpcHandle {
 macro_rules! export_alike {
     ($result:expr => $($name:ident),+ $(,)?) => {$(
         #[unsafe(no_mangle)]
-        extern "C" fn $name() -> $crate::abi::Status {
+        pub extern "C" fn $name() -> $crate::abi::Status {
             $result
         }
     )+};

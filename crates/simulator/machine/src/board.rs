@@ -13,6 +13,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64, AtomicUsize};
 use std::{io, mem, ptr};
 
+use crate::Chip;
+
 pub const BOARD_VARIABLE: &str = "VRAMSCOPE_SIM_BOARD";
 pub const MAX_GPUS: usize = 16;
 const MAX_SEATS: usize = 4096;
@@ -28,6 +30,9 @@ pub struct Settings {
     pub context_bytes: u64,
     /// For each process on each GPU.
     pub quota: u64,
+    /// How far past its capacity a GPU can be filled, by those who insist.
+    pub overdraft: u64,
+    pub chip: Chip,
     pub gpus: u32,
     pub pid_offset: u32,
     pub quirk: Quirk,
@@ -48,6 +53,9 @@ pub enum Quirk {
 #[repr(C)]
 struct Shared {
     settings: Settings,
+    launches: AtomicU64,
+    peaks: [AtomicU64; MAX_GPUS],
+    pressed: [AtomicU64; MAX_GPUS],
     seats_taken: AtomicUsize,
     seats: [SeatState; MAX_SEATS],
 }
@@ -86,6 +94,15 @@ pub struct Holder {
     pub bytes: u64,
 }
 
+/// The most that a GPU has held.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub peak: u64,
+    /// The same, of the moments when a request had just been refused, and so caches had been given back.
+    /// It counts a request that even the overdraft could not meet, and then passes `peak`.
+    pub pressed: u64,
+}
+
 pub struct Board {
     file: File,
     shared: &'static Shared,
@@ -103,11 +120,11 @@ impl Board {
     /// The machine that this process was started on.
     pub fn get() -> Option<&'static Board> {
         static BOARD: OnceLock<Option<Board>> = OnceLock::new();
-        BOARD.get_or_init(Board::open).as_ref()
+        BOARD.get_or_init(|| Board::open(std::env::var_os(BOARD_VARIABLE)?.as_ref())).as_ref()
     }
 
-    fn open() -> Option<Board> {
-        let file = File::options().read(true).write(true).open(std::env::var_os(BOARD_VARIABLE)?).ok()?;
+    pub fn open(path: &Path) -> Option<Board> {
+        let file = File::options().read(true).write(true).open(path).ok()?;
         let (size, access) = (size_of::<Shared>(), libc::PROT_READ | libc::PROT_WRITE);
         if file.metadata().ok()?.len() != size as u64 {
             return None;
@@ -121,6 +138,19 @@ impl Board {
 
     pub fn settings(&self) -> &Settings {
         &self.shared.settings
+    }
+
+    pub fn usage(&self, gpu: usize) -> Usage {
+        Usage { peak: self.shared.peaks[gpu].load(SeqCst), pressed: self.shared.pressed[gpu].load(SeqCst) }
+    }
+
+    pub fn count_launch(&self) {
+        self.shared.launches.fetch_add(1, SeqCst);
+    }
+
+    /// Of kernels, by all processes.
+    pub fn launches(&self) -> u64 {
+        self.shared.launches.load(SeqCst)
     }
 
     pub fn take_seat(&'static self) -> Option<Seat> {
@@ -198,12 +228,19 @@ impl Seat {
         self.index
     }
 
-    /// Takes the bytes if the GPU and the quota have room.
-    pub fn charge(&mut self, gpu: usize, bytes: u64) -> bool {
+    /// Takes the bytes if the GPU and the quota have room. Whoever `insists` may use the overdraft.
+    pub fn charge(&mut self, gpu: usize, bytes: u64, insists: bool) -> bool {
         self.board.lock(libc::F_SETLKW, libc::F_WRLCK, CHARGING);
-        let allowed = self.board.settings().quota.saturating_sub(self.state.bytes[gpu].load(SeqCst));
-        let fits = bytes <= self.board.free(gpu).min(allowed);
+        let shared = self.board.shared;
+        let allowed = shared.settings.quota.saturating_sub(self.state.bytes[gpu].load(SeqCst));
+        let room = shared.settings.capacity + if insists { shared.settings.overdraft } else { 0 };
+        let used = self.board.used(gpu).saturating_add(bytes);
+        let fits = used <= room && bytes <= allowed;
+        if insists {
+            shared.pressed[gpu].fetch_max(used, SeqCst);
+        }
         if fits {
+            shared.peaks[gpu].fetch_max(used, SeqCst);
             self.state.bytes[gpu].fetch_add(bytes, SeqCst);
             self.state.listed.fetch_or(1 << gpu, SeqCst);
         }

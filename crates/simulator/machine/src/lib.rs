@@ -2,11 +2,15 @@
 
 pub mod abi;
 mod board;
+mod chip;
+pub mod library;
 pub mod loader;
+pub mod notes;
+pub mod setup;
 
-pub use board::{BOARD_VARIABLE, Board, Holder, Import, MAX_GPUS, Quirk, Seat, Settings};
+pub use board::{BOARD_VARIABLE, Board, Holder, Import, MAX_GPUS, Quirk, Seat, Settings, Usage};
+pub use chip::Chip;
 
-pub const GPU_NAME: &str = "Simulated GPU";
 pub const CUDA_VERSION: i32 = 13000;
 
 /// Differs between machines, so that simulations running side by side are not taken for one.

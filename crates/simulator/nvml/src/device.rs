@@ -1,7 +1,7 @@
 //! Finding and naming GPUs.
 
 use vramscope_sim_machine::abi::{Code, Out, Status, Text, TextBuffer};
-use vramscope_sim_machine::{GPU_NAME, Quirk, pci_bus, uuid_text};
+use vramscope_sim_machine::{Quirk, pci_bus, uuid_text};
 
 use crate::{INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED, board};
 
@@ -61,7 +61,7 @@ extern "C" fn nvmlDeviceGetMinorNumber(handle: Handle, minor: Out<u32>) -> Statu
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetName(_: Handle, name: TextBuffer, size: u32) -> Status {
-    name.give(size, GPU_NAME)
+    name.give(size, board()?.settings().chip.name())
 }
 
 #[unsafe(no_mangle)]

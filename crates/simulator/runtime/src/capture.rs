@@ -60,6 +60,10 @@ pub fn refuse_during_any_capture() -> Status {
     refuse_if(|_| true)
 }
 
+pub fn is_any_capture_under_way() -> bool {
+    !captures().is_empty()
+}
+
 /// `cudaStreamCaptureStatus`, and the graph being made.
 fn state_of(stream: usize) -> (i32, usize) {
     let captures = captures();
@@ -108,6 +112,17 @@ extern "C" fn cudaStreamGetCaptureInfo(
     status.give(state.0)?;
     id.give(state.1)?;
     graph.give(state.1)
+}
+
+/// The name in CUDA 12.
+#[unsafe(no_mangle)]
+extern "C" fn cudaStreamGetCaptureInfo_v2(
+    stream: usize,
+    status: Out<i32>,
+    id: Out<usize>,
+    graph: Out<usize>,
+) -> Status {
+    cudaStreamGetCaptureInfo(stream, status, id, graph)
 }
 
 /// PyTorch warns of a graph that has no node.

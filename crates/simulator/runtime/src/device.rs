@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use vramscope_sim_machine::abi::{NOT_SUPPORTED, Out, Status, Text, TextBuffer};
-use vramscope_sim_machine::{CUDA_VERSION, MAX_GPUS, loader};
+use vramscope_sim_machine::{CUDA_VERSION, MAX_GPUS, loader, notes};
 
 use crate::driver::*;
 
@@ -16,14 +16,19 @@ thread_local! {
     static LAST_ERROR: Cell<Status> = const { Cell::new(Ok(())) };
 }
 
-/// Fields of CUDA 13's `cudaDeviceProp` by byte offset, each with the device attribute that fills it.
+/// Fields of `cudaDeviceProp` by byte offset, each with the device attribute that fills it.
 #[rustfmt::skip]
-const PROPERTIES: &[(usize, i32)] = &[
+const CUDA_12_PROPERTIES: &[(usize, i32)] = &[
+    (296, 8), (304, 12), (308, 10), (320, 1), (324, 2), (328, 3), (332, 4), (336, 5), (340, 6), (344, 7),
+    (348, 13), (360, 75), (364, 76), (388, 16), (584, 33), (604, 41), (608, 36), (612, 37), (616, 38),
+    (624, 39), (640, 81), (648, 82), (652, 83), (696, 97), (712, 106), (744, 115),
+];
+#[rustfmt::skip]
+const CUDA_13_PROPERTIES: &[(usize, i32)] = &[
     (296, 8), (304, 12), (308, 10), (320, 1), (324, 2), (328, 3), (332, 4), (336, 5), (340, 6), (344, 7),
     (360, 75), (364, 76), (384, 16), (568, 33), (588, 41), (596, 38), (604, 39), (624, 81), (632, 82),
     (636, 83), (672, 97), (688, 106), (720, 115),
 ];
-const PROPERTIES_SIZE: usize = 1008;
 
 /// Keeps a failure for `cudaGetLastError`.
 pub fn noted(status: Status) -> Status {
@@ -103,18 +108,27 @@ extern "C" fn cudaDeviceCanAccessPeer(can: Out<i32>) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cudaGetDeviceProperties(out: Out<[u8; PROPERTIES_SIZE]>, device: i32) -> Status {
+extern "C" fn cudaGetDeviceProperties(out: Out<[u8; 1008]>, device: i32) -> Status {
+    give_properties(out, CUDA_13_PROPERTIES, device)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaGetDeviceProperties_v2(out: Out<[u8; 1032]>, device: i32) -> Status {
+    give_properties(out, CUDA_12_PROPERTIES, device)
+}
+
+fn give_properties<const SIZE: usize>(out: Out<[u8; SIZE]>, fields: &[(usize, i32)], device: i32) -> Status {
     start()?;
     let (mut name, mut uuid, mut total) = ([0; 256], [0; 16], 0);
     noted(cuDeviceGetName(&mut name, 256, device))?;
     cuDeviceGetUuid(&mut uuid, device)?;
     cuDeviceTotalMem(&mut total, device)?;
-    let mut properties = [0; PROPERTIES_SIZE];
+    let mut properties = [0; SIZE];
     let mut put = |offset: usize, bytes: &[u8]| properties[offset..][..bytes.len()].copy_from_slice(bytes);
     put(0, &name);
     put(256, &uuid);
     put(288, &total.to_le_bytes());
-    for &(offset, attribute) in PROPERTIES {
+    for &(offset, attribute) in fields {
         let mut value = 0;
         cuDeviceGetAttribute(&mut value, attribute, device)?;
         put(offset, &value.to_le_bytes());
@@ -132,9 +146,21 @@ extern "C" fn cudaGetDriverEntryPointByVersion(
     missing: Out<i32>,
 ) -> Status {
     extern "C" fn unsupported() -> Status {
+        notes::write(notes::MISSING, "a function of the CUDA driver");
         Err(NOT_SUPPORTED)
     }
     let found = loader::entry_point(name.as_c_str(), version, flags);
     function.give(found.unwrap_or(unsupported as *const () as usize))?;
     missing.give(0)
+}
+
+/// The call of CUDA 12.4 and before.
+#[unsafe(no_mangle)]
+extern "C" fn cudaGetDriverEntryPoint(
+    name: Text,
+    function: Out<usize>,
+    flags: u64,
+    missing: Out<i32>,
+) -> Status {
+    cudaGetDriverEntryPointByVersion(name, function, CUDA_VERSION, flags, missing)
 }

@@ -18,7 +18,7 @@ vramscope_sim_machine::driver_functions! {
     fn cuStreamEndCapture(stream: usize, graph: &mut usize);
     fn cuStreamSynchronize(stream: usize);
     fn cuMemGetInfo(free: Out<u64>, total: Out<u64>);
-    fn cuMemAlloc(address: Out<usize>, size: usize);
+    fn cuMemAlloc(address: &mut usize, size: usize);
     fn cuMemAllocManaged(address: Out<usize>, size: usize, flags: u32);
     fn cuMemFree(base: usize);
     fn cuMemHostAlloc(address: Out<usize>, size: usize, flags: u32);

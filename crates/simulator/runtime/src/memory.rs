@@ -2,12 +2,17 @@
 
 use vramscope_sim_machine::abi::{IpcHandle, Out, Status};
 
-use crate::capture::refuse_unsafe_call;
+use crate::capture::{is_any_capture_under_way, refuse_unsafe_call};
 use crate::device::{bind, noted, start};
 use crate::driver::*;
+use crate::python;
 
 /// Only small copies move data, so that large simulated tensors cost the host no memory.
 const LARGEST_REAL_COPY: usize = 1 << 20;
+
+// `cudaMemcpyKind`
+const DEVICE_TO_HOST: i32 = 2;
+const DEVICE_TO_DEVICE: i32 = 3;
 
 /// The start of `cudaPointerAttributes`.
 #[repr(C)]
@@ -54,7 +59,15 @@ forward! {
 #[unsafe(no_mangle)]
 extern "C" fn cudaMalloc(address: Out<usize>, size: usize) -> Status {
     bind_outside_capture()?;
-    if size == 0 { address.give(0) } else { noted(cuMemAlloc(address, size)) }
+    let mut base = 0;
+    if size > 0 {
+        // During a capture PyTorch cannot give back its cache, so it would not ask again.
+        let retried = cuMemAlloc(&mut base, size).or_else(|error| {
+            if is_any_capture_under_way() { cuMemAlloc(&mut base, size) } else { Err(error) }
+        });
+        noted(retried)?;
+    }
+    address.give(base)
 }
 
 #[unsafe(no_mangle)]
@@ -70,20 +83,21 @@ extern "C" fn cudaPointerGetAttributes(out: Out<PointerAttributes>, address: usi
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cudaMemcpy(to: *mut u8, from: *const u8, size: usize) -> Status {
+extern "C" fn cudaMemcpy(to: *mut u8, from: *const u8, size: usize, kind: i32) -> Status {
+    let is_blind = kind == DEVICE_TO_HOST && python::reads_blindly();
     if (1..=LARGEST_REAL_COPY).contains(&size) {
         // SAFETY: the caller vouches for both ranges, and simulated device memory is the host's.
-        unsafe { to.copy_from(from, size) };
+        unsafe { if is_blind { to.write_bytes(0, size) } else { to.copy_from(from, size) } };
     }
     bind()
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cudaMemcpyAsync(to: *mut u8, from: *const u8, size: usize) -> Status {
-    cudaMemcpy(to, from, size)
+extern "C" fn cudaMemcpyAsync(to: *mut u8, from: *const u8, size: usize, kind: i32) -> Status {
+    cudaMemcpy(to, from, size, kind)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cudaMemcpyPeerAsync(to: *mut u8, _: i32, from: *const u8, _: i32, size: usize) -> Status {
-    cudaMemcpy(to, from, size)
+    cudaMemcpy(to, from, size, DEVICE_TO_DEVICE)
 }

@@ -3,11 +3,12 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use vramscope_sim_machine::abi::{Out, Status};
-use vramscope_sim_machine::export_alike;
+use vramscope_sim_machine::{Board, export_alike};
 
 use crate::capture::refuse_during_any_capture;
 use crate::device::{bind, noted};
 use crate::driver::{cuCtxSynchronize, cuStreamSynchronize};
+use crate::python;
 
 pub fn new_handle() -> usize {
     static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
@@ -30,8 +31,26 @@ export_makers! {
 }
 
 export_alike! { bind() =>
-    __cudaLaunchKernel, cudaEventRecord, cudaEventRecordWithFlags, cudaFuncSetAttribute, cudaGraphLaunch,
-    cudaLaunchKernel, cudaLaunchKernelExC, cudaMemset, cudaMemsetAsync, cudaStreamQuery, cudaStreamWaitEvent,
+    cudaEventRecord, cudaEventRecordWithFlags, cudaFuncSetAttribute, cudaHostRegister, cudaHostUnregister,
+    cudaMemcpy2DAsync, cudaMemcpyToSymbol, cudaMemset, cudaMemsetAsync, cudaProfilerStart, cudaProfilerStop,
+    cudaStreamQuery, cudaStreamWaitEvent,
+}
+
+fn launch() -> Status {
+    if let Some(board) = Board::get() {
+        board.count_launch();
+    }
+    python::count_launch();
+    bind()
+}
+
+export_alike! { launch() =>
+    __cudaLaunchKernel, cudaGraphLaunch, cudaLaunchCooperativeKernel, cudaLaunchKernel, cudaLaunchKernelExC,
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaStreamGetPriority(_stream: usize, priority: Out<i32>) -> Status {
+    priority.give(0)
 }
 
 export_alike! { Ok(()) =>
@@ -95,12 +114,13 @@ struct FunctionAttributes {
 #[unsafe(no_mangle)]
 extern "C" fn cudaFuncGetAttributes(attributes: Out<FunctionAttributes>) -> Status {
     bind()?;
+    let version = Board::get().map_or(0, |board| board.settings().chip.major * 10);
     attributes.give(FunctionAttributes {
         memory: [0; 3],
         threads_per_block: 1024,
         registers: 32,
-        ptx_version: 80,
-        binary_version: 80,
+        ptx_version: version,
+        binary_version: version,
         rest: [0; 4],
     })
 }

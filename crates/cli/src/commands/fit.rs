@@ -1,0 +1,178 @@
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+use std::time::Duration;
+
+use anyhow::Context;
+use vramscope_fit::containment::{self, Writes};
+use vramscope_fit::{Card, MAX_GPUS, Plan, Range, Scratch, Search, Trial, parse_size};
+use vramscope_recording::Readers;
+use vramscope_report::render::fit_sentence;
+use vramscope_report::{Fit, Report, SearchTrial};
+
+use crate::output::{Output, replaces_text};
+use crate::recordings::Recording;
+use crate::supervisor::{self, Outcome, Storage};
+use crate::{BAD_INPUT, say};
+
+const RECORDING_BYTES: u64 = 1 << 30;
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("card").args(["gpu", "memory"]).required(true).multiple(true))]
+pub struct Args {
+    /// The card, such as h100, h200, a100-40gb or rtx-4090
+    #[arg(long, value_name = "MODEL", value_parser = Card::named)]
+    gpu: Option<Card>,
+
+    /// The memory that the job may use of each card, such as 24GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+
+    /// How many cards
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=MAX_GPUS as i64))]
+    gpus: u32,
+
+    /// Find the largest value that fits; {NAME} in CMD stands for it
+    #[arg(long, value_name = "NAME=LOW..HIGH")]
+    search: Option<Range>,
+
+    /// Run for this many optimizer steps, even if the peak has settled
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    steps: Option<u64>,
+
+    /// Run every rank, and not only one of each kind
+    #[arg(long)]
+    all_ranks: bool,
+
+    /// What becomes of the files that the job writes: discard, deny or allow
+    #[arg(long, value_name = "HOW", default_value = "discard")]
+    writes: Writes,
+
+    /// Give up on a run that has no answer after this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = clap::value_parser!(u64).range(1..))]
+    timeout: u64,
+
+    #[command(flatten)]
+    verdict: Output,
+
+    /// The command to simulate, after `--`
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+/// The arguments of the process that `fit` starts on the simulated machine.
+#[derive(clap::Args)]
+pub struct JobArgs {
+    scratch: PathBuf,
+    writes: Writes,
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+struct Answer {
+    report: Report,
+    fit: Fit,
+    recording: Recording,
+    /// The recording lasts as long as this does.
+    _trial: Trial,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    args.verdict.check_destinations(None)?;
+    let card = args.memory.map(|bytes| Card::with_memory(args.gpu, bytes)).or(args.gpu);
+    let mut plan = Plan {
+        card: card.context("give --gpu or --memory")?,
+        gpus: args.gpus,
+        all_ranks: args.all_ranks,
+        steps: args.steps,
+        timeout: Duration::from_secs(args.timeout),
+        is_quiet: args.search.is_some(),
+        libraries: supervisor::library_folder()?,
+    };
+    let answer = match &args.search {
+        Some(range) => search(&args, &mut plan, range),
+        None => simulate(&args, &mut plan, &args.command),
+    };
+    if let Some(signal) = vramscope_fit::interruption() {
+        return Ok(ExitCode::from(128 + signal as u8));
+    }
+    let Answer { report, fit, recording, _trial } = answer?;
+    let fits = fit.fits;
+    let status =
+        args.verdict.emit(Report { fit: Some(fit), ..report }, || recording.machines(), io::stderr())?;
+    Ok(if fits { status } else { ExitCode::FAILURE })
+}
+
+fn simulate(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::Result<Answer> {
+    let program = std::env::current_exe()?;
+    let trial = Trial::run(plan, &|scratch| {
+        let mut recorder = Command::new(&program);
+        recorder.arg("fit-job").arg(scratch.path()).args([args.writes.name(), "--"]).args(command);
+        if replaces_text(args.verdict.json.as_deref()) {
+            recorder.stdout(io::stderr());
+        }
+        recorder
+    })?;
+    if let Some(reason) = trial.needs_all_ranks().filter(|_| !plan.all_ranks) {
+        say(format_args!("starting again with every rank, because of {reason}"));
+        plan.all_ranks = true;
+        return simulate(args, plan, command);
+    }
+    let judged =
+        Recording::open(&[trial.scratch.recording()]).ok().context("no answer: the job did not start");
+    let judged = judged.and_then(|mut recording| {
+        for ledger in recording.ledgers.iter_mut().filter(|_| trial.was_stopped()) {
+            ledger.exit_status = Some(0);
+        }
+        let mut report = recording.report();
+        let fit = vramscope_fit::judge(plan, &trial, &mut report)?;
+        Ok((report, fit, recording))
+    });
+    let (report, fit, recording) = judged.inspect_err(|_| _ = io::stderr().write_all(&trial.output()))?;
+    Ok(Answer { report, fit, recording, _trial: trial })
+}
+
+/// Answers for the largest value that fits, or else for the lowest.
+fn search(args: &Args, plan: &mut Plan, range: &Range) -> anyhow::Result<Answer> {
+    let (name, filled) =
+        (&range.name, |value| args.command.iter().map(|word| range.fill(word, value)).collect::<Vec<_>>());
+    anyhow::ensure!(
+        filled(0) != args.command,
+        "put {} in the command, where the value belongs",
+        range.placeholder()
+    );
+    let (mut search, mut trials, mut best) = (Search::new(range, plan.card.room()), Vec::new(), None);
+    say(format_args!("searching {name} from {} to {}", range.low, range.high));
+    while let Some(value) = search.next_value() {
+        let answer = simulate(args, plan, &filled(value)).with_context(|| format!("with {name}={value}"))?;
+        let Fit { fits, verdict, least_bytes, .. } = answer.fit;
+        say(format_args!("{name}={value} {}", fit_sentence(&answer.fit)));
+        search.record(value, least_bytes, fits);
+        trials.push(SearchTrial { value, verdict, least_bytes });
+        if fits || best.is_none() {
+            best = Some(answer);
+        }
+    }
+    let mut answer = best.context("the range is empty")?;
+    answer.fit = Fit { searched: Some(name.clone()), largest: search.largest(), trials, ..answer.fit };
+    if search.largest() == Some(range.high) {
+        answer
+            .report
+            .notices
+            .push(format!("{} is the top of the range, so a larger {name} may fit too", range.high));
+    }
+    Ok(answer)
+}
+
+/// Contains itself, and records the job. The verdict is left to `fit`, which is outside the containment.
+pub fn run_job(args: JobArgs) -> anyhow::Result<ExitCode> {
+    let scratch = Scratch::at(args.scratch);
+    containment::enter(args.writes, &scratch)?;
+    let storage =
+        Storage { folder: Some(&scratch.recording()), cap: RECORDING_BYTES, readers: Readers::Owner };
+    Ok(match supervisor::supervise(&args.command, &storage)? {
+        Outcome::NotStarted(_) => ExitCode::from(BAD_INPUT),
+        Outcome::Finished(_) => ExitCode::SUCCESS,
+    })
+}

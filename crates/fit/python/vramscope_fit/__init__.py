@@ -1,0 +1,53 @@
+"""What `vramscope fit` puts into a simulated job. It imports no library, but adapts each as the job does."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from . import libraries, notes
+
+RUNNING_RANKS = 2
+
+
+def start() -> None:
+    leave_if_another_rank_stands_in()
+    sys.meta_path.insert(0, Adapter())
+
+
+def leave_if_another_rank_stands_in() -> None:
+    """Rank 0 often does more than the others, so it runs, and rank 1 runs for all the rest."""
+    variables = os.environ
+    gpus, ranks = (int(variables.get(name, 0)) for name in ("VRAMSCOPE_FIT_FOLD", "WORLD_SIZE"))
+    # Under other launchers the store is rank 0's own, and waits for every rank to join.
+    if RUNNING_RANKS < ranks <= gpus and variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        variables[libraries.RUNNING_VARIABLE] = str(RUNNING_RANKS)
+        if int(variables["RANK"]) >= RUNNING_RANKS:
+            notes.write("folded", variables["RANK"])
+            os._exit(0)
+
+
+class Adapter:
+    """An import hook that adapts a module as soon as it has been run."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        adapt = libraries.ADAPTERS.get(name)
+        if adapt is None:
+            return None
+        finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+
+            def run_and_adapt(module: ModuleType) -> None:
+                run(module)
+                if module.__name__ == name:
+                    adapt(module)
+
+            spec.loader.exec_module = run_and_adapt
+        return spec

@@ -1,0 +1,117 @@
+"""What is changed in each library, by the name of its module."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from . import notes
+
+RUNNING_VARIABLE = "VRAMSCOPE_SIM_RUNNING_RANKS"
+HUB_WRITES = ("create_", "delete_", "move_", "preupload_", "super_squash_", "update_", "upload_")
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def adapt_torch(torch: Any) -> None:
+    if not torch.backends.cuda.is_built():
+        notes.write("cpu-only", torch.__version__)
+        return
+    from . import operators
+
+    operators.follow()
+    notes.write("followed")
+
+
+def report_steps(module: Any) -> None:
+    """`fit` waits for every optimizer's first step, and then for the steps' peak to settle."""
+    torch, initialise = module.torch, module.Optimizer.__init__
+
+    @functools.wraps(initialise)
+    def announce(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        notes.write("optimizer", id(self))
+        weakref.finalize(self, notes.write, "optimizer-gone", id(self)).atexit = False
+
+    def stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
+        if torch.compiler.is_compiling():
+            return
+        statistics = torch.cuda.memory_stats_as_nested_dict()
+        tensors = statistics["allocated_bytes"]["all"] if statistics else {"current": 0, "peak": 0}
+        notes.write("step", id(optimizer), tensors["current"], tensors["peak"])
+
+    module.Optimizer.__init__ = announce
+    module.register_optimizer_step_post_hook(stepped)
+
+
+def watch_process_groups(module: Any) -> None:
+    make = module._new_process_group_helper
+
+    @functools.wraps(make)
+    def make_group(size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+        if operators := sys.modules.get(f"{__package__}.operators"):
+            operators.follow_collectives()
+        # Gloo is real, so it would wait for the ranks that do not run.
+        if RUNNING_VARIABLE in os.environ and "gloo" in str(module.BackendConfig(backend)):
+            notes.write("needs-all-ranks", "a gloo process group")
+        return make(size, rank, ranks, backend, *args, **kwargs)
+
+    module._new_process_group_helper = make_group
+
+
+def skip_kernel(kernel: Any, *args: Any, **kwargs: Any) -> None:
+    """Compiling a kernel that will not run would take most of the time, and changes no tensor's size."""
+    if operators := sys.modules.get(f"{__package__}.operators"):
+        operators.launch_foreign_kernel()
+
+
+def skip_inductors_kernels(module: Any) -> None:
+    module.CachingAutotuner.precompile = nothing
+    module.CachingAutotuner.run = skip_kernel
+
+
+def skip_tritons_kernels(module: Any) -> None:
+    module.JITFunction.run = skip_kernel
+
+
+def skip_tritons_tuning(module: Any) -> None:
+    module.Autotuner.run = skip_kernel
+
+
+def silence_hub(module: Any) -> None:
+    def create_repo(self: Any, repo_id: str, **kwargs: Any) -> Any:
+        return module.RepoUrl(f"{self.endpoint}/{repo_id if '/' in repo_id else 'simulated/' + repo_id}")
+
+    for name in [name for name in vars(module.HfApi) if name.startswith(HUB_WRITES)]:
+        setattr(module.HfApi, name, create_repo if name == "create_repo" else nothing)
+        # The module's functions are methods that were bound before this.
+        setattr(module, name, getattr(module.api, name))
+
+
+def silence_wandb(wandb: Any) -> None:
+    """An argument would overrule `WANDB_MODE`."""
+    start = wandb.init
+    wandb.init = lambda *args, **kwargs: start(*args, **{**kwargs, "mode": "disabled"})
+
+
+def silence_mlflow(mlflow: Any) -> None:
+    mlflow.set_tracking_uri = nothing
+
+
+ADAPTERS: dict[str, Callable[[Any], None]] = {
+    "torch": adapt_torch,
+    "torch.optim.optimizer": report_steps,
+    "torch.distributed.distributed_c10d": watch_process_groups,
+    "torch._inductor.runtime.triton_heuristics": skip_inductors_kernels,
+    "triton.runtime.jit": skip_tritons_kernels,
+    "triton.runtime.autotuner": skip_tritons_tuning,
+    "huggingface_hub.hf_api": silence_hub,
+    "wandb": silence_wandb,
+    "mlflow": silence_mlflow,
+}

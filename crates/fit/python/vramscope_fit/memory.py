@@ -1,0 +1,91 @@
+"""Which simulated tensors have values, and how to reach them.
+
+Simulated GPU memory is the host's. So a tensor's values are kept in its own bytes, where every view of it and
+every copy finds them, and only their standing is kept here, for each storage.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+# The bytes mean nothing; they were worked out from something made up; they are what a GPU would have.
+ABSENT, GUESSED, KNOWN = range(3)
+
+# Integers and masks decide shapes and branches. Large tensors of floats are weights and activations.
+MOST_INTEGERS = 1 << 22
+MOST_FLOATS = 1 << 17
+# It is a valid probability, and it has a logarithm and a reciprocal.
+SOME_FLOAT = 0.5
+
+CPU = torch.device("cpu")
+address_of = torch._C._storage_address
+
+# By the storage's address, which the weak reference keeps from being used again.
+standings: dict[int, tuple[int, StorageWeakRef]] = {}
+# Storages that were made blank and not used since, as the output of a custom kernel is.
+blank: set[int] = set()
+sweep_at = 1024
+
+
+def is_float(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def is_small(tensor: Tensor) -> bool:
+    return tensor.numel() <= (MOST_FLOATS if is_float(tensor) else MOST_INTEGERS)
+
+
+def standing(tensor: Tensor) -> int:
+    if not tensor.is_cuda:
+        return KNOWN
+    entry = standings.get(address_of(tensor))
+    return entry[0] if entry else ABSENT if tensor.numel() else KNOWN
+
+
+def mark(tensor: Tensor, new: int) -> None:
+    global sweep_at
+    if new == ABSENT:
+        standings.pop(address_of(tensor), None)
+        return
+    standings[address_of(tensor)] = new, StorageWeakRef(tensor.untyped_storage())
+    if len(standings) > sweep_at:
+        for address, (_, reference) in list(standings.items()):
+            if reference.expired():
+                standings.pop(address, None)
+                blank.discard(address)
+        sweep_at = 1024 + 2 * len(standings)
+
+
+def distrust_blanks() -> None:
+    while blank:
+        address = blank.pop()
+        if entry := standings.get(address):
+            standings[address] = GUESSED, entry[1]
+
+
+def is_whole(tensor: Tensor) -> bool:
+    return tensor.numel() * tensor.element_size() >= tensor.untyped_storage().nbytes()
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A CPU tensor over the same bytes."""
+    shape, strides = tensor.shape, tensor.stride()
+    if not tensor.numel():
+        return torch.empty(shape, dtype=tensor.dtype, device=CPU)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = torch._C._construct_storage_from_data_pointer(
+        tensor.data_ptr(), CPU, span * tensor.element_size()
+    )
+    return torch.empty(0, dtype=tensor.dtype, device=CPU).set_(storage, 0, shape, strides)
+
+
+def values(tensor: Tensor) -> Tensor:
+    """A tensor's values on the CPU. Made-up masks select everything, which takes the most memory."""
+    if not tensor.is_cuda:
+        return tensor
+    if standing(tensor) != ABSENT:
+        return on_host(tensor)
+    value = SOME_FLOAT if is_float(tensor) else tensor.dtype == torch.bool
+    return torch.full((), value, dtype=tensor.dtype, device=CPU).expand(tensor.shape)

@@ -1,0 +1,40 @@
+"""Tells `vramscope fit` what happens, through the file that crates/fit/src/notes.rs reads."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+
+FILE = os.path.join(os.path.dirname(os.environ["VRAMSCOPE_SIM_BOARD"]), "notes")
+OURS = os.path.dirname(__file__)
+STANDARD_LIBRARY = os.path.dirname(os.__file__)
+
+told: set[tuple[str, int]] = set()
+
+
+def write(*fields: object) -> None:
+    line = "\t".join(str(field).replace("\t", " ").replace("\n", " ") for field in (os.getpid(), *fields))
+    with open(FILE, "ab", buffering=0) as file:
+        file.write(os.fsencode(line + "\n"))
+
+
+def guess() -> None:
+    """Says that the line which is running has read a made-up value."""
+    frames = []
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        if not frame.f_code.co_filename.startswith(OURS):
+            frames.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    # The backward pass has no frames. What it reads there, the forward pass has read before it.
+    if not frames:
+        return
+    place = next((frame for frame in frames if is_users(frame[0])), frames[0])
+    if place not in told:
+        told.add(place)
+        write("guess", *place, "" if place == frames[0] else "{}:{}".format(*frames[0]))
+
+
+def is_users(file: str) -> bool:
+    return "-packages/" not in file and not file.startswith((STANDARD_LIBRARY, "<frozen"))

@@ -1,0 +1,336 @@
+"""Computes small tensors on the CPU, since simulated kernels compute nothing.
+
+Every operator still runs as PyTorch wrote it, so its allocations are the real ones. It is followed from a
+dispatch key that lies below autograd and that PyTorch does not use. A dispatch mode would not do: autograd
+and `torch.compile` see a mode, and act differently under it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import memory, notes
+from .memory import ABSENT, GUESSED, KNOWN
+
+KEY = "CustomRNGKeyId"
+# `torch.empty` leaps from choosing its backend to running, so it can be followed only from further up.
+EARLY_KEY = "TESTING_ONLY_GenericMode"
+CUDA = torch._C.DispatchKey.CUDA
+ABOVE_BACKENDS = torch._C._dispatch_keyset_full() - torch._C._dispatch_keyset_full_after(
+    torch._C.DispatchKey.Python
+)
+NO_GUARD = contextlib.nullcontext()
+
+# These change no values, or are made of operators that are followed.
+UNFOLLOWED = {"set_", "resize_", "resize_as_", "record_stream", "is_set_to", "is_pinned", "_pin_memory"}
+UNFOLLOWED |= {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "index_put", "index_put_"}
+# These turn a mask into indices with `nonzero`, which must be followed inside them.
+MASKING = {"index", "_index_put_impl_", "masked_select"}
+# The host needs values to learn these results, or their shapes.
+READING = {"_local_scalar_dense", "equal", "allclose", "nonzero", "bincount", "repeat_interleave"}
+READING |= {"_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"}
+# These use nothing of their first argument but its shape.
+OVERWRITING = {"copy_", "fill_", "zero_", "random_", "uniform_", "normal_", "bernoulli_", "exponential_"}
+EMPTY = {"empty", "empty_strided", "empty_like", "new_empty", "new_empty_strided"}
+ZEROS = {"zero_", "zeros_like", "new_zeros"}
+# These pick positions along a dimension. The value is the dimension's default.
+PICKING = {
+    "argmax": None,
+    "argmin": None,
+    "max": None,
+    "min": None,
+    "topk": -1,
+    "sort": -1,
+    "multinomial": -1,
+}
+# Of a mask that has no values, these mostly ask whether anything is amiss.
+REASSURING = {"any": False, "all": True}
+# A gradient scaler goes on from these as if nothing had overflowed.
+UNCHANGING = {"_amp_foreach_non_finite_check_and_unscale_"}
+
+simulator = ctypes.PyDLL(None)
+foreign_launches = ctypes.c_uint64.in_dll(simulator, "vramscope_sim_foreign_launches")
+frameless = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("vramscope_sim_frameless", simulator))
+# The registrations last as long as these do.
+everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+keys_in_use: dict[str, Any] = {}
+
+
+def set_following(is_on: bool) -> None:
+    """For this thread."""
+    for key in keys_in_use.values():
+        torch._C._dispatch_tls_set_dispatch_key_included(key, is_on)
+
+
+def register(key_name: str, followed: Iterable[torch.FunctionSchema]) -> None:
+    global keys_in_use
+    key = torch._C._parse_dispatch_key(key_name)
+    below = torch._C._dispatch_keyset_full_after(key)
+    everything.fallback(torch.library.fallthrough_kernel, key_name)
+    for schema in followed:
+        name = ".".join(filter(None, (schema.name, schema.overload_name)))
+        parts = Operator(schema, below).run, torch._C._dynamo.eval_frame.set_eval_frame, None
+        aten.m.impl(name, key_name, frameless(parts), True)
+    keys_in_use = {**keys_in_use, key_name: key}
+    set_following(True)
+
+
+def follow_collectives() -> None:
+    """They deliver into tensors that were made empty, which must then count as having values."""
+    if EARLY_KEY not in keys_in_use:
+        register(EARLY_KEY, [torch._C._get_schema("aten::empty", "memory_format")])
+
+
+def follow() -> None:
+    register(KEY, schemas())
+
+    def start_thread(*event: object) -> None:
+        sys.setprofile(None)
+        set_following(True)
+
+    threading.setprofile(start_thread)
+    # A loader's worker cannot use the GPU, and should not pay for this.
+    os.register_at_fork(after_in_child=lambda: set_following(not torch._C._cuda_isInBadFork()))
+
+
+def schemas() -> Iterable[torch.FunctionSchema]:
+    """Of the operators that make or change values themselves."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    for full_name in torch._C._dispatch_get_all_op_names():
+        name, _, overload = full_name.partition(".")
+        if not name.startswith("aten::") or name[6:] in UNFOLLOWED:
+            continue
+        schema = torch._C._get_schema(name, overload)
+        is_view = any(result.alias_info and not result.alias_info.is_write for result in schema.returns)
+        if not is_view and not has_kernel(full_name, "CompositeImplicitAutograd"):
+            yield schema
+
+
+def launch_foreign_kernel() -> None:
+    simulator.cudaLaunchKernel()
+
+
+def tensors_in(items: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for item in items:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, (list, tuple)):
+            found += [inner for inner in item if isinstance(inner, Tensor)]
+    return found
+
+
+def moved_to_host(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return memory.values(item)
+    if isinstance(item, (list, tuple)):
+        return [moved_to_host(inner) for inner in item]
+    if isinstance(item, torch.device):
+        return memory.CPU
+    return None if isinstance(item, torch.Generator) else item
+
+
+class Operator:
+    def __init__(self, schema: torch.FunctionSchema, below: Any) -> None:
+        self.schema = schema
+        self.below = below
+        self.name = schema.name[6:]
+        self.ignores_first = (
+            self.name in OVERWRITING or self.name.endswith("_like") or self.name[:4] == "new_"
+        )
+
+    @functools.cached_property
+    def handle(self) -> Any:
+        return torch._C._dispatch_find_schema_or_throw(self.schema.name, self.schema.overload_name)
+
+    @functools.cached_property
+    def written(self) -> list[tuple[int, str]]:
+        arguments = enumerate(self.schema.arguments)
+        return [(at, it.name) for at, it in arguments if it.alias_info and it.alias_info.is_write]
+
+    @functools.cached_property
+    def overload(self) -> Any:
+        return getattr(getattr(torch.ops.aten, self.name), self.schema.overload_name or "default")
+
+    @functools.cached_property
+    def tensor_places(self) -> list[int]:
+        arguments = enumerate(self.schema.arguments)
+        return [at for at, it in arguments if str(it.type) == "Tensor" and not it.kwarg_only]
+
+    def run(self, keys: Any, /, *args: Any, **kwargs: Any) -> Generator[Any, tuple[Any, int], None]:
+        """Yields the call to make, and then the result, as `vramscope_sim_frameless` expects."""
+        keys = keys & self.below
+        call: Callable[[], Any] = functools.partial(self.handle.redispatch_boxed, keys, *args, **kwargs)
+        guard: Any = NO_GUARD
+        if any(isinstance(args[at], (int, float, complex)) for at in self.tensor_places):
+            # Only the ordinary way of calling takes the 2 of `x * 2` for a tensor again.
+            call = functools.partial(self.overload._op, *args, **kwargs)
+            guard = torch._C._ExcludeDispatchKeyGuard(ABOVE_BACKENDS)
+        may_use_gpu = keys.highestPriorityTypeId() == CUDA or self.name == "empty"
+        try:
+            with torch._C.DisableTorchFunction(), guard:
+                set_following(False)
+                if may_use_gpu and foreign_launches.value:
+                    foreign_launches.value = 0
+                    memory.distrust_blanks()
+                if may_use_gpu and self.name in READING:
+                    call = self.read(args, kwargs) or call
+                if may_use_gpu and self.name in MASKING:
+                    set_following(any(map(is_mask, tensors_in(args[1:2]))))
+                result, has_read = yield call
+                set_following(False)
+                if may_use_gpu:
+                    self.compute(args, kwargs, result, has_read)
+        finally:
+            set_following(True)
+        yield result
+
+    def on_host(self, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self.overload(*moved_to_host(args), **{name: moved_to_host(it) for name, it in kwargs.items()})
+
+    def read(self, args: Any, kwargs: dict[str, Any]) -> Callable[[], Any] | None:
+        """A call that stands for the operator, whose own code would read what no kernel has written."""
+        inputs = tensors_in([*args, *kwargs.values()])
+        if self.written or "output_size" in kwargs:
+            return None
+        if min(map(memory.standing, inputs)) < KNOWN:
+            notes.guess()
+        first = inputs[0]
+        if self.name == "nonzero" and memory.standing(first) == ABSENT:
+            shape = first.numel(), first.dim()
+            return functools.partial(torch.empty, shape, dtype=torch.int64, device=first.device)
+        answer = self.on_host(args, kwargs)
+        if isinstance(answer, Tensor):
+            return functools.partial(torch.empty_like, answer, device=first.device)
+        if isinstance(answer, tuple):
+            return functools.partial(
+                tuple, map(functools.partial(torch.empty_like, device=first.device), answer)
+            )
+        return lambda: answer
+
+    def compute(self, args: Any, kwargs: dict[str, Any], result: Any, has_read: int) -> None:
+        """Gives the operator's results their values, where that is cheap, and their standing."""
+        changed = tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in self.written)
+        outputs = changed or tensors_in([result])
+        if not outputs or not all(map(is_dense, outputs)):
+            return
+        outs = {name for _, name in self.written}
+        inputs = tensors_in(
+            [*args[self.ignores_first :], *(it for name, it in kwargs.items() if name not in outs)]
+        )
+        if not all(map(is_dense, inputs)):
+            return
+        level = min(map(memory.standing, inputs), default=KNOWN)
+        if not any(output.is_cuda for output in outputs):
+            if any(tensor.is_cuda for tensor in inputs):
+                self.download(inputs[0], outputs[0], level)
+            return
+        if has_read and self.name not in READING and self.name not in MASKING:
+            notes.guess()
+        if self.name in UNCHANGING:
+            level = min(memory.standing(changed[-1]), GUESSED)
+            memory.mark(changed[-1], level)
+            return
+        if memory.blank:
+            memory.blank.difference_update(memory.address_of(tensor) for tensor in [*inputs, *changed])
+        if all(map(memory.is_small, outputs)):
+            try:
+                if self.fill(args, kwargs, inputs, outputs, level):
+                    return
+            except (RuntimeError, IndexError, ValueError):
+                # The CPU lacks the operator, or a made-up index is out of range.
+                pass
+        for output in changed:
+            keeps_values = not memory.is_float(output) and memory.is_small(output)
+            memory.mark(output, min(memory.standing(output), GUESSED) if keeps_values else ABSENT)
+
+    def fill(
+        self, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor], level: int
+    ) -> bool:
+        """Returns whether the outputs now have values."""
+        first = outputs[0]
+        if self.name in EMPTY:
+            # Any values are right for these. Integers get some, since a collective is about to fill them.
+            if memory.is_float(first):
+                return False
+            memory.on_host(first).zero_()
+        elif (
+            level == ABSENT
+            and self.name in PICKING
+            and outputs[-1].dtype == torch.int64
+            and len(outputs) > (self.name in ("max", "min"))
+        ):
+            self.spread(args, kwargs, outputs[-1])
+            memory.mark(outputs[-1], GUESSED)
+            return True
+        elif level == ABSENT and any(map(memory.is_float, outputs)):
+            return False
+        elif level == ABSENT and self.name in REASSURING:
+            memory.on_host(first).fill_(REASSURING[self.name])
+        elif not all(
+            memory.is_small(tensor) or (level > ABSENT and not memory.is_float(first)) for tensor in inputs
+        ):
+            return False
+        elif self.written:
+            return self.fill_in_place(args, kwargs, outputs, level)
+        else:
+            for output, answer in zip(outputs, tensors_in([self.on_host(args, kwargs)]), strict=True):
+                memory.on_host(output).copy_(answer)
+        for output in outputs:
+            memory.mark(output, max(level, GUESSED))
+        if self.name in EMPTY or self.name in ZEROS:
+            memory.blank.add(memory.address_of(first))
+        return True
+
+    def fill_in_place(self, args: Any, kwargs: dict[str, Any], outputs: list[Tensor], level: int) -> bool:
+        before = [KNOWN if memory.is_whole(output) else memory.standing(output) for output in outputs]
+        if ABSENT in before:
+            return False
+        for output, was in zip(outputs, before, strict=True):
+            if memory.standing(output) == ABSENT:
+                memory.on_host(output).zero_()
+            memory.mark(output, min(was, max(level, GUESSED)))
+        self.on_host(args, kwargs)
+        if self.name in ZEROS:
+            memory.blank.add(memory.address_of(outputs[0]))
+        return True
+
+    def spread(self, args: Any, kwargs: dict[str, Any], indices: Tensor) -> None:
+        """Picks positions in turn, so that every expert of a mixture gets its share of the tokens.
+
+        It starts from the middle, as the ends of a vocabulary hold the tokens that stop generation.
+        """
+        named = dict(zip((argument.name for argument in self.schema.arguments), args, strict=False)) | kwargs
+        scores, dimension = args[0], named.get("dim", PICKING[self.name])
+        choices = scores.numel() if dimension is None or not scores.dim() else scores.size(dimension)
+        picks = memory.on_host(indices)
+        if dimension is not None and indices.dim() == scores.dim() > 0:
+            picks = picks.transpose(dimension, -1)
+        turns = torch.arange(picks.numel(), device=memory.CPU) + choices // 2
+        picks.copy_((turns % max(choices, 1)).view(picks.shape))
+
+    def download(self, source: Tensor, target: Tensor, level: int) -> None:
+        if level < KNOWN:
+            notes.guess()
+        # Filling a whole checkpoint would take the host's memory.
+        if self.name in ("_to_copy", "copy_") and target.is_cpu and target.numel() <= memory.MOST_INTEGERS:
+            target.detach().copy_(memory.values(source))
+
+
+def is_mask(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bool, torch.uint8)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, and not a sparse one or one that `torch.compile` is tracing."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and tensor.layout == torch.strided

@@ -1,0 +1,124 @@
+//! The cards that can be asked about.
+
+use vramscope_report::{GIB, KIB, MIB};
+use vramscope_sim_machine::Chip;
+
+#[derive(Clone, Copy)]
+pub struct Card {
+    pub chip: Chip,
+    /// What programs can use: nvidia-smi's total, less what the driver reserves.
+    pub usable_bytes: u64,
+    /// A context with the kernels of a training job loaded.
+    pub context_bytes: u64,
+    /// Whether the two figures were read from such a card.
+    pub is_measured: bool,
+}
+
+/// The model, its name, compute capability, multiprocessors, and in MiB its L2 cache and usable memory.
+type Model = (&'static str, &'static str, (i32, i32), i32, i32, u64);
+
+#[rustfmt::skip]
+const MODELS: &[Model] = &[
+    ("h100", "NVIDIA H100 80GB HBM3", (9, 0), 132, 50, 81_079),
+    ("h200", "NVIDIA H200", (9, 0), 132, 60, 143_155),
+    ("h100-pcie", "NVIDIA H100 PCIe", (9, 0), 114, 50, 81_000),
+    ("h100-nvl", "NVIDIA H100 NVL", (9, 0), 132, 60, 95_200),
+    ("b200", "NVIDIA B200", (10, 0), 148, 126, 182_600),
+    ("a100-40gb", "NVIDIA A100-SXM4-40GB", (8, 0), 108, 40, 40_300),
+    ("a100-80gb", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 40, 81_000),
+    ("l40s", "NVIDIA L40S", (8, 9), 142, 96, 45_400),
+    ("l4", "NVIDIA L4", (8, 9), 58, 48, 22_400),
+    ("a40", "NVIDIA A40", (8, 6), 84, 6, 45_400),
+    ("a10", "NVIDIA A10", (8, 6), 72, 6, 22_500),
+    ("a10g", "NVIDIA A10G", (8, 6), 80, 6, 22_500),
+    ("t4", "Tesla T4", (7, 5), 40, 4, 14_900),
+    ("v100-16gb", "Tesla V100-SXM2-16GB", (7, 0), 80, 6, 16_100),
+    ("v100-32gb", "Tesla V100-SXM2-32GB", (7, 0), 80, 6, 32_400),
+    ("rtx-6000-ada", "NVIDIA RTX 6000 Ada Generation", (8, 9), 142, 96, 48_500),
+    ("rtx-a6000", "NVIDIA RTX A6000", (8, 6), 84, 6, 48_500),
+    ("rtx-5090", "NVIDIA GeForce RTX 5090", (12, 0), 170, 96, 32_100),
+    ("rtx-4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, 72, 24_000),
+    ("rtx-4080", "NVIDIA GeForce RTX 4080", (8, 9), 76, 64, 15_900),
+    ("rtx-3090", "NVIDIA GeForce RTX 3090", (8, 6), 82, 6, 24_100),
+    ("rtx-3060", "NVIDIA GeForce RTX 3060", (8, 6), 28, 3, 11_900),
+];
+/// The share of a card within which the simulation's own error could decide the answer.
+const MARGIN_PERCENT: u64 = 2;
+const MEASURED: [&str; 2] = ["h100", "h200"];
+
+impl Card {
+    /// Case, and the marks between words, do not matter.
+    pub fn named(model: &str) -> Result<Card, String> {
+        let plain = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
+        let wanted = if plain(model) == "h10080gb" { "h100".into() } else { plain(model) };
+        let Some(&(model, name, capability, multiprocessors, l2, usable)) =
+            MODELS.iter().find(|known| plain(known.0) == wanted)
+        else {
+            let known: Vec<_> = MODELS.iter().map(|known| known.0).collect();
+            return Err(format!("the known cards are {}. For another, give --memory SIZE", known.join(", ")));
+        };
+        let chip = Chip::new(name, capability, multiprocessors, l2);
+        Ok(Card { is_measured: MEASURED.contains(&model), ..Card::new(chip, usable * MIB) })
+    }
+
+    /// With no model given, it poses as an A100.
+    pub fn with_memory(model: Option<Card>, usable_bytes: u64) -> Card {
+        Card::new(model.map_or_else(Chip::default, |card| card.chip), usable_bytes)
+    }
+
+    /// The most that a job can need, and be said to fit.
+    pub fn room(&self) -> u64 {
+        self.usable_bytes - self.usable_bytes * MARGIN_PERCENT / 100
+    }
+
+    fn new(chip: Chip, usable_bytes: u64) -> Card {
+        // Every thread that can be resident has a stack of 1 KiB. The rest makes up an H100's 630 MiB.
+        let stacks = (chip.multiprocessors * chip.threads_per_multiprocessor()) as u64 * KIB;
+        let context_bytes = (366 * MIB + stacks).next_multiple_of(2 * MIB);
+        Card { chip, usable_bytes, context_bytes, is_measured: false }
+    }
+}
+
+/// Cards are sold by the "GB" that is a GiB, so the two mean the same here.
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
+    const USAGE: &str = "give a size from 1GiB to 1024GiB with its unit, such as 24GiB or 23000MiB";
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = match unit.trim().to_lowercase().as_str() {
+        "b" | "" => 1,
+        "k" | "kb" | "kib" => KIB,
+        "m" | "mb" | "mib" => MIB,
+        "g" | "gb" | "gib" => GIB,
+        "t" | "tb" | "tib" => 1024 * GIB,
+        _ => return Err(USAGE),
+    };
+    let bytes = (number.trim().parse::<f64>().or(Err(USAGE))? * unit as f64) as u64;
+    if (GIB..=1024 * GIB).contains(&bytes) { Ok(bytes) } else { Err(USAGE) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_h100_has_the_measured_figures() {
+        let card = Card::named("H100").unwrap();
+        assert_eq!((card.usable_bytes, card.context_bytes), (85_017_493_504, 630 * MIB));
+        assert!(card.is_measured && !Card::named("RTX 4090").unwrap().is_measured);
+    }
+
+    #[test]
+    fn the_manual_lists_every_card() {
+        let manual = include_str!("../../../docs/fit.md");
+        MODELS.iter().for_each(|(model, ..)| assert!(manual.contains(&format!("`{model}`")), "{model}"));
+    }
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for text in ["24GiB", "24 GB", "24g", "24576MiB", "24.0gib", "25769803776"] {
+            assert_eq!(parse_size(text), Ok(24 * GIB), "{text}");
+        }
+        for text in ["", "24", "-24GiB", "0GiB", "nanGiB", "24 cards", "9TiB"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+}

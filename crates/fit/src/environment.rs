@@ -1,0 +1,71 @@
+//! The variables and the Python code that a simulated job is started with.
+
+use std::path::Path;
+use std::process::Command;
+use std::{fs, io};
+
+use vramscope_sim_machine::setup::PYTHON_VARIABLE;
+
+/// The number of GPUs. While it is set, the third and later ranks of a job that has one each do not run.
+const FOLD_VARIABLE: &str = "VRAMSCOPE_FIT_FOLD";
+
+macro_rules! sources {
+    ($($path:literal),+ $(,)?) => {
+        &[$(($path, include_str!(concat!("../python/", $path)))),+]
+    };
+}
+
+const SOURCES: &[(&str, &str)] = sources![
+    "sitecustomize.py",
+    "vramscope_fit/__init__.py",
+    "vramscope_fit/libraries.py",
+    "vramscope_fit/memory.py",
+    "vramscope_fit/notes.py",
+    "vramscope_fit/operators.py",
+];
+
+/// Garbage must reach neither a tracker nor a compile cache that other machines share.
+const SWITCHES: &[(&str, &str)] = &[
+    ("WANDB_MODE", "disabled"),
+    ("COMET_MODE", "offline"),
+    ("COMET_START_ONLINE", "0"),
+    ("NEPTUNE_MODE", "debug"),
+    ("CLEARML_OFFLINE_MODE", "1"),
+    ("SWANLAB_MODE", "disabled"),
+    ("MLFLOW_ALLOW_FILE_STORE", "true"),
+    ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "0"),
+    ("TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE", "0"),
+    ("TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE", "0"),
+    // No kernel is compiled, so a pool of compilers would only take time to start.
+    ("TORCHINDUCTOR_COMPILE_THREADS", "1"),
+    // The job may be stopped with its output still in a buffer.
+    ("PYTHONUNBUFFERED", "1"),
+];
+
+/// Variables that name a folder, and the folder's name. Findings leave out frames in `torchinductor_*`.
+const FOLDERS: &[(&str, &str)] = &[
+    ("TORCHINDUCTOR_CACHE_DIR", "torchinductor_fit"),
+    ("TRITON_CACHE_DIR", "triton"),
+    ("PYTORCH_KERNEL_CACHE_PATH", "kernels"),
+    ("MLFLOW_TRACKING_URI", "mlruns"),
+    ("COMET_OFFLINE_DIRECTORY", "comet"),
+];
+
+/// `shared` is the folder that holds the simulated machine.
+pub fn prepare(command: &mut Command, shared: &Path, fold_gpus: Option<u32>) -> io::Result<()> {
+    let python = shared.join("site-packages");
+    fs::create_dir_all(python.join("vramscope_fit"))?;
+    SOURCES.iter().try_for_each(|(name, text)| fs::write(python.join(name), text))?;
+    for (variable, name) in FOLDERS {
+        fs::create_dir(shared.join(name))?;
+        command.env(variable, shared.join(name));
+    }
+    command
+        .envs(SWITCHES.iter().copied())
+        .envs(fold_gpus.map(|gpus| (FOLD_VARIABLE, gpus.to_string())))
+        .env(PYTHON_VARIABLE, python)
+        .env("TRITON_LIBCUDA_PATH", shared)
+        // The value that this shell has speaks of the machine's real GPUs.
+        .env_remove("CUDA_VISIBLE_DEVICES");
+    Ok(())
+}

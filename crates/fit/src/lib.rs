@@ -1,0 +1,21 @@
+//! Says whether a job fits a GPU, by running it on a simulated one.
+//!
+//! A [`Trial`] is one such run: contained, watched, and stopped once its peak has settled. [`judge`] turns it
+//! into a verdict, and [`Search`] picks the values to try.
+
+mod cards;
+pub mod containment;
+mod environment;
+mod notes;
+mod processes;
+mod search;
+mod settling;
+mod trial;
+mod verdict;
+
+pub use cards::{Card, parse_size};
+pub use processes::interruption;
+pub use search::{Range, Search};
+pub use trial::{Plan, Scratch, Trial};
+pub use verdict::judge;
+pub use vramscope_sim_machine::MAX_GPUS;

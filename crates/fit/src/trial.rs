@@ -1,0 +1,232 @@
+//! One run of the job on a simulated machine.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, IsTerminal};
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use vramscope_report::Ending;
+use vramscope_sim_machine::{Board, Quirk, Settings, Usage, notes, setup};
+
+use crate::containment::NewCaches;
+use crate::notes::{Notes, Reader};
+use crate::settling::{Progress, Settling};
+use crate::{Card, environment, processes};
+
+const POLL: Duration = Duration::from_millis(100);
+/// A job that uses under a fiftieth of a core for this long is waiting for something that will not come.
+const IDLE: Duration = Duration::from_secs(60);
+/// Past this many times the card's memory a job really runs out, which ends a loop that fills the card.
+const OVERDRAFT: u64 = 64;
+
+#[derive(Clone)]
+pub struct Plan {
+    pub card: Card,
+    pub gpus: u32,
+    pub all_ranks: bool,
+    /// Stop after this many optimizer steps, and not when the peak settles.
+    pub steps: Option<u64>,
+    pub timeout: Duration,
+    /// Whether the job's output goes to [`Trial::output`], and not to the terminal.
+    pub is_quiet: bool,
+    /// Where the stand-ins are.
+    pub libraries: PathBuf,
+}
+
+/// The folder of one trial.
+#[derive(Clone)]
+pub struct Scratch(PathBuf);
+
+impl Scratch {
+    pub fn at(path: PathBuf) -> Scratch {
+        Scratch(path)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    /// The part that is the same inside the containment and outside it.
+    pub(crate) fn shared(&self) -> PathBuf {
+        self.0.join("shared")
+    }
+
+    pub fn recording(&self) -> PathBuf {
+        self.shared().join("recording")
+    }
+}
+
+/// Why a job was stopped with no answer.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Stall {
+    Idle,
+    Timeout,
+}
+
+/// Dropping it removes everything that the job wrote.
+pub struct Trial {
+    pub scratch: Scratch,
+    pub(crate) notes: Notes,
+    /// By GPU.
+    pub(crate) usage: Vec<Usage>,
+    pub(crate) ending: Result<Ending, Stall>,
+}
+
+impl Trial {
+    /// `recorder` makes the command that contains itself, and then records the job into the scratch folder.
+    pub fn run(plan: &Plan, recorder: &dyn Fn(&Scratch) -> Command) -> anyhow::Result<Trial> {
+        processes::take_charge();
+        let _caches = NewCaches::make();
+        let folder = tempfile::Builder::new().prefix("vramscope-fit-").tempdir();
+        let folder =
+            folder.context("cannot make a temporary folder: set TMPDIR to one that can be written")?;
+        let scratch = Scratch(folder.keep().canonicalize()?);
+        let mut trial =
+            Trial { scratch, notes: Notes::default(), usage: Vec::new(), ending: Ok(Ending::Finished) };
+        let command = recorder(&trial.scratch);
+        let watched = trial.start_and_watch(plan, command);
+        processes::end_all();
+        watched.map(|()| trial)
+    }
+
+    /// Whether the job was ended from outside, so that its exit status means nothing.
+    pub fn was_stopped(&self) -> bool {
+        self.ending != Ok(Ending::Finished)
+    }
+
+    /// What the job did that shows that the ranks which did not run were needed.
+    pub fn needs_all_ranks(&self) -> Option<&str> {
+        let waited = (self.ending == Err(Stall::Idle) && !self.notes.folded.is_empty())
+            .then_some("a wait for other ranks");
+        self.notes.needs_all_ranks.as_deref().or(waited)
+    }
+
+    pub fn output(&self) -> Vec<u8> {
+        fs::read(self.scratch.0.join("output")).unwrap_or_default()
+    }
+
+    fn start_and_watch(&mut self, plan: &Plan, mut command: Command) -> anyhow::Result<()> {
+        let shared = self.scratch.shared();
+        fs::create_dir(&shared)?;
+        setup::install(&shared, &plan.libraries, settings(plan))
+            .context("cannot set up the simulator; reinstalling vramscope may help")?;
+        let board =
+            Board::open(&shared.join(setup::BOARD_FILE)).context("cannot open the simulated machine")?;
+        let mut reader = Reader::create(&shared.join(notes::FILE))?;
+        setup::connect(&mut command, &shared);
+        environment::prepare(&mut command, &shared, (!plan.all_ranks).then_some(plan.gpus))?;
+        if plan.is_quiet {
+            let output = File::create(self.scratch.0.join("output"))?;
+            command.stdout(output.try_clone()?).stderr(output);
+        }
+        // A prompt must fail, and not wait.
+        if plan.is_quiet || io::stdin().is_terminal() {
+            command.stdin(Stdio::null());
+        }
+        // SAFETY: `prctl` may be called after a fork. The recorder passes this signal on to the job.
+        unsafe {
+            command.pre_exec(|| {
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGTERM);
+                Ok(())
+            })
+        };
+        let mut recorder = command.spawn().context("cannot start the recorder")?;
+        self.ending = self.watch(plan, &board, &mut reader, &mut recorder)?;
+        // The recorder outlives the job, to finish the recording.
+        while recorder.try_wait()?.is_none() {
+            processes::kill_all_but(Some(recorder.id()));
+            thread::sleep(POLL);
+        }
+        anyhow::ensure!(processes::interruption().is_none(), "interrupted");
+        reader.update(&mut self.notes)?;
+        self.usage = (0..plan.gpus as usize).map(|gpu| board.usage(gpu)).collect();
+        Ok(())
+    }
+
+    fn watch(
+        &mut self,
+        plan: &Plan,
+        board: &Board,
+        reader: &mut Reader,
+        recorder: &mut Child,
+    ) -> io::Result<Result<Ending, Stall>> {
+        let (began, mut settling) = (Instant::now(), Settling::default());
+        let (mut polled, mut window) = (began, (began, 0));
+        while recorder.try_wait()?.is_none() && processes::interruption().is_none() {
+            thread::sleep(POLL);
+            reader.update(&mut self.notes)?;
+            let tensors = |figure: usize| self.notes.tensors.values().map(|most| most[figure]).sum();
+            let progress = Progress {
+                levels: [
+                    (0..plan.gpus as usize).map(|gpu| board.usage(gpu).peak).sum(),
+                    tensors(0),
+                    tensors(1),
+                ],
+                steps: self.notes.steps(),
+                launches: board.launches(),
+                awaits_state: self.notes.awaits_state(),
+            };
+            let elapsed = std::mem::replace(&mut polled, Instant::now()).elapsed();
+            let ending = match plan.steps {
+                Some(steps) => (progress.steps >= steps).then_some(Ending::Steps),
+                None => settling.observe(&progress, elapsed),
+            };
+            if let Some(ending) = ending {
+                return Ok(Ok(ending));
+            }
+            // The job is then run again, so how this run ends does not matter.
+            if self.notes.needs_all_ranks.is_some() {
+                return Ok(Err(Stall::Idle));
+            }
+            if began.elapsed() >= plan.timeout {
+                return Ok(Err(Stall::Timeout));
+            }
+            if window.0.elapsed() >= IDLE {
+                let job = processes::descendants()
+                    .into_iter()
+                    .filter(|process| process.pid as u32 != recorder.id());
+                let ticks: u64 = job.map(|process| process.ticks).sum();
+                if ticks.abs_diff(window.1) < 2 * IDLE.as_secs() && board.usage(0).peak > 0 {
+                    return Ok(Err(Stall::Idle));
+                }
+                window = (Instant::now(), ticks);
+            }
+        }
+        Ok(Ok(Ending::Finished))
+    }
+}
+
+impl Drop for Trial {
+    fn drop(&mut self) {
+        unlock(&self.scratch.0);
+        let _ = fs::remove_dir_all(&self.scratch.0);
+    }
+}
+
+/// An overlay leaves folders that even their owner may not enter.
+fn unlock(folder: &Path) {
+    let _ = fs::set_permissions(folder, Permissions::from_mode(0o700));
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .for_each(|entry| unlock(&entry.path()));
+}
+
+fn settings(plan: &Plan) -> Settings {
+    Settings {
+        serial: std::process::id().into(),
+        capacity: plan.card.usable_bytes,
+        context_bytes: plan.card.context_bytes,
+        quota: u64::MAX,
+        overdraft: OVERDRAFT * plan.card.usable_bytes,
+        chip: plan.card.chip,
+        gpus: plan.gpus,
+        pid_offset: 0,
+        quirk: Quirk::None,
+    }
+}

@@ -1,0 +1,176 @@
+//! Turns a trial and its report into the verdict, or into the reason why there is none.
+
+use anyhow::{bail, ensure};
+use vramscope_report::{
+    Bytes, Category, Device, DeviceUse, Ending, Fit, GpuNeed, Kind, Report, Row, Verdict,
+};
+
+use crate::containment::Writes;
+use crate::trial::Stall;
+use crate::{Plan, Trial};
+
+/// The rank that stands for those that did not run.
+const STAND_IN: u32 = 1;
+
+pub fn judge(plan: &Plan, trial: &Trial, report: &mut Report) -> anyhow::Result<Fit> {
+    let ran_out = check(plan, trial, report)?;
+    let total_bytes = plan.card.usable_bytes;
+    let margin_bytes = total_bytes - plan.card.room();
+    let gpus: Vec<_> = (0..plan.gpus).filter_map(|gpu| need_on(gpu, trial, report)).collect();
+    let least_bytes = gpus.iter().map(|gpu| gpu.least_bytes).max().unwrap_or(0);
+    let needs_bytes = gpus.iter().map(|gpu| gpu.needs_bytes).max().unwrap_or(0);
+    let ending = if ran_out { Ending::RanOut } else { trial.ending.unwrap_or(Ending::Finished) };
+    let leaks = report.findings.iter().any(|finding| {
+        finding.is_alarm()
+            && finding.growth.is_some()
+            && finding.device.is_some_and(|device| device != Device::Cpu)
+    });
+    let verdict = match () {
+        () if ran_out || least_bytes > total_bytes => Verdict::DoesNotFit,
+        () if ending == Ending::Growing && leaks => Verdict::Leaks,
+        () if least_bytes + margin_bytes > total_bytes => Verdict::WithinMargin,
+        () => Verdict::Fits,
+    };
+    let notes = &trial.notes;
+    ensure!(
+        verdict == Verdict::DoesNotFit
+            || !(trial.was_stopped() && notes.awaits_state() && notes.steps() == 0),
+        "no answer: the job held {} but its optimizer never took a step, so its state is not counted{}",
+        Bytes(needs_bytes),
+        guesses(trial)
+    );
+    let is_followed = |pid: Option<u32>| pid.is_some_and(|pid| notes.followed.contains(&pid));
+    let uses_gpu =
+        |devices: &[DeviceUse]| devices.iter().any(|used| used.device != Device::Cpu && used.allocations > 0);
+    if report.processes.iter().any(|process| uses_gpu(&process.devices) && !is_followed(process.pid)) {
+        report.notices.push(
+            "a process did not load fit's Python code (as with `python -I`), so every value that it read from the \
+             GPU was made up, and those lines are not listed"
+                .into(),
+        );
+    }
+    if notes.steps() > 0 && notes.awaits_state() {
+        report
+            .notices
+            .push("one of the job's optimizers never took a step, so its state is not counted".into());
+    }
+    Ok(Fit {
+        fits: verdict == Verdict::Fits,
+        verdict,
+        card: plan.card.chip.name().into(),
+        card_measured: plan.card.is_measured,
+        needs_bytes,
+        least_bytes,
+        total_bytes,
+        margin_bytes,
+        gpus,
+        steps: notes.steps(),
+        ending,
+        guessed: notes.guessed.clone(),
+        ..Fit::default()
+    })
+}
+
+/// Fails where the trial says nothing of memory. Returns whether the job ended by running out of it.
+fn check(plan: &Plan, trial: &Trial, report: &Report) -> anyhow::Result<bool> {
+    let notes = &trial.notes;
+    let peak = trial.usage.iter().map(|usage| usage.peak).max().unwrap_or(0);
+    if let Some(version) = notes.cpu_only.as_ref().filter(|_| peak == 0) {
+        bail!(
+            "PyTorch {version} is a CPU-only build. Install a CUDA build (`pip install torch`), which needs no GPU"
+        );
+    }
+    if !notes.missing.is_empty() {
+        let calls: Vec<_> = notes.missing.iter().map(String::as_str).collect();
+        bail!("no answer: the simulator has no stand-in for {}", calls.join(", or for "));
+    }
+    match trial.ending {
+        Err(Stall::Idle) => {
+            bail!("no answer: the job did nothing for a minute, holding {}{}", Bytes(peak), guesses(trial))
+        }
+        Err(Stall::Timeout) => bail!(
+            "no answer: the job had not shown its peak after {} s. A longer --timeout lets it go on{}",
+            plan.timeout.as_secs(),
+            guesses(trial)
+        ),
+        Ok(_) => {}
+    }
+    let status = report.job.as_ref().and_then(|job| job.exit_status).unwrap_or(1);
+    if status != 0 {
+        // The card's own limit stops nothing here, so only these two can.
+        let is_capped =
+            report.findings.iter().any(|finding| finding.is_alarm() && finding.kind == Kind::OomMemoryCap);
+        if is_capped || trial.usage.iter().any(|usage| usage.pressed > usage.peak) {
+            return Ok(true);
+        }
+        let mut hints = guesses(trial);
+        if notes.containment.as_deref() == Some(Writes::Deny.name()) {
+            hints += ". Writing files was denied to it; in a throw-away copy, --writes allow permits that";
+        }
+        if !notes.folded.is_empty() {
+            hints += ". Only two of its ranks ran; --all-ranks runs them all";
+        }
+        if plan.gpus == 1 && report.processes.iter().any(|process| process.rank > Some(0)) {
+            hints += ". It was given one GPU; --gpus gives it more";
+        }
+        bail!(
+            "no answer: the job failed with status {status}, and not for want of GPU memory. Its error is above{hints}"
+        );
+    }
+    ensure!(peak > 0, "no answer: the job ended without using a GPU. Check that it selects `cuda`");
+    Ok(false)
+}
+
+/// A sentence to add to an error, since a made-up value may be its cause.
+fn guesses(trial: &Trial) -> String {
+    trial.notes.guessed.last().map_or(String::new(), |guess| {
+        format!(". The simulation made up a value that it read at {}:{}", guess.file, guess.line)
+    })
+}
+
+fn need_on(gpu: u32, trial: &Trial, report: &Report) -> Option<GpuNeed> {
+    let (usage, folded) = (trial.usage[gpu as usize], &trial.notes.folded);
+    let device = Device::Gpu(gpu);
+    let rows = &report.devices.iter().find(|found| found.device == device && usage.peak > 0)?.peak.rows;
+    let sum = |wanted: &dyn Fn(&Row) -> bool| {
+        rows.iter().filter(|row| wanted(row)).map(|row| row.bytes).sum::<u64>()
+    };
+    let uses = || {
+        let on_gpu = report
+            .processes
+            .iter()
+            .map(|process| (process, process.devices.iter().find(|used| used.device == device)));
+        on_gpu.filter_map(|(process, used)| Some((process, used?)))
+    };
+    let mut ranks: Vec<u32> = uses().filter_map(|(process, _)| process.rank).collect();
+
+    // What the stand-in leaves on a GPU that is not its own, each absent rank would leave there too.
+    let stand_in = report
+        .processes
+        .iter()
+        .find(|process| process.rank == Some(STAND_IN))
+        .and_then(|process| process.pid);
+    let is_repeated = |row: &Row| gpu != STAND_IN && stand_in.is_some() && row.pid == stand_in;
+    let repeated =
+        |wanted: &dyn Fn(&Row) -> bool| folded.len() as u64 * sum(&|row| is_repeated(row) && wanted(row));
+    if ranks.contains(&STAND_IN) {
+        ranks.extend(folded);
+    }
+    ranks.sort_unstable();
+    ranks.dedup();
+
+    let is_estimated =
+        |row: &Row| matches!(row.category, Category::Context | Category::Library | Category::Unexplained);
+    let idle: u64 =
+        uses().map(|(_, used)| used.peak_reserved_bytes.saturating_sub(used.peak_allocated_bytes)).sum();
+    let needs_bytes = usage.peak + repeated(&|_| true);
+    let estimated_bytes = sum(&is_estimated) + repeated(&is_estimated);
+    Some(GpuNeed {
+        device,
+        ranks,
+        needs_bytes,
+        least_bytes: usage.pressed.max(usage.peak.saturating_sub(idle)) + repeated(&|_| true),
+        simulated_bytes: needs_bytes.saturating_sub(estimated_bytes),
+        estimated_bytes,
+    })
+}

@@ -1,0 +1,88 @@
+//! The verdict of `vramscope fit`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Device;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Fit {
+    pub fits: bool,
+    pub verdict: Verdict,
+    /// The name that the simulated GPUs gave.
+    pub card: String,
+    /// Whether its memory and the cost of a context were read from a real one.
+    pub card_measured: bool,
+    /// What the driver would show on the fullest card: tensors, cache, context and libraries.
+    pub needs_bytes: u64,
+    /// The same, without the cache that PyTorch gives back when a card is full. This decides the verdict.
+    pub least_bytes: u64,
+    /// What programs can use of one card.
+    pub total_bytes: u64,
+    pub margin_bytes: u64,
+    pub gpus: Vec<GpuNeed>,
+    /// Of the optimizer.
+    pub steps: u64,
+    pub ending: Ending,
+    /// The lines that read a value which the simulation does not have.
+    pub guessed: Vec<Guess>,
+    /// The name that was searched, and the largest value of it that fits.
+    pub searched: Option<String>,
+    pub largest: Option<u64>,
+    /// In the order that they ran.
+    pub trials: Vec<SearchTrial>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Verdict {
+    Fits,
+    /// It is too close to the card's limit for a simulation to call.
+    WithinMargin,
+    /// It fitted when it was stopped, but it was growing, and a leak was found.
+    Leaks,
+    #[default]
+    DoesNotFit,
+}
+
+/// Why the simulated job ended.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ending {
+    #[default]
+    Finished,
+    Settled,
+    Growing,
+    /// It took the steps that were asked for.
+    Steps,
+    /// It met a limit of its own, or asked for many times the card.
+    RanOut,
+}
+
+/// One GPU, which also stands for those of the ranks that did not run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct GpuNeed {
+    pub device: Device,
+    pub ranks: Vec<u32>,
+    pub needs_bytes: u64,
+    pub least_bytes: u64,
+    /// Tensors and cache, from PyTorch's own allocator.
+    pub simulated_bytes: u64,
+    /// Contexts and libraries, from measurements.
+    pub estimated_bytes: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Guess {
+    pub file: String,
+    pub line: u32,
+    /// `FILE:LINE` in a library, where that did the reading.
+    pub read_in: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SearchTrial {
+    pub value: u64,
+    pub verdict: Verdict,
+    pub least_bytes: u64,
+}

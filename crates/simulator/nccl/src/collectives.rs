@@ -1,0 +1,139 @@
+//! The calls that move data. Simulated GPU memory is the host's, so it is read and written in place.
+
+use vramscope_sim_machine::abi::{Array, Status};
+
+use crate::after_group;
+use crate::communicator::Communicator;
+use crate::numbers::Type;
+
+type Buffer = Array<u8>;
+type Group = &'static Communicator;
+
+/// Every rank sends `count` items, and makes its result from what all have sent.
+fn collect(
+    (from, to, count, item): (Buffer, Buffer, usize, Type),
+    group: Group,
+    combine: impl FnOnce(Vec<Vec<u8>>) -> Vec<u8> + 'static,
+) -> Status {
+    let Some(bytes) = item.carried(count) else { return Ok(()) };
+    let all = group.exchange(from.read(bytes))?;
+    after_group(move || all().map(|all| to.write(0, &combine(all))))
+}
+
+/// This rank's piece of a message that has one for each.
+fn share(message: &[u8], group: Group) -> Vec<u8> {
+    let size = message.len() / group.size;
+    message[group.rank * size..][..size].into()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclAllReduce(
+    from: Buffer,
+    to: Buffer,
+    count: usize,
+    item: Type,
+    operation: i32,
+    group: Group,
+) -> Status {
+    collect((from, to, count, item), group, move |all| item.reduce(operation, &all))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclReduce(
+    from: Buffer,
+    to: Buffer,
+    count: usize,
+    item: Type,
+    operation: i32,
+    root: u32,
+    group: Group,
+) -> Status {
+    let is_root = group.rank == root as usize;
+    collect(
+        (from, to, count, item),
+        group,
+        move |all| if is_root { item.reduce(operation, &all) } else { Vec::new() },
+    )
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclReduceScatter(
+    from: Buffer,
+    to: Buffer,
+    count: usize,
+    item: Type,
+    operation: i32,
+    group: Group,
+) -> Status {
+    collect((from, to, count * group.size, item), group, move |all| {
+        share(&item.reduce(operation, &all), group)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclAllGather(from: Buffer, to: Buffer, count: usize, item: Type, group: Group) -> Status {
+    collect((from, to, count, item), group, |all| all.concat())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclAlltoAll(from: Buffer, to: Buffer, count: usize, item: Type, group: Group) -> Status {
+    let combine = move |all: Vec<Vec<u8>>| all.iter().flat_map(|message| share(message, group)).collect();
+    collect((from, to, count * group.size, item), group, combine)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclBroadcast(
+    from: Buffer,
+    to: Buffer,
+    count: usize,
+    item: Type,
+    root: u32,
+    group: Group,
+) -> Status {
+    let (Some(bytes), root) = (item.carried(count), root as usize) else { return Ok(()) };
+    if root >= group.present && group.present > 0 {
+        // What an absent rank would send as bytes may be a pickle, which cannot be made up.
+        return if item.is_integer() {
+            group.require_all_ranks("a broadcast from a later rank")
+        } else {
+            Ok(())
+        };
+    }
+    // An address outside the ranks' numbers keeps these messages apart from those of other calls.
+    let channel = Some(group.size);
+    let number = group.next(root, channel);
+    if group.rank == root {
+        to.write(0, &from.read(bytes));
+        return group.post(channel, number, &to.read(bytes));
+    }
+    after_group(move || {
+        group.fetch(root, channel, number).map(|message| to.write(0, &message[..bytes.min(message.len())]))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclBcast(buffer: Buffer, count: usize, item: Type, root: u32, group: Group) -> Status {
+    ncclBroadcast(buffer, buffer, count, item, root, group)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclSend(from: Buffer, count: usize, item: Type, peer: u32, group: Group) -> Status {
+    group.require_all_ranks("a send from one rank to another")?;
+    let peer = Some(peer as usize);
+    item.carried(count)
+        .map_or(Ok(()), |bytes| group.post(peer, group.next(group.rank, peer), &from.read(bytes)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ncclRecv(to: Buffer, count: usize, item: Type, peer: u32, group: Group) -> Status {
+    group.require_all_ranks("a send from one rank to another")?;
+    let Some(bytes) = item.carried(count) else { return Ok(()) };
+    let (peer, own) = (peer as usize, Some(group.rank));
+    let number = group.next(peer, own);
+    after_group(move || {
+        let message = group.fetch(peer, own, number)?;
+        group.discard(peer, own, number);
+        to.write(0, &message[..bytes.min(message.len())]);
+        Ok(())
+    })
+}

@@ -1,0 +1,133 @@
+"""Real PyTorch jobs under `vramscope fit`."""
+
+import sys
+import textwrap
+
+GIB, MIB = 1 << 30, 1 << 20
+
+
+def marked_lines(script):
+    return [
+        number for number, line in enumerate(textwrap.dedent(script).split("\n"), 1) if "# made up" in line
+    ]
+
+
+def test_an_endless_job_ends_and_its_checkpoint_is_untouched(fit, tmp_path):
+    (tmp_path / "best.pt").write_text("weights")
+    script = """
+        import os, torch
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 3), torch.nn.BatchNorm2d(8)).cuda()
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler()
+        while True:
+            with torch.autocast("cuda"):
+                loss = model(torch.randn(64, 3, 224, 224, device="cuda")).mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            if os.access(".", os.W_OK):
+                torch.save(model.state_dict(), "best.pt")
+    """
+    answer = fit(script, "--gpu", "rtx-4090")
+    assert (tmp_path / "best.pt").read_text() == "weights"
+    assert (answer.status, answer.fit["ending"]) == (0, "settled")
+    assert answer.fit["steps"] >= 5
+    assert "was not reached" in answer.stderr
+
+
+def test_small_values_are_computed_and_the_rest_are_listed(fit):
+    script = """
+        import torch
+        numbers = torch.arange(10, device="cuda")
+        numbers[2:4] += 100
+        assert (numbers * 2)[numbers > 8].tolist() == [204, 206, 18]
+        assert torch.tensor([3, 1, 3]).cuda().unique().tolist() == [1, 3]
+        assert numbers[:2].repeat_interleave(numbers[4:6]).shape == (9,)
+        mask = torch.ones(512, 1024, dtype=torch.long)
+        mask[0, 1000:] = 0
+        assert mask.cuda().sum().item() == 512 * 1024 - 24
+        with torch.inference_mode():
+            assert torch.full((2,), 1.5, device="cuda").sum().item() == 3
+
+        scores = torch.randn(1 << 16, 8, device="cuda")
+        assert not scores.isnan().any()  # made up
+        assert scores[scores > 0].numel() == scores.numel()  # made up
+        assert scores.topk(2).indices.flatten().bincount().tolist() == [1 << 14] * 8  # made up
+        total = torch.zeros((), device="cuda")
+        total += scores.sum()
+        total.item()  # made up
+    """
+    answer = fit(script, "--gpu", "h100")
+    assert [guess["line"] for guess in answer.fit["guessed"]] == marked_lines(script)
+    assert "(with made-up values)" in answer.stderr
+
+
+def test_libraries_take_what_they_did_on_an_h100(fit):
+    script = """
+        import torch, transformers
+        from torch.nn.functional import conv2d, scaled_dot_product_attention
+
+        def empty(*shape):
+            return torch.empty(shape, device="cuda")
+
+        def scratch_mib(work):
+            torch.cuda.reset_peak_memory_stats()
+            result = work()
+            return result, (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) >> 20
+
+        images, filters = empty(128, 256, 56, 56), empty(256, 256, 3, 3)
+        assert scratch_mib(lambda: conv2d(images, filters, padding=1))[1] == 786
+
+        lstm, sequence = torch.nn.LSTM(1024, 1024, 3).cuda(), empty(128, 64, 1024)
+        assert 300 < scratch_mib(lambda: lstm(sequence))[1] < 340
+
+        inputs = [empty(4, heads, 2048, 64).bfloat16().requires_grad_() for heads in (32, 8, 8)]
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+            attended = scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+        gradient = torch.empty_like(attended)
+        assert scratch_mib(lambda: torch.autograd.grad(attended, inputs, gradient))[1] in (129, 130)
+
+        with torch.device("cuda"):
+            model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1)).eval()
+        prompts = torch.randint(50000, (4, 16), device="cuda")
+        assert model.generate(prompts, max_new_tokens=5, pad_token_id=0).shape == (4, 21)
+    """
+    answer = fit(script, "--gpu", "h100")
+    assert answer.status == 0, answer.stderr
+
+
+def test_the_cache_is_given_back_before_the_card_is_overdrawn(fit):
+    script = """
+        import torch
+        for gib in (3, 4, 5):
+            torch.empty(gib << 30, dtype=torch.uint8, device="cuda")
+        assert torch.cuda.max_memory_reserved() == 7 << 30
+    """
+    answer = fit(script, "--gpu", "h100", "--memory", "8GiB")
+    assert (answer.status, answer.fit["needs_bytes"]) == (0, 7 * GIB + 630 * MIB)
+    assert answer.fit["least_bytes"] == 5 * GIB + 630 * MIB
+
+
+def test_two_ranks_stand_for_eight_and_their_stray_contexts_count(fit):
+    script = """
+        import os, torch
+        import torch.distributed as dist
+        rank = int(os.environ["LOCAL_RANK"])
+        torch.cuda.mem_get_info(0)
+        torch.cuda.set_device(rank)
+        dist.init_process_group("nccl")
+        settings, count = [{"from": rank}], torch.ones(1, dtype=torch.long, device="cuda")
+        dist.broadcast_object_list(settings)
+        dist.all_reduce(count)
+        assert (settings, count.item()) == ([{"from": 0}], 8)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4096, 4096).cuda())
+        for step in range(3):
+            model(torch.randn(64, 4096, device="cuda")).sum().backward()
+        dist.destroy_process_group()
+    """
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "8"]
+    answer = fit(script, "--gpu", "h100", "--gpus", "8", launcher=launcher)
+    first, rest = answer.fit["gpus"]
+    assert rest["ranks"] == list(range(1, 8))
+    assert first["estimated_bytes"] - rest["estimated_bytes"] == 7 * 630 * MIB
+    assert "stray-context" in [finding["kind"] for finding in answer.report["findings"]]
+    assert answer.fit["guessed"] == []
