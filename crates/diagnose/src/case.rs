@@ -124,6 +124,10 @@ impl<'a> Case<'a> {
         self.sources.values().flat_map(|source| source.calls(name)).collect()
     }
 
+    pub fn defines_class(&self, name: &str) -> bool {
+        self.sources.values().any(|source| source.defines_class(name))
+    }
+
     /// Every `object.name` in the user's files.
     pub fn attributes(&self, name: &str) -> Vec<Node<'_>> {
         let references = self.sources.values().flat_map(|source| source.references(name));

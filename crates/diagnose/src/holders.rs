@@ -93,7 +93,7 @@ pub fn describe(case: &Case, path: &Path) -> String {
     while let Some(index) = steps.windows(2).position(is_wrapper) {
         steps.drain(index..index + 2);
     }
-    let is_users = |class: &str| case.sources.values().any(|source| source.defines_class(class));
+    let is_users = |class: &str| case.defines_class(class);
     let is_private = |step: &Step| {
         !is_module_table(step)
             && matches!(step, Step::Attribute { name, class } if name.starts_with('_') && !is_users(class))

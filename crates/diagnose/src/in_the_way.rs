@@ -97,7 +97,9 @@ fn old_value<'a>(case: &'a Case, process: &'a Process, failure: &Failure) -> Opt
     let edit = release::statement(&old.variables, None);
     let (holds, its) =
         if old.variables.len() == 1 { ("holds", "its old value") } else { ("hold", "their old values") };
-    let patch = release::before(&old.variables, now, old.future > Future::Needed);
+    // The line has run before with no old value beside it, and it fitted. But step 1 had no optimizer state yet.
+    let cures = now.is_simple() && old.future != Future::Unused && failure.backwards != 1;
+    let patch = release::before(&old.variables, now, old.future > Future::Needed).filter(|_| cures);
     Some(Needless {
         bytes: old.bytes(),
         holder: Some(describe(case, &old.owned[0].path)),

@@ -35,9 +35,15 @@ impl<'a> Keeper<'a> {
             steps: plain_steps(path).split_at_checked(name.steps),
         });
         let mut keepers: Vec<Keeper> = keepers.collect();
-        let is_own =
-            |keeper: &Keeper| keeper.uses().any(|(_, usage)| matches!(usage, Use::Filled(_) | Use::Bound));
-        let nearest = keepers.iter().position(is_own).unwrap_or(0);
+        let has = |keeper: &Keeper, test: fn(Use) -> bool| keeper.uses().any(|(_, usage)| test(usage));
+        let is_bound = |keeper: &Keeper| has(keeper, |usage| matches!(usage, Use::Bound));
+        // An attribute of a library's object may share its name with one that the user sets on another.
+        let is_users = |keeper: &Keeper| keeper.class().is_none_or(|class| case.defines_class(class));
+        let is_own = |keeper: &Keeper| {
+            has(keeper, |usage| matches!(usage, Use::Filled(_))) || (is_bound(keeper) && is_users(keeper))
+        };
+        let nearest =
+            keepers.iter().position(is_own).or_else(|| keepers.iter().position(is_bound)).unwrap_or(0);
         (!keepers.is_empty()).then(|| keepers.swap_remove(nearest))
     }
 
@@ -67,6 +73,11 @@ impl<'a> Keeper<'a> {
         self.references.iter().map(|&reference| (reference, reference.usage()))
     }
 
+    /// The class of the object whose attribute it is.
+    fn class(&self) -> Option<&'a str> {
+        self.steps?.0.iter().rev().find_map(class_of)
+    }
+
     pub fn may_reach_backward(&self, counting_returns: bool) -> bool {
         self.references.first().is_some_and(|&first| may_reach_backward(first, counting_returns))
     }
@@ -79,7 +90,7 @@ impl<'a> Keeper<'a> {
             .filter_map(|(_, usage)| if let Use::Filled(store) = usage { Some(store) } else { None });
         let mut stores: Vec<Store> =
             filled.filter(|store| !matches!(store.value.form(), Form::Literal)).collect();
-        let class = self.steps.and_then(|(before, _)| before.iter().rev().find_map(class_of));
+        let class = self.class();
         let running: Vec<Node> = case.statements_on(allocated).map(Node::scope).collect();
         let tests: [&dyn Fn(&Store) -> bool; 3] = [
             &|store| !cut.is_needless_for(store.value),

@@ -34,6 +34,8 @@ use crate::case::Case;
 
 /// Growth or waste below this is no alarm.
 const WORTH_AN_ALARM: u64 = 32 * MIB;
+/// What this many censuses have found is not there by the accident of one's timing.
+const CENSUSES_TO_LAST: u64 = 2;
 const NOTES_KEPT: usize = 5;
 
 /// The verdict on one job. Each ledger is one machine's part of it.

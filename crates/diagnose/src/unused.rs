@@ -1,5 +1,7 @@
 //! Memory that only the user's variables hold, where the source shows that they will not be read again.
 
+use std::collections::HashMap;
+
 use vramscope_ledger::{Owned, Process};
 use vramscope_source::{Future, Node, Variable};
 use vramscope_wire::census::{self, Root};
@@ -39,7 +41,9 @@ fn is_same(one: &Variable, other: &Variable) -> bool {
 /// What a process's variables held that passes `test`, the largest first. Those that share memory go together.
 pub fn find<'a>(case: &'a Case, process: &'a Process, test: impl Fn(&Unused) -> bool) -> Vec<Unused<'a>> {
     let mut groups: Vec<Unused> = Vec::new();
-    for mut new in process.census.owned.iter().filter_map(|owned| of(case, owned)).filter(test) {
+    let mut resolved = Resolved::new();
+    for mut new in process.census.owned.iter().filter_map(|owned| of(case, owned, &mut resolved)).filter(test)
+    {
         let moment = |unused: &Unused| (unused.owned[0].tick, unused.owned[0].heap);
         let joins = |old: &mut Unused| moment(old) == moment(&new) && old.shares_a_variable(&new);
         for old in groups.extract_if(.., joins).collect::<Vec<_>>() {
@@ -56,7 +60,10 @@ pub fn find<'a>(case: &'a Case, process: &'a Process, test: impl Fn(&Unused) -> 
     groups
 }
 
-fn of<'a>(case: &'a Case, owned: &'a Owned) -> Option<Unused<'a>> {
+/// Each variable, the statement that its frame was at, and its future there. Many censuses see the same.
+type Resolved<'a> = HashMap<&'a census::Variable, Option<(Variable<'a>, Option<Node<'a>>, Future)>>;
+
+fn of<'a>(case: &'a Case, owned: &'a Owned, known: &mut Resolved<'a>) -> Option<Unused<'a>> {
     let resolve = |census::Variable { root, line }: &'a census::Variable| {
         let mut candidates = keeper::variables(case, root).into_iter();
         if owned.is_known_unused {
@@ -67,7 +74,11 @@ fn of<'a>(case: &'a Case, owned: &'a Owned) -> Option<Unused<'a>> {
         let (now, future) = (variable.scope.source.statement_at(line), variable.future(line));
         (!may_be_read_elsewhere(case, root)).then_some((variable, now, future))
     };
-    let resolved: Vec<_> = owned.variables.iter().map(resolve).collect::<Option<_>>()?;
+    let resolved = owned
+        .variables
+        .iter()
+        .map(|variable| known.entry(variable).or_insert_with(|| resolve(variable)).clone());
+    let resolved: Vec<_> = resolved.collect::<Option<_>>()?;
     let (scope, now) = resolved.first().map(|(variable, now, _)| (variable.scope, *now))?;
     let future = resolved.iter().map(|&(.., future)| future).min()?;
     let variables: Vec<Variable> = resolved.into_iter().map(|(variable, ..)| variable).collect();

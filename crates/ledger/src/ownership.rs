@@ -10,7 +10,7 @@ use vramscope_wire::errand;
 use crate::{Block, Process};
 
 const KEPT: usize = 256;
-const SMALLEST: u64 = 64 << 10;
+const SMALLEST: u64 = 1 << 20;
 
 /// The blocks of one heap that nothing but these variables held, at one census.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ const REFLECTION: [&str; 5] = ["locals", "globals", "vars", "exec", "eval"];
 pub enum Future {
     /// It may be read.
     Needed,
-    /// The variable is used again, but gets a new value first.
+    /// The variable gets a new value before anything reads it.
     Replaced,
     Unused,
 }
@@ -43,7 +43,12 @@ impl<'a> Variable<'a> {
         }
         let resumes = now.loop_statements().last().unwrap_or(now);
         if reads.iter().all(|read| read.precedes(resumes)) {
-            return Future::Unused;
+            let is_bound_again = |it: &Node| resumes.contains(*it) && matches!(it.usage(), Use::Bound);
+            return if self.references.iter().any(is_bound_again) {
+                Future::Replaced
+            } else {
+                Future::Unused
+            };
         }
         // An exception can skip the assignment, and go on to code that reads the old value.
         let may_be_caught = now.outwards_in_scope().any(|node| node.is("try_statement"));

@@ -19,7 +19,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RESUME = True
 settings = [name for name in globals() if name.isupper()]
 
-model = torch.nn.Sequential(*[torch.nn.Linear(2048, 2048, device=DEVICE) for _ in range(4)])
+model = torch.nn.Sequential(*[torch.nn.Linear(2048, 2048, bias=False, device=DEVICE) for _ in range(4)])
 file = io.BytesIO()
 torch.save({"model": model.state_dict()}, file)
 file.seek(0)

@@ -8,43 +8,129 @@ use vramscope_wire::census::Step;
 
 use super::Patch;
 use crate::case::Case;
+use crate::growth::leak::Leak;
 use crate::keeper::Keeper;
-use crate::libraries::torch::{BACKWARD_CALLS, Cut};
+use crate::libraries::torch::{BACKWARD_CALLS, Cut, TENSOR_RESULTS, may_reach_backward};
 
 pub fn patch<'a>(
     case: &'a Case,
+    leak: &Leak,
     keeper: &Keeper<'a>,
     stores: &[Store<'a>],
     cut: Cut,
     is_safe: bool,
 ) -> Option<Patch<'a>> {
-    let (before, mut within) = keeper.steps?;
-    let mut method = if cut == Cut::Detach { "detach" } else { "clone" };
-    if let [outer @ .., Step::Attribute { class, .. }] = within
-        && class == "numpy.ndarray"
-    {
-        let is_array =
-            |step: &Step| matches!(step, Step::Attribute { class, .. } if class == "numpy.ndarray");
-        (within, method) = (&outer[..outer.iter().position(is_array).unwrap_or(outer.len())], "copy");
-    }
-    let owner =
+    let (before, within) = keeper.steps?;
+    let is_array = |step: &Step| matches!(step, Step::Attribute { class, .. } if class == "numpy.ndarray");
+    let (depth, method) = match within.iter().position(is_array) {
+        Some(depth) => (depth, "copy"),
+        None => (within.len(), if cut == Cut::Detach { "detach" } else { "clone" }),
+    };
+    let object =
         before.iter().rev().nth(1).and_then(|step| {
             if let Step::Attribute { name, .. } = step { Some(name.as_str()) } else { None }
         });
+    let derived = if cut == Cut::Detach {
+        Derived::from(case, leak, stores.first()?.target)
+    } else {
+        Derived::default()
+    };
     let mut changes = Vec::new();
     for store in stores {
-        let is_seen = |key: &Node| key.string().is_some_and(|key| within.contains(&Step::Key(key.into())));
-        let has_run = stores.len() == 1 || store.subscripts().iter().any(is_seen);
+        let paths = || leak.parts.iter().filter_map(|part| part.holder).map(|holder| &holder.path);
+        let is_seen = |key: &Node| {
+            key.string().is_some_and(|key| paths().any(|path| path.steps.contains(&Step::Key(key.into()))))
+        };
+        let was_seen = stores.len() == 1 || store.subscripts().iter().any(is_seen);
+        // Subscripts that the path lacks go into a tensor, as in `buffer[index] = row`.
+        let depth = depth.max(store.subscripts().len()).checked_sub(store.depth())?;
         let mut values = Vec::new();
-        for value in tensors_in(case, new_part(store)?, within.len().checked_sub(store.depth())?, cut)? {
-            values.extend(at_callers(case, value, owner.or(keeper.root), cut).unwrap_or(vec![value]));
+        for value in tensors_in(case, new_part(store)?, depth, cut)? {
+            values.extend(at_callers(case, value, object.or(keeper.root), cut).unwrap_or(vec![value]));
         }
         for &value in &values {
-            let is_sure = has_run && values.len() == 1 && !may_be_anything(value, cut);
+            let is_sure =
+                (was_seen && values.len() == 1 && !may_be_anything(value, cut)) || derived.is_tensor(value);
             changes.push((value, if is_sure { value.call_method(method) } else { tested(value, method)? }));
         }
     }
+    // A census shows one way to each block, so another container may keep the same graph unseen.
+    for value in derived.also_kept(stores) {
+        let change =
+            if derived.is_tensor(value) { Some(value.call_method(method)) } else { tested(value, method) };
+        changes.extend(change.map(|change| (value, change)));
+    }
     Patch::new(changes, is_safe)
+}
+
+/// The places in one function that read the leaked tensors, or values computed from them with their history.
+#[derive(Default)]
+struct Derived<'a>(Vec<Node<'a>>);
+
+impl<'a> Derived<'a> {
+    fn from(case: &'a Case, leak: &Leak, store: Node<'a>) -> Derived<'a> {
+        let statements = leak.parts.iter().flat_map(|part| case.statements_on(part.site.stack));
+        let results =
+            statements.filter(|statement| statement.scope() == store.scope()).flat_map(Node::targets);
+        let mut names: Vec<&str> = results
+            .filter(|result| matches!(result.usage(), Use::Bound))
+            .filter_map(Node::last_name)
+            .collect();
+        names.sort();
+        names.dedup();
+        let reads =
+            names.into_iter().flat_map(|name| store.source.trail(name, |node| Cut::Detach.is_made_by(node)));
+        Derived(reads.filter(|read| read.scope() == store.scope()).collect())
+    }
+
+    fn is_in(&self, value: Node) -> bool {
+        self.0.iter().any(|&read| value.contains(read))
+    }
+
+    /// Whether a value is a tensor's own method's result, as `output.mean()` is.
+    fn is_tensor(&self, value: Node) -> bool {
+        let is_result = |value: Node| matches!(value.form(), Form::Call(call) if call.receiver().is_some() && call.name().is_some_and(|name| TENSOR_RESULTS.contains(&name)));
+        let values = value
+            .variable()
+            .map_or(Some(vec![value]), |variable| variable.values().filter(|_| !is_rewritten(value)));
+        self.is_in(value)
+            && values.is_some_and(|values| !values.is_empty() && values.into_iter().all(is_result))
+    }
+
+    /// Such values that the same loop puts in other containers, which never lead to a backward pass.
+    fn also_kept(&self, known: &[Store<'a>]) -> Vec<Node<'a>> {
+        let turn = known.first().and_then(|store| store.target.loop_statements().next());
+        let mut statements: Vec<Node> = self.0.iter().filter_map(|read| read.statement()).collect();
+        statements.retain(|statement| statement.is_simple() && statement.loop_statements().next() == turn);
+        statements.sort_by_key(|statement| statement.bytes().start);
+        statements.dedup();
+        let stored =
+            statements.into_iter().flat_map(Node::targets).filter_map(|target| match target.usage() {
+                Use::Filled(store)
+                    if matches!(store.how, How::Added | How::Augmented) && !store.is_shared() =>
+                {
+                    Some(store)
+                }
+                _ => None,
+            });
+        let is_new = |store: &Store| {
+            known.iter().all(|other| other.target != store.target) && !may_reach_backward(store.target, true)
+        };
+        let is_single =
+            |value: &Node| matches!(value.form(), Form::Name(_) | Form::Call(_)) && self.is_in(*value);
+        stored
+            .filter(is_new)
+            .map(|store| store.value)
+            .filter(|value| is_single(value) && !Cut::Detach.is_needless_for(*value))
+            .collect()
+    }
+}
+
+/// Whether a variable is somewhere given a value that is made from its own, as in `loss = loss.item()`.
+fn is_rewritten(name: Node) -> bool {
+    let is_derived =
+        |reference: &Node| matches!(reference.usage(), Use::Filled(store) if store.how == How::Derived);
+    name.variable().is_some_and(|variable| variable.references.iter().any(is_derived))
 }
 
 /// What a store adds. In `total = total + x` that is only `x`.
@@ -60,8 +146,7 @@ fn new_part<'a>(store: &Store<'a>) -> Option<Node<'a>> {
 
 /// The expressions that lie so many containers deep in a value, and may need the cut. `None` if it is not written out that far.
 fn tensors_in<'a>(case: &Case, value: Node<'a>, depth: usize, cut: Cut) -> Option<Vec<Node<'a>>> {
-    let is_record =
-        |name: &str| name == "dict" || case.sources.values().any(|source| source.defines_class(name));
+    let is_record = |name: &str| name == "dict" || case.defines_class(name);
     let (parts, depth) = match value.form() {
         _ if cut.is_needless_for(value) => return Some(Vec::new()),
         Form::Either(one, other) => (vec![one, other], depth),
@@ -87,7 +172,7 @@ fn names_in(value: Node<'_>) -> Vec<Node<'_>> {
 
 /// Whether the same line may be given other things than the tensor that was seen.
 fn may_be_anything(value: Node, cut: Cut) -> bool {
-    names_in(value).into_iter().all(|name| {
+    names_in(value).into_iter().any(|name| {
         name.variable().is_some_and(|variable| {
             let is_sometimes_plain = |values: Vec<Node>| values.iter().any(|&it| cut.is_needless_for(it));
             let is_sometimes_cut = variable.references.iter().any(|reference| {
@@ -98,7 +183,7 @@ fn may_be_anything(value: Node, cut: Cut) -> bool {
                 || is_sometimes_cut
                 || variable.values().is_some_and(is_sometimes_plain)
         })
-    }) && !names_in(value).is_empty()
+    })
 }
 
 /// For a value that is made of a function's parameters, as in a meter's `update`: the arguments that the
@@ -121,7 +206,7 @@ fn at_callers<'a>(case: &'a Case, value: Node<'a>, object: Option<&str>, cut: Cu
     Some(found?.concat()).filter(|found| !found.is_empty())
 }
 
-/// The test evaluates the value a second time, so it must have no call in it.
+/// The test evaluates the value a second time, so it may call nothing but the likes of `len`.
 fn tested(value: Node, method: &str) -> Option<Change> {
     let text = value.text();
     let test = if value.source.imports("torch") && method != "copy" {
@@ -132,7 +217,6 @@ fn tested(value: Node, method: &str) -> Option<Change> {
     let either = format!("{} if {test} else {text}", value.call_method(method).text);
     value
         .calls()
-        .next()
-        .is_none()
+        .all(|call| Cut::Drop.is_made_by(call.node))
         .then(|| value.replace(if value.is_operand() { format!("({either})") } else { either }))
 }

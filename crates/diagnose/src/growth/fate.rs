@@ -41,7 +41,9 @@ pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, keeper: Option<&Ke
     let evicts = |(reference, usage): (Node, Use)| {
         matches!(usage, Use::Evicted) && is_at_its_limit(reference, keeper, &stores, trend)
     };
-    if keeper.uses().any(evicts) {
+    let is_rationed = |store: &Store| store.target.guards().any(|test| is_limit(test, keeper, trend));
+    let mut appends = stores.iter().filter(|store| store.subscripts().is_empty()).peekable();
+    if keeper.uses().any(evicts) || (appends.peek().is_some() && appends.all(is_rationed)) {
         return Fate::Bounded(None);
     }
     if let Some(&read) = whole.iter().find(|&&read| trend.backwards() == 0 && runs_with_store(read)) {
@@ -97,17 +99,19 @@ fn runs_with(store: &Store, other: Node) -> bool {
 
 /// Whether nothing but the container's length decides if this eviction runs, and the length is not past it.
 fn is_at_its_limit(eviction: Node, keeper: &Keeper, stores: &[Store], trend: &Trend) -> bool {
+    let shared: Vec<Node> = stores.iter().flat_map(|store| store.target.guards()).collect();
+    let own: Vec<Node> = eviction.guards().filter(|guard| !shared.contains(guard)).collect();
+    !own.is_empty() && own.into_iter().all(|test| is_limit(test, keeper, trend))
+}
+
+/// Whether a test compares the container's length with something that it has not been seen to pass.
+fn is_limit(test: Node, keeper: &Keeper, trend: &Trend) -> bool {
     let is_length = |side: &Node| {
         matches!(side.form(), Form::Call(call) if call.name() == Some("len")) && side.mentions(keeper.name)
     };
     let is_not_passed =
         |side: &Node| side.text().parse::<u64>().map_or(true, |limit| limit >= trend.run.rises);
-    let tests_length = |test: &Node| {
-        test.compared().is_some_and(|sides| sides.iter().any(is_length) && sides.iter().all(is_not_passed))
-    };
-    let shared: Vec<Node> = stores.iter().flat_map(|store| store.target.guards()).collect();
-    let own: Vec<Node> = eviction.guards().filter(|guard| !shared.contains(guard)).collect();
-    !own.is_empty() && own.iter().all(tests_length)
+    test.compared().is_some_and(|sides| sides.iter().any(is_length) && sides.iter().all(is_not_passed))
 }
 
 /// The tick at which a statement first allocated. One that allocates nothing is not seen to run.

@@ -14,6 +14,8 @@ use crate::holders::{describe_holder, has_graph, names_on};
 use crate::keeper::Keeper;
 use crate::libraries::{self, Known};
 
+/// The latest block or two are usually still in a loop variable, which is not the holder.
+pub const IN_LOOP_VARIABLES: u64 = 2;
 const WORTH_A_NOTE: u64 = 256 * KIB;
 /// A line with no holder of its own goes with one that has, and is at least one part in this many of its size.
 const COMPARABLE: u64 = 4;
@@ -164,8 +166,9 @@ impl<'a> Leak<'a> {
 
     /// A whole census looked for it, and no Python object held it.
     pub fn is_beyond_python(&self) -> bool {
-        self.is_mostly(|part| part.holder.is_none() && part.site.untraced > 2 * part.site.largest_block)
-            || self.lead().process.backward_sites.values().any(|site| site.create_graph && site.accumulates)
+        self.is_mostly(|part| {
+            part.holder.is_none() && part.site.untraced > IN_LOOP_VARIABLES * part.site.largest_block
+        }) || self.lead().process.backward_sites.values().any(|site| site.create_graph && site.accumulates)
     }
 
     /// What every kind says of a leak. `what` completes "240 MiB on GPU 0 ...".

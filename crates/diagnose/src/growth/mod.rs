@@ -11,15 +11,14 @@ use vramscope_source::{How, Loop, Node, Use};
 use vramscope_wire::Space;
 use vramscope_wire::census::{Root, Usage};
 
-use self::leak::{Leak, Part};
+use self::leak::{IN_LOOP_VARIABLES, Leak, Part};
 use self::trend::{Course, RISES_TO_MENTION, Trend};
 use crate::case::Case;
 use crate::holders::{growing_container, has_graph, is_cycle, is_one_of_many};
 use crate::keeper::Keeper;
+use crate::libraries::Purpose;
 use crate::libraries::torch::{Cut, MODEL_PARTS};
 
-/// The latest block or two are usually still in a loop variable, which is not the holder.
-const IN_LOOP_VARIABLES: u64 = 2;
 /// One call into C++ may have this many temporaries at once.
 const MOST_TEMPORARIES: u64 = 16;
 
@@ -63,7 +62,7 @@ fn outlives_its_turn(case: &Case, part: &Part, trend: &Trend) -> bool {
     let known = part.known(case);
     match known.map(|known| &known.cure) {
         Some(None) => false,
-        Some(Some(cure)) if cure.is_gathered => true,
+        Some(Some(cure)) if cure.purpose != Purpose::None => true,
         _ if trend.course != Course::Growing && !is_graph => false,
         _ if belongs_to_a_model(part) => piles_up_models(part, trend, known.is_some()),
         _ => has_steps(case, part, trend) && !only_lengthens(case, part, trend) && !is_not_its_own(part),
@@ -109,10 +108,21 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
     if let Some(call) = site.call.filter(|_| site.climb.calls <= 1) {
         // Calls from one line cannot be told apart if their loop allocates nothing else.
         let is_alone_in = |around: &Loop| !allocates_elsewhere_in(case, part, call.caller, around);
-        return is_in_users_container && loops_on(call.caller).first().is_some_and(is_alone_in);
+        let inside = code.places(site.stack).count().saturating_sub(code.places(call.caller).count());
+        let dies_with_the_call = holder.is_some_and(|holder| {
+            let is_its_frame = |place: Place| matches!(&holder.path.root, Root::Local { function, file, .. } if place.is(file, function));
+            code.places(site.stack).take(inside).any(is_its_frame)
+        });
+        return is_in_users_container
+            && !dies_with_the_call
+            && loops_on(call.caller).first().is_some_and(is_alone_in);
     }
     if trend.run.rounds >= RISES_TO_MENTION {
         return true;
+    }
+    // A model is often read or sharded piece by piece, with no work in between.
+    if site.call.is_some_and(|call| matches!(call.routine, Routine::Build | Routine::Load)) {
+        return false;
     }
     let is_over_a_model =
         |around: &Loop| around.over.is_some_and(|over| MODEL_PARTS.iter().any(|parts| over.mentions(parts)));
@@ -125,7 +135,7 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
         && site.sent == 0
         && site.most_blocks <= MOST_TEMPORARIES;
     match &loops[..] {
-        _ if is_one_call && !trend.is_resizing => false,
+        _ if is_one_call && !trend.is_resizing && Keeper::from_source(case, site.stack).is_none() => false,
         [] => users_first.any(may_loop) || (is_in_users_container && code.places(site.stack).any(may_loop)),
         [only] => !is_over_a_model(only),
         _ => true,

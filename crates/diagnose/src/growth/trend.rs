@@ -9,7 +9,7 @@ use vramscope_report::KIB;
 /// Fewer rises than this are no trend.
 pub const RISES_TO_MENTION: u64 = 3;
 /// With fewer than this, the memory alone cannot tell a leak from a buffer.
-const RISES_TO_JUDGE: u64 = 5;
+pub const RISES_TO_JUDGE: u64 = 5;
 const SMALLEST: u64 = 64 * KIB;
 /// A first rise of this many times the usual one is something else that the line holds.
 const OUTLIER: u64 = 8;
@@ -76,7 +76,7 @@ impl<'a> Trend<'a> {
             (patience(turns, top.turn - first.turn), patience(ticks, top.tick.saturating_sub(first.tick)));
         let reaches_the_end = top.tick + 2 * patience.1 >= process.clock.ticks;
         let later_backwards = process.backwards.saturating_sub(top.backwards);
-        let in_training = trend.backwards() >= RISES_TO_MENTION && later_backwards <= trend.backwards();
+        let in_training = trend.backwards() >= RISES_TO_MENTION && (later_backwards <= trend.backwards() || trend.backwards() >= RISES_TO_JUDGE);
         let share = trend.share(process);
         trend.course = match () {
             _ if emptied.is_some() => Course::Emptied,

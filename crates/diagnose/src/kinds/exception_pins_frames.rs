@@ -19,6 +19,7 @@ use vramscope_report::{Finding, Kind};
 use vramscope_source::{Form, Store};
 use vramscope_wire::census::{Root, Step};
 
+use crate::CENSUSES_TO_LAST;
 use crate::case::Case;
 use crate::edits::{Patch, with_fix};
 use crate::growth::leak::{self, Leak};
@@ -33,7 +34,7 @@ pub fn claims(leak: &Leak) -> bool {
 /// Frames that last, or are in the way, without growing in number.
 pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     let leaks = leak::held(case, |_, holder| {
-        has_traceback(&holder.path) && (holder.sightings >= 2 || holder.at_failure)
+        has_traceback(&holder.path) && (holder.sightings >= CENSUSES_TO_LAST || holder.at_failure)
     });
     leaks.iter().map(|leak| finding(case, leak)).filter(Finding::is_alarm).collect()
 }

@@ -27,6 +27,10 @@ const FIX: &str = "run this forward pass under `with torch.no_grad():` or torch.
 const FIX_BESIDE_TRAINING: &str = "this line also trains: run it under `with torch.set_grad_enabled(training):`, which is no_grad for \
      evaluation. If a step skips its backward pass, `del` its loss and outputs before the next one starts";
 
+/// The graph sets the peak if what was live with it is this share of the peak. Less will do if it is above training's.
+const AT_THE_PEAK: f64 = 0.9;
+const NEAR_THE_PEAK: f64 = 0.7;
+
 pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     case.tensor_heaps().filter_map(|(process, heap)| in_heap(case, process, heap)).collect()
 }
@@ -49,7 +53,7 @@ fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
         return None;
     }
     let sets_peak =
-        graph.live * 10 >= heap.peak * 7 && (exceeds_training || graph.live * 10 >= heap.peak * 9);
+        graph.live as f64 >= heap.peak as f64 * if exceeds_training { NEAR_THE_PEAK } else { AT_THE_PEAK };
     // Its graph is as large as any step's, and adds to the peak by lasting into the next.
     let is_skipped_step = !is_its_habit && !graph.is_repeated && site.largest_block < 2 * site.first_block;
     let effect = if sets_peak { ", and that sets the peak" } else { "; the peak is elsewhere" };

@@ -26,7 +26,7 @@ use crate::case::{Case, inserted};
 use crate::edits::{Patch, cut, no_grad, with_fix};
 use crate::growth::fate::{self, Fate};
 use crate::growth::leak::{Leak, Part};
-use crate::growth::trend::{Course, Trend};
+use crate::growth::trend::{Course, RISES_TO_JUDGE, Trend};
 use crate::holders::has_graph;
 use crate::keeper::{self, Keeper};
 use crate::libraries::torch::Cut;
@@ -78,7 +78,10 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
         return (!graph.is_one_forward_pass() && !graph.stores.is_empty())
             .then(|| with_fix(case, finding, fix, None));
     }
-    Some(graph.cure(case, finding))
+    // A graph that no pass uses is no buffer, however small a part of the run it took.
+    let is_sure = graph.trend.run.rises >= RISES_TO_JUDGE && leak.bytes >= WORTH_AN_ALARM;
+    let severity = finding.severity.max(if is_sure { Severity::Warning } else { Severity::Note });
+    Some(graph.cure(case, Finding { severity, ..finding }))
 }
 
 impl<'a> Graph<'a> {
@@ -207,7 +210,7 @@ impl<'a> Graph<'a> {
             && (case.has_finished(process) || !never_trains);
         let detach = self.keeper.as_ref().and_then(|keeper| {
             let is_safe = is_proved || !keeper.may_reach_backward(true);
-            cut::patch(case, keeper, &self.stores, Cut::Detach, is_safe)
+            cut::patch(case, self.leak, keeper, &self.stores, Cut::Detach, is_safe)
         });
         let mut fix = match (
             self.stores.first().map(|store| store.how),

@@ -27,6 +27,13 @@ use crate::libraries::torch::Cut;
 
 /// The interpreter's own pages, which every forked worker copies.
 const INTERPRETERS_PAGES: u64 = WORTH_AN_ALARM / 2;
+/// Each of several workers need only add this much for an alarm in all.
+const WORTH_FILLING: u64 = WORTH_AN_ALARM / 2;
+const WORTH_COPYING: u64 = WORTH_AN_ALARM / 4;
+/// A forked worker starts with at most this share of its pages its own.
+const OWN_AT_FORK: f64 = 0.8;
+/// It has copied at least this share of the container.
+const COPIED_SHARE: f64 = 0.25;
 const WORKERS_COMPARED: usize = 256;
 
 pub fn claims(leak: &Leak) -> bool {
@@ -141,13 +148,13 @@ fn worker_growth(process: &Process) -> Option<(&Process, &Container, u64, bool)>
         process.census.dataset.iter().max_by_key(|(_, container)| container.bytes)?;
     let fresh = highest.anonymous.saturating_sub(first.anonymous);
     let filled = container.bytes.saturating_sub(*first_size).min(fresh);
-    if filled >= WORTH_AN_ALARM / 2 && filled >= *first_size {
+    if filled >= WORTH_FILLING && filled >= *first_size {
         return Some((process, container, filled, true));
     }
     // A spawned worker's pages are all its own from the start. The interpreter's own are copied in any case.
-    let was_forked = first.private * 5 <= first.anonymous * 4;
+    let was_forked = first.private as f64 <= first.anonymous as f64 * OWN_AT_FORK;
     let all: u64 = process.census.dataset.iter().map(|(_, container)| container.bytes).sum();
     let copied = highest.private.saturating_sub(fresh + INTERPRETERS_PAGES).min(all);
-    (was_forked && copied * 4 >= container.bytes && copied >= WORTH_AN_ALARM / 4)
+    (was_forked && copied as f64 >= container.bytes as f64 * COPIED_SHARE && copied >= WORTH_COPYING)
         .then_some((process, container, copied, false))
 }

@@ -12,10 +12,10 @@
 //! whose memory is bounded. A job that passes weights or gradients through a `Queue` gets a note that shows how.
 
 use vramscope_ledger::{Heap, Process, Routine, Site};
-use vramscope_report::{Bytes, Finding, Kind, Role, Severity};
+use vramscope_report::{Finding, Kind, Role, Severity};
 
 use crate::case::{Case, counted, distinct, imported_holder, pids};
-use crate::growth::leak::Leak;
+use crate::growth::leak::{IN_LOOP_VARIABLES, Leak};
 use crate::keeper::{self, Keeper};
 use crate::libraries::torch::{Cut, MODEL_PARTS};
 
@@ -43,10 +43,9 @@ pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
         let (lead, sent) =
             (sites.iter().max_by_key(|site| site.largest_block)?, sites.iter().map(|site| site.sent).sum());
         let summary = format!(
-            "{} passes weights or gradients through a Queue: {} of up to {}, each of which stays in its memory until the receiver drops it",
+            "{} passes weights or gradients through a Queue: {}, each of which stays in its memory until the receiver drops it",
             case.role(process),
-            counted(sent, "tensor"),
-            Bytes(lead.largest_block)
+            counted(sent, "tensor")
         );
         let fix = "a Channel has fixed buffers, and lets a sender exit at any time. In the receiver, make \
                    `updates = vramscope.Channel(like=model.state_dict())` in place of the Queue, and read it in \
@@ -71,7 +70,10 @@ pub fn finding(case: &Case, leak: &Leak) -> Finding {
     let best = |receivers: &mut dyn Iterator<Item = &Process>| {
         receivers
             .filter_map(|process| {
-                Some((process.id, imported_holder(process).filter(|holder| holder.blocks > 2)?.bytes))
+                Some((
+                    process.id,
+                    imported_holder(process).filter(|holder| holder.blocks > IN_LOOP_VARIABLES)?.bytes,
+                ))
             })
             .max_by_key(|&(_, bytes)| bytes)
     };

@@ -21,6 +21,20 @@ use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, distinct, pids};
 use crate::holders::describe_holder;
 
+/// The heavy rank's peak, and its usual level, are at least this many times a typical peer's.
+const HEAVIER: f64 = 1.5;
+/// Its usual level is the one that it stays under for this share of the run.
+const USUALLY: f64 = 0.8;
+/// Or, on so many occasions, it needs so many times a peer's peak.
+const SPIKES: usize = 2;
+const SPIKE_HEIGHT: u64 = 2;
+/// One part in this many of the excess explains it, and one in this many is worth a line.
+const EXPLAINING: u64 = 3;
+const WORTH_A_LINE: u64 = 10;
+/// A peer is a measure if it has made one part in this many of the heavy rank's allocations, or a few over half as long.
+const COMPARABLE_WORK: u64 = 10;
+const A_FEW_ALLOCATIONS: u64 = 4;
+
 #[derive(Clone, Copy)]
 struct Rank<'a> {
     case: &'a Case<'a>,
@@ -54,17 +68,17 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
     let is_explained = found[heavy.machine]
         .iter()
         .filter(is_own)
-        .any(|finding| finding.kind != Kind::StrayContext && finding.bytes >= Some(excess / 3));
+        .any(|finding| finding.kind != Kind::StrayContext && finding.bytes >= Some(excess / EXPLAINING));
     // A rank that has only just started, or died early, is no measure of the others.
     let at_work = |rank: &Rank| {
         rank.process.ended.unwrap_or(rank.case.ledger.now).seconds_since(
             rank.process.clock.buckets.first().map_or(rank.process.started, |first| first.time),
         )
     };
-    let is_comparable = typical.process.clock.ticks * 10 >= heavy.process.clock.ticks
-        || (typical.process.clock.ticks >= 4 && at_work(typical) * 2.0 >= at_work(heavy));
+    let is_comparable = typical.process.clock.ticks * COMPARABLE_WORK >= heavy.process.clock.ticks
+        || (typical.process.clock.ticks >= A_FEW_ALLOCATIONS && at_work(typical) * 2.0 >= at_work(heavy));
     if excess < WORTH_AN_ALARM
-        || heavy.heap.peak < typical.heap.peak * 3 / 2
+        || (heavy.heap.peak as f64) < typical.heap.peak as f64 * HEAVIER
         || is_explained
         || !is_comparable
     {
@@ -77,7 +91,7 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
         .map(|(place, &(bytes, stack))| (bytes.saturating_sub(usual(place)), *place, bytes, stack))
         .collect();
     differences.sort_by_key(|&(difference, ..)| std::cmp::Reverse(difference));
-    differences.retain(|&(difference, ..)| difference * 10 >= excess);
+    differences.retain(|&(difference, ..)| difference * WORTH_A_LINE >= excess);
     let peers_run_it = differences.first().is_some_and(|(_, place, ..)| {
         typical.heap.sites.iter().any(|site| typical.case.ledger.code.blame(site.stack) == Some(*place))
     });
@@ -90,7 +104,7 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
             .sum::<u64>()
     };
     let fix = match peers_run_it {
-        _ if weights(heavy).saturating_sub(weights(typical)) * 3 >= excess => {
+        _ if weights(heavy).saturating_sub(weights(typical)) * EXPLAINING >= excess => {
             format!("{who} holds more parameters or state than its peers: divide the model by size, not by count, and keep any extra copy of it on the CPU")
         }
         true => "the ranks run the same lines on inputs of different sizes: share the data out evenly, such as by striding a batch \
@@ -105,8 +119,9 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
     let holder =
         differences.iter().flat_map(|&(.., stack)| sites_on(stack)).find_map(|site| site.holders.first());
     let caller = differences.first().and_then(|&(.., stack)| heavy.case.caller(stack));
-    let is_habitual = usual_level(heavy) >= usual_level(typical) * 3 / 2 + WORTH_AN_ALARM / 2
-        || rises_above(heavy, typical.heap.peak * 2 + WORTH_AN_ALARM) >= 2;
+    let is_habitual = usual_level(heavy)
+        >= (usual_level(typical) as f64 * HEAVIER) as u64 + WORTH_AN_ALARM / 2
+        || rises_above(heavy, typical.heap.peak * SPIKE_HEIGHT + WORTH_AN_ALARM) >= SPIKES;
     let others = if peers.len() == 1 {
         format!("{peer} needs")
     } else {
@@ -129,12 +144,11 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
     Some((heavy.machine, finding))
 }
 
-/// The level that it reaches in a fifth of its run or more.
 fn usual_level(rank: &Rank) -> u64 {
     let mut highs: Vec<u64> =
         rank.heap.series.levels(&rank.process.clock).iter().map(|level| level.high).collect();
     highs.sort();
-    highs.get(highs.len() * 4 / 5).copied().unwrap_or(rank.heap.live)
+    highs.get((highs.len() as f64 * USUALLY) as usize).copied().unwrap_or(rank.heap.live)
 }
 
 /// On how many separate occasions it needed more than `bytes`.

@@ -20,13 +20,13 @@ use vramscope_report::{Bytes, Device, Finding, Kind, Role, Severity};
 use vramscope_source::{Future, Node, Use};
 use vramscope_wire::census::Step;
 
-use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, distinct, listed, pids};
 use crate::edits::{Patch, load, release, with_fix};
 use crate::growth::leak::{self, Leak};
 use crate::holders::{describe, has_graph};
 use crate::libraries::torch::Cut;
 use crate::unused::{self, Unused};
+use crate::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
 
 /// It must stay for one part in this many of the run, and be one part in this many of the peak.
 const LINGERING: usize = 4;
@@ -59,10 +59,13 @@ pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
 }
 
 fn lingers(process: &Process, owned: &Owned) -> bool {
-    let levels = process.heaps[owned.heap].sites[owned.site as usize].series.levels(&process.clock);
+    let site = &process.heaps[owned.heap].sites[owned.site as usize];
+    let levels = site.series.levels(&process.clock);
     let later = levels.get(process.clock.bucket_of(owned.tick)..).unwrap_or_default();
     let held = later.iter().filter(|level| level.low + ROUNDING >= owned.site_bytes).count();
-    held * LINGERING >= levels.len() || (!process.failures.is_empty() && held + 1 >= later.len())
+    // What the failing step itself had made is a part of that step, and its finding names it.
+    let is_from_set_up = site.saved == 0 && site.call.is_none_or(|call| call.routine != Routine::Forward);
+    held * LINGERING >= levels.len() || (owned.at_failure && is_from_set_up)
 }
 
 fn was_loaded(site: &Site) -> bool {
@@ -122,12 +125,16 @@ fn in_variables(case: &Case, process: &Process, unused: &Unused) -> Finding {
         pids: pids(&[process]),
         ..Finding::new(Kind::StaleReference, severity, summary)
     };
-    with_fix(case, finding, fix, unused.now.and(done).and_then(|done| release::after(variables, done)))
+    // A name that is used again may be read on some way from there that does not pass the frame's line.
+    let done = unused.now.and(done).filter(|_| unused.future == Future::Unused);
+    with_fix(case, finding, fix, done.and_then(|done| release::after(variables, done)))
 }
 
 /// Any code may read an attribute, so this asks for more: it was loaded, restored from, and is no weight.
 fn checkpoints_in_attributes<'a>(case: &'a Case<'a>) -> Vec<Finding> {
-    let is_kept = |site: &Site, holder: &Holder| was_loaded(site) && site.saved == 0 && holder.sightings >= 2;
+    let is_kept = |site: &Site, holder: &Holder| {
+        was_loaded(site) && site.saved == 0 && holder.sightings >= CENSUSES_TO_LAST
+    };
     let finding =
         |leak: &Leak| {
             let (lead, holder) = (leak.lead(), leak.holder(|_| true)?);
@@ -186,7 +193,7 @@ fn weights_in_graphs<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     let is_orphan = |site: &Site, holder: &Holder| {
         site.role == Role::Parameter
             && has_graph(&holder.path)
-            && (holder.at_failure || holder.sightings >= 2)
+            && (holder.at_failure || holder.sightings >= CENSUSES_TO_LAST)
     };
     let finding = |leak: &Leak| {
         let holder = leak.holder(|_| true)?;

@@ -23,6 +23,12 @@ use crate::case::{Case, distinct, imported_holder, pids};
 use crate::edits::{Patch, load, with_fix};
 
 const TABLE_ROWS: usize = 10;
+/// This many allocations on a GPU are work. Fewer, of less than this in all, only try it out.
+const AT_WORK: u64 = 8;
+const PROBE_BYTES: u64 = 8 * MIB;
+/// Scalars on another rank's GPU take less than this, and are one in this many of the process's allocations at most.
+const SCALARS_BYTES: u64 = MIB / 16;
+const SCALARS_RARITY: u64 = 3;
 /// A process that is still running may be about to start work.
 const GRACE_SECONDS: f64 = 10.0;
 
@@ -113,7 +119,7 @@ fn is_stray(case: &Case, process: &Process, context: &Context) -> bool {
             && process.failures.is_empty();
     };
     let Some(heap) = process.tensors_on(device).filter(|heap| heap.allocations > 0) else {
-        return allocations(process, home) >= 8;
+        return allocations(process, home) >= AT_WORK;
     };
     let is_another_ranks = ledger.rank_of(process).is_some()
         && ledger.processes.iter().any(|other| {
@@ -124,10 +130,13 @@ fn is_stray(case: &Case, process: &Process, context: &Context) -> bool {
             || case.ledger.code.passes_through(site.stack, "torch/distributed/")
     };
     let only_by_accident = heap.sites.iter().all(by_accident);
-    let only_scalars =
-        is_another_ranks && heap.peak < MIB / 16 && heap.allocations * 3 <= allocations(process, home);
+    let only_scalars = is_another_ranks
+        && heap.peak < SCALARS_BYTES
+        && heap.allocations * SCALARS_RARITY <= allocations(process, home);
     let only_at_set_up = is_over_early(process, heap) && (is_another_ranks || heap.peak < MIB);
-    device != home && allocations(process, home) >= 8 && (only_by_accident || only_at_set_up || only_scalars)
+    device != home
+        && allocations(process, home) >= AT_WORK
+        && (only_by_accident || only_at_set_up || only_scalars)
 }
 
 /// A parent that tried the GPU out with a tensor or two, and then left the work to its children.
@@ -145,7 +154,7 @@ fn only_probed_before_its_children(case: &Case, process: &Process) -> bool {
     let latest = process.clock.buckets.last().map(|bucket| bucket.time);
     process.sends.is_empty()
         && latest < Some(first_start)
-        && on_gpus.all(|heap| heap.allocations <= 8 && heap.peak < 8 * MIB)
+        && on_gpus.all(|heap| heap.allocations <= AT_WORK && heap.peak < PROBE_BYTES)
 }
 
 fn is_over_early(process: &Process, heap: &Heap) -> bool {

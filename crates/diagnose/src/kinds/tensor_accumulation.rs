@@ -24,15 +24,14 @@ use vramscope_ledger::Holder;
 use vramscope_report::{Count, Device, Finding, GIB, Kind, Location, Severity};
 use vramscope_source::{Node, Store, Use};
 
-use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, inserted};
 use crate::growth::fate::{self, Fate};
 use crate::growth::leak::Leak;
 use crate::growth::trend::{Course, Trend};
 use crate::holders::{growing_container, is_a_chain};
 use crate::keeper::{self, Keeper};
-use crate::libraries::Cure;
 use crate::libraries::torch::Cut;
+use crate::libraries::{Cure, Purpose};
 
 /// Host memory is plentiful beside a GPU's, and moving results there is the usual cure.
 const WORTH_AN_ALARM_ON_THE_HOST: u64 = GIB;
@@ -60,15 +59,19 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     let note = |finding: Finding, why: String, place: Option<Location>| Finding {
         severity: Severity::Note,
         locations: inserted(&finding.locations, 2, place),
-        details: vec![why],
-        doubt: None,
+        details: Vec::new(),
+        doubt: Some(why),
+        ..finding
+    };
+    let bounded = |finding| Finding {
+        fix: Some("if memory is short, lower the bound or store less of each".into()),
         ..finding
     };
     let outgrows_the_device = |bound: u64| {
         let whole = u128::from(leak.bytes / (trend.run.rises + 1)) * u128::from(bound);
         case.ledger.device_of(lead.heap).total.is_some_and(|total| whole > total.into())
     };
-    let finding = match fate::of(case, lead, &trend, keeper.as_ref()) {
+    Some(match fate::of(case, lead, &trend, keeper.as_ref()) {
         Fate::Gathered(used) => {
             let why =
                 "they are gathered in order to be used together, so this matters only if memory is short";
@@ -84,11 +87,13 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
             "every turn reads all of them, as with a KV cache".into(),
             Some(case.span(read, "read here")),
         ),
-        Fate::Bounded(Some(bound)) if !outgrows_the_device(bound) => {
-            note(finding, format!("it takes at most {} items, and is not full yet", Count(bound)), None)
-        }
+        Fate::Bounded(Some(bound)) if !outgrows_the_device(bound) => note(
+            bounded(finding),
+            format!("it takes at most {} items, and is not full yet", Count(bound)),
+            None,
+        ),
         Fate::Bounded(None) => {
-            note(finding, "old items are dropped at a set length, which it has not reached".into(), None)
+            note(bounded(finding), "it is held to a set length, which it has not reached".into(), None)
         }
         _ if trend.is_resizing && trend.backwards() == 0 => {
             note(finding, "a KV cache grows like this, and is bounded by the sequence length".into(), None)
@@ -105,9 +110,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
             Finding { severity: alarm_if(true, leak.bytes, Severity::Error), doubt: None, ..finding }
         }
         _ => finding,
-    };
-    Some(finding)
-        .filter(|finding| finding.is_alarm() || finding.doubt.is_some() || leak.bytes >= WORTH_AN_ALARM / 4)
+    })
 }
 
 fn is_ever_relieved(keeper: &Keeper) -> bool {
@@ -146,7 +149,7 @@ fn in_a_library(case: &Case, leak: &Leak, cure: &Cure, keeper: Option<&Keeper>, 
     let severity = if finding.growth.is_some() { Severity::Error } else { Severity::Warning };
     Finding {
         // What the library does with them is known, so few turns leave no doubt.
-        severity: alarm_if(true, leak.bytes, severity),
+        severity: alarm_if(cure.purpose != Purpose::Requested, leak.bytes, severity),
         doubt: None,
         locations: inserted(&finding.locations, 1 + stores.len().min(1), place),
         fix: Some(named(cure.fix)),

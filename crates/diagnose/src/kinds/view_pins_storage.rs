@@ -17,17 +17,16 @@ use vramscope_ledger::{Holder, Site};
 use vramscope_report::{Bytes, Finding, Kind};
 use vramscope_source::{Form, How, Node, Store, Use};
 
-use crate::WORTH_AN_ALARM;
 use crate::case::Case;
 use crate::edits::{Patch, cut, with_fix};
 use crate::growth::leak::{self, Leak};
 use crate::keeper;
 use crate::libraries::torch::Cut;
+use crate::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
 
 /// The views cover at most one part in this many of memory that grows, and of memory that only lasts.
 const SMALL_IF_GROWING: u64 = 4;
 const SMALL_IF_LASTING: u64 = 8;
-const CENSUSES_TO_LAST: u64 = 3;
 /// The view of a temporary that the next step replaces pins nothing for long, and so many are no temporaries.
 const VIEWS_KEPT: u64 = 4;
 
@@ -43,7 +42,7 @@ pub fn claims(leak: &Leak) -> bool {
 pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     let pins = |site: &Site, holder: &Holder| {
         holder.viewed * SMALL_IF_LASTING <= holder.bytes
-            && holder.sightings >= CENSUSES_TO_LAST
+            && holder.sightings > CENSUSES_TO_LAST
             && (holder.blocks >= VIEWS_KEPT || site.allocations <= holder.blocks)
     };
     leak::held(case, pins).iter().filter_map(|leak| finding(case, leak)).filter(Finding::is_alarm).collect()
@@ -56,7 +55,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
         keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, leak.lead().site.stack, Cut::Copy));
     let viewed = (leak.bytes as f64 * holder.viewed as f64 / holder.bytes as f64) as u64;
     let patch = keeper.and_then(|keeper| {
-        cut::patch(case, &keeper, &stores, Cut::Copy, !stores.iter().any(is_written_later))
+        cut::patch(case, leak, &keeper, &stores, Cut::Copy, !stores.iter().any(is_written_later))
     });
     let fix = match patch.as_ref().and_then(Patch::quote) {
         Some(edited) => format!("copy the slice, so that the rest can be freed: {edited}"),

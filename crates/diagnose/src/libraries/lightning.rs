@@ -1,4 +1,4 @@
-use super::{Cure, Known, Sign};
+use super::{Cure, Known, Purpose, Sign};
 
 pub const HOLDERS: &[Known] = &[Known {
     signs: &[Sign::Attribute("_PredictionLoop", "_predictions")],
@@ -7,6 +7,7 @@ pub const HOLDERS: &[Known] = &[Known {
         fix: "return less from predict_step, or call predict(..., return_predictions=False) and write each batch out \
               with a BasePredictionWriter",
         calls: &["predict"],
+        purpose: Purpose::Requested,
         ..Cure::PLAIN
     }),
 }];

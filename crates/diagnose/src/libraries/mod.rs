@@ -40,20 +40,29 @@ pub struct Cure {
     /// The user's calls that start it, and their label.
     pub calls: &'static [&'static str],
     pub label: &'static str,
-    /// The library empties it now and then, which is no comfort: the user never asked for it.
-    pub is_gathered: bool,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    /// It keeps them until it is told to stop.
+    None,
+    /// It gathers them for work of its own and then lets them go, but the user never asked for that.
+    Hidden,
+    /// They are the result that the user asked for.
+    Requested,
 }
 
 impl Cure {
     const PLAIN: Cure =
-        Cure { holder: "{name}", fix: "", calls: &[], label: "kept here", is_gathered: false };
+        Cure { holder: "{name}", fix: "", calls: &[], label: "kept here", purpose: Purpose::None };
 }
 
 enum Sign {
     /// The path has this attribute, of an object whose class's name ends so. An empty name is any.
     Attribute(&'static str, &'static str),
-    /// The path goes into a container in this attribute.
-    Items(&'static str),
+    /// The path goes into a container in such an attribute.
+    Items(&'static str, &'static str),
     /// The path goes through one of the many callbacks in a container whose name ends so.
     Callbacks(&'static str),
     /// The path goes through an object with no named references, whose class's name has this in it.
@@ -66,6 +75,7 @@ enum Sign {
     Variable(&'static str, &'static str),
     /// It was allocated under this function, in a file whose path has this in it. An empty name is any.
     Frame(&'static str, &'static str),
+    Both(&'static Sign, &'static Sign),
 }
 
 pub fn recognise(case: &Case, path: Option<&Path>, allocated: Stack) -> Option<&'static Known> {
@@ -83,9 +93,10 @@ impl Sign {
         });
         match *self {
             Sign::Attribute(owner, wanted) => attributes.any(|(name, class, _)| class.ends_with(owner) && is(wanted, name)),
-            Sign::Items(wanted) => {
-                attributes.any(|(name, _, rest)| name == wanted && rest.first().and_then(growing_container).is_some())
-            }
+            Sign::Items(owner, wanted) => attributes.any(|(name, class, rest)| {
+                class.ends_with(owner) && name == wanted && rest.first().and_then(growing_container).is_some()
+            }),
+            Sign::Both(one, other) => one.shows(case, path, allocated) && other.shows(case, path, allocated),
             Sign::Callbacks(ending) => attributes.any(|(name, _, rest)| {
                 name.ends_with(ending) && matches!(rest, [Step::Item { .. }, Step::Method { .. } | Step::Closure { .. }, ..])
             }),

@@ -22,6 +22,12 @@ pub const MODEL_PARTS: [&str; 9] = [
 ];
 pub const BACKWARD_CALLS: [&str; 3] = ["backward", "manual_backward", "grad"];
 
+/// As a tensor's methods, these give one tensor.
+pub const TENSOR_RESULTS: [&str; 14] = [
+    "mean", "sum", "norm", "std", "var", "amax", "amin", "abs", "sqrt", "sigmoid", "softmax", "cpu", "clone",
+    "float",
+];
+
 /// How deep into an expression, and back through assignments, a value is followed.
 const ASSIGNMENTS_FOLLOWED: u32 = 6;
 /// These calls and attributes give a number, a string or a list of them.
@@ -74,7 +80,7 @@ pub const HOLDERS: &[Known] = &[
         }),
     },
     Known {
-        signs: &[Sign::Items("param_groups")],
+        signs: &[Sign::Items("", "param_groups")],
         cure: Some(Cure {
             fix: "an optimizer keeps every parameter that it is given: make a new optimizer for parameters that are made anew",
             calls: &["add_param_group"],
@@ -82,7 +88,7 @@ pub const HOLDERS: &[Known] = &[
         }),
     },
     Known {
-        signs: &[Sign::Items("_buffers")],
+        signs: &[Sign::Items("", "_buffers")],
         cure: Some(Cure {
             fix: "a module keeps every buffer that is registered under a new name: use one name, or delattr() the old ones",
             calls: &["register_buffer"],

@@ -1,11 +1,23 @@
-use super::{Cure, Known, Sign};
+use super::{Cure, Known, Purpose, Sign};
+
+const CONCATENATING: Sign = Sign::Frame("transformers/trainer_pt_utils.py", "nested_concat");
 
 pub const HOLDERS: &[Known] = &[
+    Known {
+        signs: &[Sign::Both(&Sign::Frame("transformers/trainer.py", "predict"), &CONCATENATING)],
+        cure: Some(Cure {
+            holder: "the predictions that Trainer.predict gathers",
+            fix: "set eval_accumulation_steps to gather them on the CPU, or give Trainer a preprocess_logits_for_metrics \
+                  that keeps only what you need, such as `lambda logits, labels: logits.argmax(-1)`",
+            purpose: Purpose::Requested,
+            ..Cure::PLAIN
+        }),
+    },
     Known {
         signs: &[
             Sign::Attribute("EvalLoopContainer", ""),
             Sign::Variable("transformers/trainer.py", "all_preds"),
-            Sign::Frame("transformers/trainer_pt_utils.py", "nested_concat"),
+            CONCATENATING,
         ],
         cure: Some(Cure {
             holder: "the predictions that Trainer gathers for compute_metrics",
@@ -14,15 +26,9 @@ pub const HOLDERS: &[Known] = &[
                   comes, or eval_accumulation_steps to gather on the CPU",
             calls: &["Trainer", "Seq2SeqTrainer", "SFTTrainer"],
             label: "compute_metrics is given every batch's logits at once",
-            is_gathered: true,
+            purpose: Purpose::Hidden,
         }),
     },
-    // A key-value cache, and what one call of `generate` collects, end with the sequence.
-    Known {
-        signs: &[
-            Sign::Frame("transformers/cache_utils.py", "update"),
-            Sign::Variable("transformers/generation/", ""),
-        ],
-        cure: None,
-    },
+    // What one call of `generate` collects ends with the sequence.
+    Known { signs: &[Sign::Variable("transformers/generation/", "")], cure: None },
 ];
