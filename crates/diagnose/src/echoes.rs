@@ -54,7 +54,9 @@ fn have_one_cause(one: &Finding, other: &Finding) -> bool {
         (None, None) => node(one) != node(other),
         _ => false,
     };
-    one.kind == other.kind && one.holder == other.holder && same_place
+    // A function that leaks may be called from several lines, and each keeps its result under another name.
+    let same_edit = !one.edits.is_empty() && one.edits == other.edits;
+    one.kind == other.kind && (same_edit || (one.holder == other.holder && same_place))
 }
 
 fn sentence(echoes: &[Affected]) -> String {

@@ -7,7 +7,6 @@ use vramscope_wire::Space;
 
 use crate::case::{Case, inserted, listed};
 use crate::edits::{Patch, load, release, with_fix};
-use crate::holders::describe;
 use crate::unused::{self, Unused};
 
 /// Less than one part in this many of what was live is not worth the user's first look.
@@ -102,7 +101,7 @@ fn old_value<'a>(case: &'a Case, process: &'a Process, failure: &Failure) -> Opt
     let patch = release::before(&old.variables, now, old.future > Future::Needed).filter(|_| cures);
     Some(Needless {
         bytes: old.bytes(),
-        holder: Some(describe(case, &old.owned[0].path)),
+        holder: old.holder(case),
         place: Some(case.span(now, format!("the old {names} is still alive while this runs"))),
         fix: format!(
             "{names} still {holds} {its} ({}) while line {} runs: put `{edit}` before that line",

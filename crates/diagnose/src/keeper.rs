@@ -50,14 +50,20 @@ impl<'a> Keeper<'a> {
     /// For a job too short for a census: the one container that the line's result is put in, there or later
     /// in the same loop.
     pub fn from_source(case: &'a Case, allocated: Stack) -> Option<Keeper<'a>> {
-        let is_filled =
-            |target: &Node| matches!(target.usage(), Use::Filled(store) if store.how == How::Added);
+        let is_filled = |target: &Node| match target.usage() {
+            Use::Filled(Store { how: How::Added | How::Augmented, value, .. }) => {
+                !Cut::Drop.is_needless_for(value)
+            }
+            _ => false,
+        };
         let target = case.statements_on(allocated).find_map(|statement| {
-            let results = statement.targets().filter_map(Node::variable).flat_map(|result| result.references);
+            let results = statement.targets().filter(|result| !is_filled(result)).filter_map(Node::last_name);
+            let reads =
+                results.flat_map(|name| statement.source.trail(name, |node| Cut::Drop.is_made_by(node)));
             let turn = statement.loop_statements().next().unwrap_or(statement.scope());
-            let readers = results.filter(|read| statement.precedes(*read) && turn.contains(*read));
-            let mut statements: Vec<Node> =
-                [statement].into_iter().chain(readers.filter_map(Node::statement)).collect();
+            let later = reads.filter(|read| statement.precedes(*read) && turn.contains(*read));
+            let mut statements: Vec<Node> = later.filter_map(Node::statement).chain([statement]).collect();
+            statements.sort_by_key(|statement| statement.bytes().start);
             statements.dedup();
             let filled: Vec<Node> =
                 statements.into_iter().flat_map(Node::targets).filter(is_filled).collect();
@@ -67,6 +73,20 @@ impl<'a> Keeper<'a> {
         let name = target.last_name()?;
         let references = target.variable().map_or_else(|| case.attributes(name), |it| with_aliases(case, it));
         Some(Keeper { name, root: None, references, steps: None })
+    }
+
+    /// Where nothing fills this variable, the one that was filled in a function and returned to it.
+    pub fn or_its_source(self, case: &'a Case, allocated: Stack) -> Keeper<'a> {
+        let is_only_a_result = self.steps.is_some_and(|(before, _)| before.is_empty())
+            && !self.uses().any(|(_, usage)| matches!(usage, Use::Filled(_)));
+        let is_returned = |source: &Keeper| source.references.iter().any(|reference| reference.is_returned());
+        match is_only_a_result.then(|| Keeper::from_source(case, allocated)).flatten().filter(is_returned) {
+            Some(source) => {
+                let inside = source.references.into_iter().filter(|reference| !reference.is_returned());
+                Keeper { name: source.name, references: inside.chain(self.references).collect(), ..self }
+            }
+            None => self,
+        }
     }
 
     pub fn uses(&self) -> impl Iterator<Item = (Node<'a>, Use<'a>)> {

@@ -4,9 +4,10 @@ use std::collections::HashMap;
 
 use vramscope_ledger::{Owned, Process};
 use vramscope_source::{Future, Node, Variable};
-use vramscope_wire::census::{self, Root};
+use vramscope_wire::census::{self, Path, Root};
 
 use crate::case::Case;
+use crate::holders::describe;
 use crate::keeper;
 
 /// Variables of one frame that must all go for their memory to be freed.
@@ -27,6 +28,15 @@ impl Unused<'_> {
 
     pub fn names(&self) -> Vec<String> {
         self.variables.iter().map(|variable| variable.name.into()).collect()
+    }
+
+    /// A way to the memory from the first variable, which the others usually come from.
+    pub fn holder(&self, case: &Case) -> Option<String> {
+        let first = Some(self.variables.first()?.name);
+        let path = self.owned.iter().map(|owned| &*owned.path).find(|path| path.root.variable() == first);
+        let mut roots = self.owned.iter().flat_map(|owned| &owned.variables).map(|variable| &variable.root);
+        let bare = Path { root: roots.find(|root| root.variable() == first)?.clone(), steps: Vec::new() };
+        Some(describe(case, path.unwrap_or(&bare)))
     }
 
     pub fn shares_a_variable(&self, other: &Unused) -> bool {

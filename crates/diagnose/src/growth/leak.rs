@@ -88,8 +88,10 @@ pub fn group<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Vec<Leak<'a>> {
     let mut groups = BTreeMap::<(bool, Option<&Cause>), Vec<Part>>::new();
     for (part, own) in parts.iter().zip(&causes) {
         // What a census missed of a graph, or saw too early, goes with the rest of that process's leak.
-        let is_comparable =
-            |other: &Part| std::ptr::eq(other.heap, part.heap) && other.bytes * COMPARABLE >= part.bytes;
+        let is_comparable = |other: &Part| {
+            let together = part.trend.zip(other.trend).is_none_or(|(one, other)| one.overlaps(&other));
+            together && std::ptr::eq(other.heap, part.heap) && other.bytes * COMPARABLE >= part.bytes
+        };
         let traced = || {
             parts
                 .iter()
@@ -154,7 +156,7 @@ impl<'a> Leak<'a> {
     /// What keeps it in the user's code: by this holder, or by the source alone if no census looked.
     pub fn keeper(&self, case: &'a Case, holder: Option<&'a Holder>) -> Option<Keeper<'a>> {
         match holder {
-            Some(holder) => Keeper::on(case, &holder.path),
+            Some(holder) => Some(Keeper::on(case, &holder.path)?.or_its_source(case, self.lead().site.stack)),
             None => Keeper::from_source(case, self.lead().site.stack).filter(|_| !self.is_beyond_python()),
         }
     }

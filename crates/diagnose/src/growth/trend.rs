@@ -76,7 +76,8 @@ impl<'a> Trend<'a> {
             (patience(turns, top.turn - first.turn), patience(ticks, top.tick.saturating_sub(first.tick)));
         let reaches_the_end = top.tick + 2 * patience.1 >= process.clock.ticks;
         let later_backwards = process.backwards.saturating_sub(top.backwards);
-        let in_training = trend.backwards() >= RISES_TO_MENTION && (later_backwards <= trend.backwards() || trend.backwards() >= RISES_TO_JUDGE);
+        let in_training = trend.backwards() >= RISES_TO_MENTION
+            && (later_backwards <= trend.backwards() || trend.backwards() >= RISES_TO_JUDGE);
         let share = trend.share(process);
         trend.course = match () {
             _ if emptied.is_some() => Course::Emptied,
@@ -95,6 +96,10 @@ impl<'a> Trend<'a> {
     /// Backward passes during the growth.
     pub fn backwards(&self) -> u64 {
         self.top.backwards.saturating_sub(self.start.backwards)
+    }
+
+    pub fn overlaps(&self, other: &Trend) -> bool {
+        self.start.tick <= other.top.tick && other.start.tick <= self.top.tick
     }
 
     pub fn seconds(&self) -> f64 {

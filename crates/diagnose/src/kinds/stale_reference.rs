@@ -23,7 +23,7 @@ use vramscope_wire::census::Step;
 use crate::case::{Case, alarm_if, distinct, listed, pids};
 use crate::edits::{Patch, load, release, with_fix};
 use crate::growth::leak::{self, Leak};
-use crate::holders::{describe, has_graph};
+use crate::holders::has_graph;
 use crate::libraries::torch::Cut;
 use crate::unused::{self, Unused};
 use crate::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
@@ -119,7 +119,7 @@ fn in_variables(case: &Case, process: &Process, unused: &Unused) -> Finding {
     let finding = Finding {
         device: Some(device),
         bytes: Some(bytes),
-        holder: Some(describe(case, &owned.path)),
+        holder: unused.holder(case),
         locations: distinct([case.blame(site.stack, "allocated here"), last_read, case.caller(site.stack)]),
         saves_bytes: Some(bytes),
         pids: pids(&[process]),
