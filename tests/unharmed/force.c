@@ -12,22 +12,23 @@
 int Py_AddPendingCall(int (*call)(void *), void *argument);
 
 static void (*census)(unsigned errands);
-static unsigned random_state, longest_gap, calls_left, is_queued;
+static unsigned random_state, longest_gap, calls_left, censuses_left, is_queued;
 
 static int at_safe_point(void *unused) {
-    is_queued = longest_gap != 0;
+    is_queued = censuses_left != 0;
     if (!is_queued) return 0;
     if (calls_left-- == 0) {
         calls_left = CALLS_AT_A_POINT * (1 + rand_r(&random_state) % longest_gap) - 1;
+        censuses_left--;
         if (census) census(CENSUS_AND_SEARCH);
     }
     Py_AddPendingCall(at_safe_point, unused);
     return 0;
 }
 
-// A gap of 1 is every safe point, and 0 is none. Longer gaps are drawn from the seed.
-void force(unsigned seed, unsigned gap) {
+// A gap of 1 is every safe point. Longer gaps are drawn from the seed.
+void force(unsigned seed, unsigned gap, unsigned most) {
     census = dlsym(RTLD_DEFAULT, "vramscope_errands_now");
-    random_state = seed, longest_gap = gap, calls_left = 0;
+    random_state = seed, longest_gap = gap, calls_left = 0, censuses_left = most;
     if (!is_queued) is_queued = Py_AddPendingCall(at_safe_point, 0) == 0;
 }

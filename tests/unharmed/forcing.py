@@ -24,12 +24,12 @@ force = ctypes.PyDLL(library).force
 
 
 @contextlib.contextmanager
-def censuses(gap=1):
-    force(int(seed), gap)
+def censuses(gap=1, most=2000):
+    force(int(seed), gap, most)
     try:
         yield
     finally:
-        force(0, 0)
+        force(0, 1, 0)
 
 
 def run(program, output):

@@ -45,9 +45,9 @@ def notices(run):
 
 def test_a_python_that_is_not_laid_out_as_its_version_loses_its_lines(record):
     pretend = """
-        import torch
         version = ctypes.create_string_buffer(b"3.%d.0 (main)" % (12 if sys.version_info.minor == 13 else 13))
         make_return(ctypes.pythonapi.Py_GetVersion, ctypes.addressof(version))
+        import torch
     """
     run = record(script(pretend, LEAK))
     assert (run.status, run.stdout) == (0, "60 262144.0\n")

@@ -41,12 +41,16 @@ kept = [
     step(),
 ]
 next(kept[2])
-with torch.autograd.profiler.profile() as profile, censuses():
-    gc.callbacks.append(lambda phase, _: events.append(phase))
-    gc.disable()
+gc.callbacks.append(lambda phase, _: events.append(phase))
+gc.disable()
+with torch.autograd.profiler.profile() as profile:
     sys.addaudithook(lambda event, _: events.append(event))
+    with censuses():
+        kept.append(step())
     sys.setprofile(lambda frame, event, _: events.append(f"{event} {frame.f_code.co_name}"))
-    kept.append(step())
+    # While it profiles, Python 3.11 stays at one safe point for as long as calls are pending.
+    with censuses(most=5):
+        kept.append(step())
     sys.setprofile(None)
     print(events)
 print([event.name for event in profile.function_events])
