@@ -41,6 +41,8 @@ pub struct Report {
     pub notices: Vec<String>,
     /// Absent where the evidence is not a recording.
     pub job: Option<Job>,
+    /// Something died in the text that `explain` read, whether or not for lack of memory.
+    pub log_shows_crash: bool,
     /// Empty unless several nodes were joined.
     pub nodes: Vec<Node>,
     /// Only `vramscope fit` gives it.
@@ -96,6 +98,7 @@ impl Default for Report {
             devices: Vec::new(),
             notices: Vec::new(),
             job: None,
+            log_shows_crash: false,
             nodes: Vec::new(),
             fit: None,
         }

@@ -1,18 +1,14 @@
 //! The finding for an out-of-memory message of one of PyTorch's device allocators.
 
-use vramscope_import::text::{Allocation, Backend, Failure};
-use vramscope_report::{Device, Figures, Finding, Kind, Severity};
+use vramscope_import::text::{Allocation, Backend, Failure, Program, Setting, System};
+use vramscope_report::{Device, Figures, Finding, Kind};
 
 use crate::kinds::fragmentation::SET_EXPANDABLE;
 use crate::occupancy::Cause;
+use crate::postmortem::advice::Advice;
 use crate::postmortem::card::Card;
 use crate::postmortem::evidence::{arithmetic, contributors, foreign_parts, hint_verdict};
-use crate::postmortem::words::{ONE_GPU_EACH, RECORD, Size, WORKERS_OFF_GPU, gib, listed, who};
-
-const NEED_LESS: &str = "need less at once: a smaller batch with gradient accumulation, activation \
-                         checkpointing, bfloat16, or a sharded model; for inference, torch.inference_mode()";
-const CHECK_SHAPES: &str = "check the shapes on this line for a wrong size, an unintended broadcast or a \
-                            product that is quadratic in the input; if they are meant, compute it in chunks";
+use crate::postmortem::words::{CHECK_SHAPES, ONE_GPU_EACH, Size, WORKERS_OFF_GPU, error, gib, listed, who};
 
 pub(super) fn finding(failure: &Failure, message: &Allocation) -> Finding {
     let place = match (message.backend, message.device) {
@@ -26,10 +22,14 @@ pub(super) fn finding(failure: &Failure, message: &Allocation) -> Finding {
         }
         _ => format!("{} ran out of memory on {place}", who(failure)),
     };
+    let system = if message.backend == Backend::Mps { System::Mac } else { failure.setting.system };
+    let advice = Advice(Setting { system, ..failure.setting });
     let verdict = match Card::new(message) {
-        Some(card) => from_card(&card, message, failure.rank),
-        None if message.backend == Backend::Mps => mps(message).unwrap_or_else(|| without_figures(message)),
-        None => without_figures(message),
+        Some(card) => from_card(&card, message, failure.rank, advice),
+        None if message.backend == Backend::Mps => {
+            mps(message, advice).unwrap_or_else(|| without_figures(message, advice))
+        }
+        None => without_figures(message, advice),
     };
     Finding {
         summary: format!("{opening}: {}", verdict.summary),
@@ -47,13 +47,19 @@ pub(super) fn finding(failure: &Failure, message: &Allocation) -> Finding {
 }
 
 fn verdict(kind: Kind, bytes: Option<u64>, reason: impl Into<String>, fix: impl Into<String>) -> Finding {
-    Finding { bytes, fix: Some(fix.into()), ..Finding::new(kind, Severity::Error, reason) }
+    Finding { bytes, ..error(kind, reason, fix) }
 }
 
-fn from_card(card: &Card, message: &Allocation, rank: Option<u32>) -> Finding {
+fn from_card(card: &Card, message: &Allocation, rank: Option<u32>, advice: Advice) -> Finding {
     let cause = card.occupancy().cause();
-    let mut finding = name_cause(cause, card, message, rank);
+    let mut finding = name_cause(cause, card, message, rank, advice);
     let mut details = vec![arithmetic(card)];
+    if let Some(free) = message.free.filter(|_| card.free.is_none()) {
+        details.push(format!(
+            "the message's {} of free memory is more than the card, so it is not believed",
+            Size(free)
+        ));
+    }
     details.extend(foreign_parts(card));
     details.append(&mut finding.details);
     details.extend(contributors(cause, card));
@@ -61,18 +67,18 @@ fn from_card(card: &Card, message: &Allocation, rank: Option<u32>) -> Finding {
     Finding { details, ..finding }
 }
 
-fn name_cause(cause: Cause, card: &Card, message: &Allocation, rank: Option<u32>) -> Finding {
+fn name_cause(cause: Cause, card: &Card, message: &Allocation, rank: Option<u32>, advice: Advice) -> Finding {
     let idle = card.idle.unwrap_or(0);
     match cause {
         Cause::GiantRequest => {
             let reason = format!("that is more than the whole card, {}", Size(card.total));
             verdict(Kind::OomGiantRequest, Some(card.request), reason, CHECK_SHAPES)
         }
-        Cause::Capacity => capacity(card),
+        Cause::Capacity => capacity(card, advice),
         Cause::Cap => cap(card.limit, card.free),
         Cause::Fragmentation => {
             let reason = format!("{} of its cache is idle, but in pieces too small for it", Size(idle));
-            verdict(Kind::Fragmentation, Some(idle), reason, defragment(message))
+            verdict(Kind::Fragmentation, Some(idle), reason, defragment(message, advice))
         }
         Cause::GraphPools => verdict(
             Kind::Fragmentation,
@@ -82,14 +88,17 @@ fn name_cause(cause: Cause, card: &Card, message: &Allocation, rank: Option<u32>
              one pool: torch.cuda.graph(graph, pool=first.pool()). In any other order one overwrites another's output",
         ),
         Cause::StrayContexts => stray_contexts(card, message.device),
-        Cause::OtherProcesses => other_processes(card, message.device, rank),
+        Cause::OtherProcesses => other_processes(card, message.device, rank, advice),
         Cause::OutsideAllocator => {
             let outside = card.own_outside.unwrap_or(0);
-            let fix = format!(
-                "look for a second allocator in the process (TensorFlow and JAX take most of a card when \
-                 they start; also CuPy, DALI, cuFFT plans and NCCL communicators), or {RECORD}, which names \
-                 the library"
-            );
+            let fix = match advice.0.program {
+                Program::Server(engine) => advice.for_server(engine),
+                _ => format!(
+                    "look for a second allocator in the process (TensorFlow and JAX take most of a card when \
+                     they start; also CuPy, DALI, cuFFT plans and NCCL communicators), or {}",
+                    advice.record(", which names the library")
+                ),
+            };
             let reason = format!("it holds {} outside PyTorch's allocator", Size(outside));
             verdict(Kind::OutsideAllocator, Some(outside), reason, fix)
         }
@@ -103,11 +112,14 @@ fn name_cause(cause: Cause, card: &Card, message: &Allocation, rank: Option<u32>
                 Kind::OomOtherProcesses,
                 Some(card.unaccounted),
                 format!("{} of the card is not this allocator's", Size(card.unaccounted)),
-                "run `vramscope top` or nvidia-smi while the job runs; stop or move what else is on this \
-                 GPU, be it another job or this job's own workers",
+                format!(
+                    "look in {} while the job runs; stop or move what else is on this GPU, be it another job \
+                     or this job's own workers",
+                    advice.monitor()
+                ),
             )
         },
-        Cause::RoomLeft => room_left(card),
+        Cause::RoomLeft => room_left(card, advice),
         Cause::TooFewFigures => {
             let fix = match message.backend {
                 Backend::CudaMallocAsync => {
@@ -126,7 +138,7 @@ fn name_cause(cause: Cause, card: &Card, message: &Allocation, rank: Option<u32>
     }
 }
 
-fn capacity(card: &Card) -> Finding {
+fn capacity(card: &Card, advice: Advice) -> Finding {
     let Card { live, request, total, .. } = *card;
     let reason = match live + request > total {
         true if !card.overcommitted => {
@@ -137,15 +149,24 @@ fn capacity(card: &Card) -> Finding {
         }
         _ => format!("its own live tensors take {} of {}", Size(live), Size(total)),
     };
-    let fix = match request >= total / 4 {
+    let (is_server, need_less) = (matches!(advice.0.program, Program::Server(_)), advice.need_less());
+    let fix = match request >= total / 4 && advice.0.program == Program::Unknown {
         true => format!(
-            "this one request is {}% of the card: {CHECK_SHAPES}. Otherwise {NEED_LESS}",
+            "this one request is {}% of the card: {CHECK_SHAPES}. Otherwise {need_less}",
             request * 100 / total.max(1)
         ),
-        false => NEED_LESS.into(),
+        false => need_less,
     };
-    let leak = format!("one message cannot tell a large step from a leak. If earlier steps fitted, {RECORD}");
-    Finding { details: vec![leak], ..verdict(Kind::OomCapacity, Some(live), reason, fix) }
+    let leak = || {
+        format!(
+            "one message cannot tell a large step from a leak. If earlier steps fitted, {}",
+            advice.record("")
+        )
+    };
+    Finding {
+        details: (!is_server).then(leak).into_iter().collect(),
+        ..verdict(Kind::OomCapacity, Some(live), reason, fix)
+    }
 }
 
 fn cap(limit: Option<u64>, free: Option<u64>) -> Finding {
@@ -156,9 +177,14 @@ fn cap(limit: Option<u64>, free: Option<u64>) -> Finding {
     verdict(Kind::OomMemoryCap, limit, format!("that would take it past {cap}{room}"), fix)
 }
 
-fn defragment(message: &Allocation) -> String {
+fn defragment(message: &Allocation, advice: Advice) -> String {
+    if let Program::Server(engine) = advice.0.program {
+        return advice.for_server(engine);
+    }
     match message.backend {
-        Backend::Xpu => "keep tensor sizes the same from step to step, or run the largest batch first".into(),
+        backend if backend == Backend::Xpu || !advice.has_expandable_segments() => {
+            "keep tensor sizes the same from step to step, or run the largest batch first".into()
+        }
         _ if message.old_wording => {
             "run the largest batch first, or pad to a few sizes. From PyTorch 1.10, try \
              PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128; from 2.1, expandable_segments:True is the \
@@ -167,7 +193,7 @@ fn defragment(message: &Allocation) -> String {
         }
         _ => {
             format!(
-                "{SET_EXPANDABLE}. If that is on already, or is not supported (as on Windows), run the largest \
+                "{SET_EXPANDABLE}. If that is on already, or is not supported, run the largest \
              batch first or pad to a few sizes"
             )
         }
@@ -194,17 +220,16 @@ fn stray_contexts(card: &Card, device: Option<u32>) -> Finding {
     }
 }
 
-fn other_processes(card: &Card, device: Option<u32>, rank: Option<u32>) -> Finding {
+fn other_processes(card: &Card, device: Option<u32>, rank: Option<u32>, advice: Advice) -> Finding {
     let bytes = card.others_bytes();
     let large = card.neighbours.iter().filter(|other| other.bytes * 10 >= bytes).map(|other| other.pid);
     let pids: Vec<u32> = large.collect();
     let mut fix = match pids.is_empty() {
-        true => {
-            "run `vramscope top` or nvidia-smi on the host to see them; stop them, or use another GPU".into()
-        }
+        true => format!("see them in {}, on the host; stop them, or use another GPU", advice.monitor()),
         false => format!(
-            "see what runs as {} (`vramscope top` shows it); stop it, or use another GPU",
-            listed("PID", pids.iter().copied())
+            "see what runs as {} in {}; stop it, or use another GPU",
+            listed("PID", pids.iter().copied()),
+            advice.monitor()
         ),
     };
     if device == Some(0) && (rank.is_some_and(|rank| rank > 0) || pids.len() > 1) {
@@ -214,7 +239,7 @@ fn other_processes(card: &Card, device: Option<u32>, rank: Option<u32>) -> Findi
     Finding { pids, ..verdict(Kind::OomOtherProcesses, Some(bytes), reason, fix) }
 }
 
-fn room_left(card: &Card) -> Finding {
+fn room_left(card: &Card, advice: Advice) -> Finding {
     let reason = format!("yet {} was free, so the figures do not say why", Size(card.free.unwrap_or(0)));
     let unprinted = if card.limit.is_some() {
         ""
@@ -225,13 +250,15 @@ fn room_left(card: &Card) -> Finding {
         "it may be {unprinted}a limit of WSL, Windows, MPS or a vGPU; a driver's limit on one allocation; \
          or a neighbour that freed its memory just afterwards"
     );
-    let fix =
-        format!("look for such a limit, and {RECORD}, which sees the card at the moment of the failure");
+    let fix = format!(
+        "look for such a limit, and {}",
+        advice.record(", which sees the card at the moment of the failure")
+    );
     Finding { details: vec![detail], ..verdict(Kind::Undetermined, None, reason, fix) }
 }
 
 /// Apple's memory is unified, and the limit is a multiple of what Metal recommends, not a card's size.
-fn mps(message: &Allocation) -> Option<Finding> {
+fn mps(message: &Allocation, advice: Advice) -> Option<Finding> {
     let (request, live, other, limit) =
         (message.requested?, message.allocated?, message.other_allocations?, message.limit?);
     let finding = if request > limit {
@@ -248,7 +275,7 @@ fn mps(message: &Allocation) -> Option<Finding> {
         verdict(Kind::OutsideAllocator, Some(other), reason, fix)
     } else {
         let reason = format!("its own allocations take {} of the {} allowed", Size(live), Size(limit));
-        verdict(Kind::OomCapacity, Some(live), reason, NEED_LESS)
+        verdict(Kind::OomCapacity, Some(live), reason, advice.need_less())
     };
     let details = vec![
         format!(
@@ -264,7 +291,7 @@ fn mps(message: &Allocation) -> Option<Finding> {
     Some(Finding { details, ..finding })
 }
 
-fn without_figures(message: &Allocation) -> Finding {
+fn without_figures(message: &Allocation, advice: Advice) -> Finding {
     if message.overflowed {
         let fix = "look for a negative, overflowed or uninitialised size on this line";
         return verdict(Kind::OomGiantRequest, None, "it asked for more than an exbibyte", fix);
@@ -291,7 +318,10 @@ fn without_figures(message: &Allocation) -> Finding {
         }
         _ => None,
     };
-    let fix = format!("get the whole message, or {RECORD}");
+    let fix = match advice.0.program {
+        Program::Server(engine) => advice.for_server(engine),
+        _ => format!("get the whole message, or {}", advice.record("")),
+    };
     Finding {
         details: detail.map(str::to_owned).into_iter().collect(),
         ..verdict(Kind::Undetermined, None, "the message lacks the figures that would say why", fix)

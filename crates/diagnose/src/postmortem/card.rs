@@ -34,7 +34,9 @@ impl Card {
         let (request, total, allocated) = (message.requested?, message.total?, message.allocated?);
         let graph_pools = message.private_pools.unwrap_or(0).min(allocated);
         let reserved = message.reserved.unwrap_or(allocated).max(allocated);
-        let used = total.saturating_sub(message.free.unwrap_or(0));
+        // Under WSL and in some containers, the driver reports more free than the card has.
+        let free = message.free.filter(|&free| free <= total);
+        let used = total.saturating_sub(free.unwrap_or(0));
         let mut neighbours = message.processes.clone();
         let mut assumed_self = None;
         // PyTorch prints 0 where NVML has no figure for the process.
@@ -47,7 +49,7 @@ impl Card {
         Some(Card {
             request,
             total,
-            free: message.free,
+            free,
             live: allocated - graph_pools,
             idle: message.reserved.map(|_| reserved - allocated),
             graph_pools,
@@ -129,12 +131,17 @@ fn likely_self(listed: &[Neighbour], reserved: u64, used: u64) -> Option<usize> 
     }
 }
 
+/// Contexts of one program differ by the few kernels that each has loaded.
+pub(super) fn are_alike(model: u64, other: u64) -> bool {
+    other.abs_diff(model) <= model / 25
+}
+
 /// The largest group of two or more processes that are of one size, and no larger than a context.
 pub(super) fn like_sized_contexts(processes: &[Neighbour]) -> Vec<Neighbour> {
     let small =
         || processes.iter().filter(|process| (SMALLEST_CONTEXT..=LARGEST_CONTEXT).contains(&process.bytes));
     let alike = |model: &Neighbour| -> Vec<Neighbour> {
-        small().filter(|other| other.bytes.abs_diff(model.bytes) <= model.bytes / 25).copied().collect()
+        small().filter(|other| are_alike(model.bytes, other.bytes)).copied().collect()
     };
     small().map(alike).filter(|group| group.len() > 1).max_by_key(Vec::len).unwrap_or_default()
 }

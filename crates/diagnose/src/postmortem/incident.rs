@@ -5,11 +5,12 @@
 
 use std::mem::discriminant;
 
-use vramscope_import::text::{Failure, Message, Text};
+use vramscope_import::text::{Failure, Message, Refusal, Text};
 use vramscope_report::{Count, Finding, Kind, Severity};
 
-use crate::postmortem::words::{listed, locations};
-use crate::postmortem::{Source, neighbouring};
+use crate::postmortem::advice::Advice;
+use crate::postmortem::words::{listed, locations, who};
+use crate::postmortem::{Source, messages};
 
 /// Failures that are further apart than this many lines, with none between, are separate incidents.
 const INCIDENT_LINES: u64 = 1000;
@@ -32,20 +33,25 @@ enum Sort {
 fn sort(failure: &Failure) -> Sort {
     match failure.message {
         Message::Allocator(_)
+        | Message::Pool(_)
+        | Message::Server(..)
         | Message::NvmlAssertion
         | Message::Driver
         | Message::Nccl { .. }
         | Message::Library { .. } => Sort::Device,
         Message::Host { .. }
+        | Message::PagingFile
         | Message::SharedMemory { .. }
         | Message::OomKill { .. }
         | Message::Killed { .. }
         | Message::WorkerExited => Sort::Host,
-        Message::DeviceAssertion | Message::WorkerCrashed | Message::ForkedCuda | Message::AddressInUse => {
-            Sort::Unrelated
-        }
+        Message::DeviceAssertion
+        | Message::KernelResources { .. }
+        | Message::WorkerCrashed
+        | Message::ForkedCuda
+        | Message::AddressInUse => Sort::Unrelated,
         Message::AllocatorRetry { .. } | Message::ProducerExited | Message::ProducerLimbo => Sort::Warning,
-        Message::Exception { .. } => Sort::Unknown,
+        Message::Exception { .. } | Message::Exited => Sort::Unknown,
     }
 }
 
@@ -57,6 +63,13 @@ fn clarity(failure: &Failure) -> u8 {
         {
             4
         }
+        // The warm-up's message is raised from the allocator's, which has the figures.
+        Message::Server(_, Refusal::WarmUp { .. }) => 3,
+        // The allocator's warning comes before the exception, which has the traceback.
+        Message::Pool(message) => {
+            2 + u8::from(message.requested.is_some()) + u8::from(!failure.frames.is_empty())
+        }
+        Message::Server(..) | Message::PagingFile => 4,
         Message::OomKill { victim: Some(_), .. }
         | Message::SharedMemory { certain: true }
         | Message::Host { .. } => 4,
@@ -88,7 +101,7 @@ pub(super) fn findings(source: &Source, name_file: bool) -> Vec<Finding> {
             }));
         }
         if let Some(earlier) = crashes[..start].first() {
-            let summary = neighbouring::finding(earlier).summary;
+            let summary = messages::finding(earlier).summary;
             finding.details.push(format!(
                 "the job seems to have survived an earlier failure, at line {}: {summary}",
                 Count(earlier.line)
@@ -123,6 +136,10 @@ fn choose<'a>(crashes: &[&'a Failure]) -> Option<(usize, &'a Failure)> {
     let assertion = close().find(|later| later.message == Message::DeviceAssertion);
     if let (Message::Library { .. }, Some(assertion)) = (&first.message, assertion) {
         return Some((start, assertion));
+    }
+    // A refusal at start-up is final, and what follows it is the engine's other processes being stopped.
+    if matches!(first.message, Message::Server(..)) && clarity(first) == 4 {
+        return Some((start, first));
     }
     // A port that is taken is often tried again, and never makes memory run out.
     let is_beside_the_point = matches!(first.message, Message::AddressInUse | Message::ForkedCuda);
@@ -161,7 +178,7 @@ fn describe(lead: &Failure, incident: &[&Failure], source: &Source, name_file: b
         _ => lead.rank.or(traced.rank),
     };
     let told = Failure { rank, frames: traced.frames.clone(), ..lead.clone() };
-    let mut finding = neighbouring::finding(&told);
+    let mut finding = messages::finding(&told);
     finding.locations = locations(&told.frames);
     if name_file || lead.line > LONG_LOG_LINES {
         finding.details.push(format!("from line {} of {}", Count(lead.line), source.name));
@@ -172,10 +189,9 @@ fn describe(lead: &Failure, incident: &[&Failure], source: &Source, name_file: b
 /// Sentences on the incident's other failures.
 fn aftermath(lead: &Failure, incident: &[&Failure]) -> Vec<String> {
     let mut details = Vec::new();
-    let kind = neighbouring::finding(lead).kind;
+    let kind = messages::finding(lead).kind;
     let is_alike = |other: &Failure| {
-        discriminant(&other.message) == discriminant(&lead.message)
-            && neighbouring::finding(other).kind == kind
+        discriminant(&other.message) == discriminant(&lead.message) && messages::finding(other).kind == kind
     };
     let (alike, unlike): (Vec<&Failure>, Vec<&Failure>) = incident.iter().partition(|other| is_alike(other));
     let ranks: Vec<u32> = alike.iter().filter_map(|other| other.rank).collect();
@@ -186,7 +202,7 @@ fn aftermath(lead: &Failure, incident: &[&Failure]) -> Vec<String> {
     if let Some(other) = unlike.iter().filter(says_more).find(|other| other.line != lead.line) {
         let when =
             if other.line < lead.line { "just before it" } else { "after it, and perhaps because of it" };
-        details.push(format!("{when}: {}", neighbouring::finding(other).summary));
+        details.push(format!("{when}: {}", messages::finding(other).summary));
     }
     details
 }
@@ -213,7 +229,8 @@ fn warnings(source: &Source, name_file: bool, findings: &mut Vec<Finding>) {
         }
     }
     if findings.is_empty() {
-        findings.extend(first(|message| matches!(message, Message::AllocatorRetry { .. })).map(alone));
+        let retry = first(|message| matches!(message, Message::AllocatorRetry { .. }));
+        findings.extend(hidden_failure(source, name_file).or_else(|| retry.map(alone)));
     }
     if let Some(limbo) = first(|message| *message == Message::ProducerLimbo) {
         let mut held = alone(limbo);
@@ -224,12 +241,55 @@ fn warnings(source: &Source, name_file: bool, findings: &mut Vec<Finding>) {
     }
 }
 
+/// An extension can turn the allocator's error into one of its own, which leaves only the warning before it.
+fn hidden_failure(source: &Source, name_file: bool) -> Option<Finding> {
+    let all = &source.text.failures;
+    let (index, exception) =
+        all.iter().enumerate().find(|(_, failure)| matches!(failure.message, Message::Exception { .. }))?;
+    let is_just_before = |warning: &&Failure| {
+        let traceback_lines = 4 * (exception.frames.len() as u64 + 2);
+        matches!(warning.message, Message::AllocatorRetry { .. })
+            && warning.rank.zip(exception.rank).is_none_or(|(one, other)| one == other)
+            && exception.line - warning.line <= traceback_lines
+    };
+    let (warning, Message::Exception { class }) =
+        (all[..index].iter().rfind(is_just_before)?, &exception.message)
+    else {
+        return None;
+    };
+    let told = Failure { message: warning.message.clone(), line: warning.line, ..exception.clone() };
+    let finding = describe(&told, &[], source, name_file);
+    let advice = Advice(told.setting);
+    Some(Finding {
+        severity: Severity::Error,
+        summary: format!(
+            "{} raised {class} just after the driver had refused it memory, so it most likely ran out",
+            who(&told)
+        ),
+        details: ["the error itself does not mention memory: an extension can hide the allocator's".into()]
+            .into_iter()
+            .chain(finding.details)
+            .collect(),
+        fix: Some(format!("{}. To see what fills the card, {}", advice.need_less(), advice.record(""))),
+        ..finding
+    })
+}
+
+/// Whether something died in a text, be it of a lack of memory or not.
+pub(super) fn shows_crash(text: &Text) -> bool {
+    text.failures.iter().any(|failure| sort(failure) != Sort::Warning && !failure.handled)
+}
+
 /// A sentence for a log that ends in some other error.
-pub(super) fn other_exception(text: &Text) -> Option<String> {
-    text.failures.iter().find_map(|failure| match &failure.message {
+pub(super) fn other_failure(text: &Text) -> Option<String> {
+    let exception = text.failures.iter().find_map(|failure| match &failure.message {
         Message::Exception { class } => {
             Some(format!("Its first exception, {class}, is no memory failure that vramscope knows"))
         }
         _ => None,
-    })
+    });
+    let exit = text.failures.iter().find(|failure| failure.message == Message::Exited);
+    exception.or(exit.map(|exit| {
+        format!("A process failed at line {}, and no lack of memory shows before that", Count(exit.line))
+    }))
 }

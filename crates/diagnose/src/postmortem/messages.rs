@@ -1,40 +1,51 @@
-//! Failures that come with no account of the card: the driver's, the libraries', the host's and IPC's.
+//! The finding for each message. Those with an account of their own are in other files; here are the
+//! driver's, the libraries', the host's and IPC's.
 
-use vramscope_import::text::{Failure, Message, Victim};
+use vramscope_import::text::{Failure, Message, Program, Victim};
 use vramscope_report::{Device, Figures, Finding, GIB, Kind, Severity};
 
-use crate::postmortem::allocation;
-use crate::postmortem::words::{RECORD, Size, who};
+use crate::postmortem::advice::Advice;
+use crate::postmortem::words::{Size, error, who};
+use crate::postmortem::{allocation, pools, servers};
 
 /// No single tensor of this size is meant.
 const GIANT_ON_HOST: u64 = 1024 * GIB;
 
-const LESS_HOST_MEMORY: &str = "give the job more host memory, or need less: fewer DataLoader workers, a \
-                                smaller prefetch_factor, and a dataset index in NumPy arrays, as each \
-                                worker comes to copy Python lists and dicts";
-const CONFIRM_KILL: &str =
-    "`dmesg -T`, `sacct` or the pod's status says whether the host's OOM killer sent it";
-
 /// The finding for one failure taken alone.
 pub(super) fn finding(failure: &Failure) -> Finding {
-    let who = who(failure);
+    let (who, advice) = (who(failure), Advice(failure.setting));
+    let record = advice.record("");
     match &failure.message {
         Message::Allocator(message) => allocation::finding(failure, message),
-        &Message::AllocatorRetry { device, requested } => {
+        Message::Pool(message) => pools::finding(failure, message),
+        Message::Server(engine, refusal) => servers::finding(failure, *engine, refusal),
+        &Message::KernelResources { is_shared_memory, required, limit } => {
+            let what = if is_shared_memory { "on-chip shared memory" } else { "threads or registers" };
+            let figures = required.zip(limit).map_or(String::new(), |(required, limit)| format!(" (it needs {required}, and the limit is {limit})"));
+            note(
+                format!(
+                    "a Triton kernel needs more {what} than this GPU has for one block{figures}. That is not the \
+                     card's memory, and freeing GPU memory will not help"
+                ),
+                "give the kernel smaller blocks or a lower num_stages, or use another backend for that operation",
+            )
+        }
+        &Message::AllocatorRetry { device, requested, free, total } => {
             let summary = format!(
                 "the driver refused {who} more memory, and the allocator freed its cache to try again"
             );
             let fix = format!(
-                "the card is nearly full, and each retry stalls the job; to see what fills it, {RECORD}"
+                "the card is nearly full, and each retry stalls the job; to see what fills it, {record}"
             );
-            failed_request(note(summary, &fix), device.map(Device::Gpu), requested)
+            let figures = Figures { requested_bytes: requested, free_bytes: free, total_bytes: total, ..Figures::default() };
+            Finding { device: device.map(Device::Gpu), figures: Some(figures), ..note(summary, &fix) }
         }
         Message::NvmlAssertion => undetermined(
             format!("{who} ran out of GPU memory, and PyTorch then failed to ask NVML for the figures"),
             "the assertion takes the place of the out-of-memory message where NVML is limited, as on Jetson",
             format!(
                 "treat it as an out-of-memory error: print torch.cuda.memory_summary() in a handler, or \
-                 {RECORD}"
+                 {record}"
             ),
         ),
         Message::Driver => driver(failure),
@@ -48,7 +59,7 @@ pub(super) fn finding(failure: &Failure) -> Finding {
                 "NCCL allocates outside PyTorch, which does not give up its idle cache for it",
                 format!(
                     "run one collective on each process group before the memory fills, or call \
-                     torch.cuda.empty_cache() before this line; to see what fills the card, {RECORD}"
+                     torch.cuda.empty_cache() before this line; to see what fills the card, {record}"
                 ),
             );
             failed_request(finding, device.map(Device::Gpu), requested)
@@ -59,32 +70,44 @@ pub(super) fn finding(failure: &Failure) -> Finding {
              or a mismatch of library versions",
             format!(
                 "run with CUDA_LAUNCH_BLOCKING=1, or one batch on the CPU, to expose an earlier error; if \
-                 none shows, {RECORD}"
+                 none shows, {record}"
             ),
         ),
         &Message::Host { requested, pinned } => {
-            failed_request(host(&who, requested, pinned), Some(Device::Cpu), requested)
+            failed_request(host(&who, requested, pinned, advice), Some(Device::Cpu), requested)
         }
-        &Message::SharedMemory { certain } => shared_memory(certain),
-        Message::OomKill { by, victim } => oom_kill(by, victim.as_ref()),
-        Message::Killed { loader_worker: true } => Finding {
-            details: vec![CONFIRM_KILL.into()],
+        Message::PagingFile => Finding {
+            details: vec!["Windows promises no more than its memory and its paging file together, and counts GPU memory and mapped files too".into()],
             ..on_host(
-                "a DataLoader worker got SIGKILL, most likely because the host ran out of memory",
-                LESS_HOST_MEMORY,
+                format!("Windows would give {who} no more host memory: its paging file is too small"),
+                "enlarge the paging file, or let Windows manage its size on a drive with free space: System \
+                 Properties > Advanced > Performance > Advanced > Virtual memory",
             )
         },
-        Message::Killed { loader_worker: false } => undetermined(
-            "a process got SIGKILL, and the log does not say from whom".into(),
-            "most often the host ran out of memory, but schedulers and launchers send it too. A full GPU \
-             does not",
-            CONFIRM_KILL.into(),
-        ),
+        &Message::SharedMemory { certain } => shared_memory(certain),
+        Message::OomKill { by, victim } => oom_kill(by, victim.as_ref(), advice),
+        Message::Killed { loader_worker: true } => Finding {
+            details: vec![advice.confirm_kill().into()],
+            ..on_host(
+                "a DataLoader worker got SIGKILL, most likely because the host ran out of memory",
+                &advice.less_host_memory(),
+            )
+        },
+        Message::Killed { loader_worker: false } => {
+            let mut finding = undetermined(
+                "a process got SIGKILL, and the log does not say from whom".into(),
+                "most often the host ran out of memory, but schedulers and launchers send it too. A full GPU \
+                 does not",
+                format!("{}. If it did, {}", advice.confirm_kill(), advice.less_host_memory()),
+            );
+            finding.details.extend(failure.setting.host_use.map(|used| format!("DeepSpeed last saw {used}% of the host's memory in use")));
+            finding
+        }
         Message::WorkerExited => undetermined(
             "a DataLoader worker died, and the log does not say why".into(),
             "most often the host or /dev/shm ran out of memory, but a crash in the dataset's code looks the \
              same",
-            "see `dmesg -T` and `df -h /dev/shm`; with num_workers=0 a crash shows its own traceback".into(),
+            advice.after_worker_died(),
         ),
         Message::ProducerExited => Finding {
             details: vec![
@@ -124,6 +147,7 @@ pub(super) fn finding(failure: &Failure) -> Finding {
             "stop the leftover job or choose another MASTER_PORT, and check that only one process claims \
              rank 0",
         ),
+        Message::Exited => note("a process failed, and the log does not say why".into(), "look in that process's own output"),
         Message::Exception { class } => note(
             format!("{who} raised {class}, which is no memory failure that vramscope knows"),
             "cure that error first",
@@ -132,11 +156,7 @@ pub(super) fn finding(failure: &Failure) -> Finding {
 }
 
 fn undetermined(summary: String, detail: &str, fix: String) -> Finding {
-    Finding {
-        details: vec![detail.into()],
-        fix: Some(fix),
-        ..Finding::new(Kind::Undetermined, Severity::Error, summary)
-    }
+    Finding { details: vec![detail.into()], ..error(Kind::Undetermined, summary, fix) }
 }
 
 fn warning(kind: Kind, summary: String, fix: &str) -> Finding {
@@ -148,11 +168,7 @@ fn note(summary: String, fix: &str) -> Finding {
 }
 
 fn on_host(summary: impl Into<String>, fix: &str) -> Finding {
-    Finding {
-        device: Some(Device::Cpu),
-        fix: Some(fix.into()),
-        ..Finding::new(Kind::OomHost, Severity::Error, summary)
-    }
+    Finding { device: Some(Device::Cpu), ..error(Kind::OomHost, summary, fix) }
 }
 
 fn failed_request(finding: Finding, device: Option<Device>, requested_bytes: Option<u64>) -> Finding {
@@ -169,22 +185,32 @@ fn driver(failure: &Failure) -> Finding {
     let detail = if mentions(&["pin_memory"]) {
         "it was pinning host memory, which is scarce under WSL, and which opens a context on GPU 0 unless a \
          device is set"
-    } else if mentions(&["set_device", "_lazy_init", "mem_get_info", "init_process_group"]) {
-        "it was opening its context, so the card was full before it began, or it is on the wrong card"
+    } else if mentions(&["_lazy_init"]) {
+        "it was starting CUDA, so the card was full before it began, or it is on the wrong card"
+    } else if mentions(&["set_device", "init_process_group"]) {
+        "it was probably opening its context, so the card was full before it began, or it is on the wrong card"
+    } else if mentions(&["mem_get_info"]) {
+        "this call only asks for figures. It fails on a card that is full, or repeats the error of an earlier call"
     } else if mentions(&["capture_", "cuda.graph"]) {
         "it was capturing a CUDA graph, for which the driver needs memory that PyTorch's idle cache may hold"
     } else {
         "this message comes from the driver, not PyTorch's allocator: often a context that does not fit on \
          a full card, perhaps the wrong one"
     };
+    let advice = Advice(failure.setting);
+    let others = format!("see what else is on the card in {}", advice.monitor());
+    let fix = match failure.setting.program {
+        Program::Unknown => format!("{others}, or {}", advice.record("")),
+        _ => format!("{others}. If nothing is, {}", advice.need_less()),
+    };
     undetermined(
         format!("{} ran out of memory in a CUDA call, and the message gives no figures", who(failure)),
         detail,
-        format!("see `vramscope top` or nvidia-smi for what else is on the card, or {RECORD}"),
+        fix,
     )
 }
 
-fn host(who: &str, requested: Option<u64>, pinned: bool) -> Finding {
+fn host(who: &str, requested: Option<u64>, pinned: bool, advice: Advice) -> Finding {
     let memory = if pinned { "pinned host memory" } else { "host memory" };
     let summary = match requested {
         Some(bytes) => format!("{who} could not get {} of {memory}", Size(bytes)),
@@ -209,7 +235,7 @@ fn host(who: &str, requested: Option<u64>, pinned: bool) -> Finding {
             "check the shapes on this line; if they are meant, compute it in chunks or give the job more \
              host memory",
         ),
-        _ => on_host(summary, LESS_HOST_MEMORY),
+        _ => on_host(summary, &advice.less_host_memory()),
     }
 }
 
@@ -227,14 +253,17 @@ fn shared_memory(certain: bool) -> Finding {
     }
 }
 
-fn oom_kill(by: &str, victim: Option<&Victim>) -> Finding {
+fn oom_kill(by: &str, victim: Option<&Victim>, advice: Advice) -> Finding {
     let whom = victim.map_or("a process".into(), |victim| format!("{} (PID {})", victim.name, victim.pid));
     let bytes = victim.and_then(|victim| victim.resident);
     let held = bytes.map_or(String::new(), |bytes| format!(", when it held {}", Size(bytes)));
     Finding {
         bytes,
         pids: victim.map(|victim| victim.pid).into_iter().collect(),
-        details: vec![format!("the GPU has no part in this. If the job's memory grew over time, {RECORD}")],
-        ..on_host(format!("{by} killed {whom} for lack of host memory{held}"), LESS_HOST_MEMORY)
+        details: vec![format!(
+            "the GPU has no part in this. If the job's memory grew over time, {}",
+            advice.record("")
+        )],
+        ..on_host(format!("{by} killed {whom} for lack of host memory{held}"), &advice.less_host_memory())
     }
 }

@@ -1,10 +1,13 @@
 //! Findings from what a dead job left behind: its log, and the tables that people paste beside it.
 
+mod advice;
 mod allocation;
 mod card;
 mod evidence;
 mod incident;
-mod neighbouring;
+mod messages;
+mod pools;
+mod servers;
 mod smi;
 mod snapshots;
 mod summary;
@@ -48,13 +51,18 @@ fn of_texts(sources: &[Source]) -> Report {
     for source in sources {
         let findings = incident::findings(source, sources.len() > 1);
         let Source { name, text } = source;
-        if findings.is_empty() && text.smi.is_empty() && text.summaries.is_empty() {
-            let aside = incident::other_exception(text).unwrap_or_else(|| {
-                "Expected a log with a memory failure, nvidia-smi's output, memory_summary() or a snapshot"
-                    .into()
-            });
-            report.notices.push(format!("nothing was recognised in {name}. {aside}."));
-        }
+        let has_tables = !text.smi.is_empty() || !text.summaries.is_empty();
+        let notice = match (has_tables, incident::other_failure(text)) {
+            (true, None) => None,
+            (true, Some(failure)) => Some(format!("only tables were recognised in {name}. {failure}.")),
+            (false, Some(failure)) => Some(format!("nothing was recognised in {name}. {failure}.")),
+            (false, None) => Some(format!(
+                "nothing was recognised in {name}. Expected a log with a memory failure, a GPU monitor's output, \
+                 memory_summary() or a snapshot."
+            )),
+        };
+        report.notices.extend(notice.filter(|_| findings.is_empty()));
+        report.log_shows_crash |= incident::shows_crash(text);
         if let Some(reason) = &text.cut_short {
             report.notices.push(format!("{name} was read only in part: {reason}."));
         }
@@ -66,7 +74,7 @@ fn of_texts(sources: &[Source]) -> Report {
         report.findings.extend(findings);
     }
     let failed = report.findings.iter().any(|finding| finding.severity == Severity::Error);
-    smi::add(sources.iter().flat_map(|source| &source.text.smi), &mut report);
+    smi::add(&sources.iter().map(|source| &source.text).collect::<Vec<_>>(), &mut report);
     summary::add(sources.iter().flat_map(|source| &source.text.summaries), failed, &mut report);
     report.findings = one_for_each_cause(report.findings);
     report

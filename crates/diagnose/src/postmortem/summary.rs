@@ -7,6 +7,7 @@ use vramscope_report::{
     Bytes, Count, Device, DeviceUse, Figures, Finding, Kind, MIB, ProcessReport, Report, Severity,
 };
 
+use crate::kinds::fragmentation::SET_EXPANDABLE;
 use crate::postmortem::words::RECORD;
 
 const SMALLEST_WASTE: u64 = 32 * MIB;
@@ -88,11 +89,7 @@ fn finding(summary: &Summary) -> Option<Finding> {
     let mut finding = match waste {
         Some(waste) => Finding {
             bytes: Some(waste),
-            fix: Some(
-                "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (PyTorch 2.1 on), or run the largest \
-                 batch first"
-                    .into(),
-            ),
+            fix: Some(format!("{SET_EXPANDABLE}, or run the largest batch first")),
             ..Finding::new(
                 Kind::Fragmentation,
                 severity,

@@ -3,14 +3,18 @@
 use std::fmt;
 
 use vramscope_import::text::{Failure, Frame};
-use vramscope_report::{Bytes, GIB, Location};
+use vramscope_report::{Bytes, Finding, GIB, Kind, Location, Severity};
 
 pub(super) const RECORD: &str = "run the job again under `vramscope run -- COMMAND`";
 
+pub(super) const CHECK_SHAPES: &str = "check the shapes on this line for a wrong size, an unintended broadcast or \
+                                       a product that is quadratic in the input; if they are meant, compute it \
+                                       in chunks";
+
 pub(super) const ONE_GPU_EACH: &str = "give each rank one GPU before it touches CUDA: \
                                        torch.cuda.set_device(local_rank) first, and map_location=\"cpu\" in \
-                                       torch.load. If the contexts stay, set CUDA_VISIBLE_DEVICES in each \
-                                       rank to its own entry of the present list";
+                                       any torch.load. If the contexts stay, narrow each rank's \
+                                       CUDA_VISIBLE_DEVICES to its own entry of the list that the job was given";
 
 pub(super) const WORKERS_OFF_GPU: &str =
     "keep CUDA out of worker processes: return CPU tensors, and move them in the parent";
@@ -25,6 +29,10 @@ impl fmt::Display for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if self.0 > GIB { write!(f, "{:.2} GiB", gib(self.0)) } else { Bytes(self.0).fmt(f) }
     }
+}
+
+pub(super) fn error(kind: Kind, summary: impl Into<String>, fix: impl Into<String>) -> Finding {
+    Finding { fix: Some(fix.into()), ..Finding::new(kind, Severity::Error, summary) }
 }
 
 pub(super) fn gib(bytes: u64) -> f64 {

@@ -79,6 +79,10 @@ pub(super) fn plain(line: &str) -> String {
         "",
     );
     replace(regex!(r"^[^|]*?[0-9]%\|[^|]*\| *[^ ]+ \[[^\]]*\]"), "");
+    // Colab and VS Code paste a frame's file or line as a Markdown link.
+    if line.contains("](") {
+        replace(regex!(r"\[([^\[\]]*)\]\((?:https?|file|vscode-[a-z-]+):[^)\s]*\)"), "$1");
+    }
     if text.contains('&') {
         for (entity, character) in [
             ("&gt;", ">"),

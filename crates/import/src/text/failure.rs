@@ -1,5 +1,7 @@
 //! What a log says went wrong.
 
+use crate::text::{Engine, PoolFailure, Refusal, Setting};
+
 /// One message, with what surrounds it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
@@ -11,6 +13,7 @@ pub struct Failure {
     pub frames: Vec<Frame>,
     /// The words before it speak of a warning or a retry, as a handler's would.
     pub handled: bool,
+    pub setting: Setting,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,6 +32,17 @@ pub enum Message {
     AllocatorRetry {
         device: Option<u32>,
         requested: Option<u64>,
+        free: Option<u64>,
+        total: Option<u64>,
+    },
+    /// Another library's allocator gave up.
+    Pool(PoolFailure),
+    Server(Engine, Refusal),
+    /// A Triton kernel needs more of a multiprocessor than it has.
+    KernelResources {
+        is_shared_memory: bool,
+        required: Option<u32>,
+        limit: Option<u32>,
     },
     /// The allocator ran out, and failed again while asking NVML for the figures.
     NvmlAssertion,
@@ -49,6 +63,8 @@ pub enum Message {
         requested: Option<u64>,
         pinned: bool,
     },
+    /// Windows would commit no more memory.
+    PagingFile,
     /// `certain` is false for a bus error, which has other causes too.
     SharedMemory {
         certain: bool,
@@ -73,6 +89,8 @@ pub enum Message {
     DeviceAssertion,
     ForkedCuda,
     AddressInUse,
+    /// A shell or a launcher says that a process failed, in a way that says nothing of memory.
+    Exited,
     /// Any other exception that ends a traceback.
     Exception {
         class: String,

@@ -5,7 +5,7 @@ use std::ops::{Range, RangeInclusive};
 
 use crate::text::escapes;
 use crate::text::prefix::{self, Writer};
-use crate::text::sieve::Window;
+use crate::text::scanner::Window;
 
 /// The widths at which terminals and mail programs wrap.
 const WRAP_WIDTHS: RangeInclusive<usize> = 30..=260;
@@ -42,11 +42,27 @@ impl Excerpt {
         Excerpt { lines, own }
     }
 
+    /// The lines that `begins` picks, with their indices, each with the rest that seems to be wrapped from it.
+    pub fn unwrapped(&self, begins: impl Fn(&str) -> bool + Copy) -> impl Iterator<Item = (usize, String)> {
+        self.lines.iter().enumerate().filter(move |(_, line)| begins(&line.text)).map(move |(index, line)| {
+            let rest = self.lines[index + 1..]
+                .iter()
+                .take(8)
+                .map_while(|line| Some([line.joint.filter(|_| !begins(&line.text))?, &line.text]));
+            (index, [line.text.as_str()].into_iter().chain(rest.flatten()).collect())
+        })
+    }
+
     /// The rows of boxed tables, unwrapped and from after their first bar, with their indices.
     pub fn table_rows(&self) -> impl Iterator<Item = (usize, Cow<'_, str>)> {
         let mut next = 0;
         std::iter::from_fn(move || {
-            let start = next + self.lines[next..].iter().position(|line| line.text.contains('|'))?;
+            let start = next + self.lines[next..].iter().position(|line| line.text.contains(['|', '│']))?;
+            // nvitop draws its box, whose left side has been taken for a prefix.
+            if !self.lines[start].text.contains('|') {
+                next = start + 1;
+                return Some((start, Cow::Owned(self.lines[start].text.replace('│', "|"))));
+            }
             let mut row = Cow::Borrowed(self.lines[start].text.split_once('|')?.1);
             next = start + 1;
             for line in self.lines[next..].iter().take(3) {

@@ -10,7 +10,7 @@ use regex_automata::{Input, Match};
 
 use crate::text::lines::{Excerpt, Line};
 use crate::text::wordings::WORDINGS;
-use crate::text::{Failure, Message, size, traceback};
+use crate::text::{Failure, Message, setting, size, traceback};
 
 /// Room for a list of a hundred processes.
 const LONGEST_MESSAGE: usize = 4096;
@@ -20,8 +20,9 @@ const LEAD_BYTES: usize = 200;
 /// Of each wording in one excerpt, this many are read, and the last.
 const MOST_REPEATS: usize = 128;
 
-static ANY_WORDING: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new_many(&WORDINGS.map(|(pattern, _)| pattern)).expect("valid patterns"));
+static ANY_WORDING: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new_many(&WORDINGS.iter().map(|(pattern, _)| pattern).collect::<Vec<_>>()).expect("valid patterns")
+});
 
 /// A place where a wording matched. All of it is squeezed.
 pub(super) struct Found<'a> {
@@ -151,5 +152,6 @@ fn failure(excerpt: &Excerpt, index: usize, message: Message) -> Failure {
     let line = &excerpt.lines[index];
     let traceback = traceback::ending_at(&excerpt.lines[..=index]);
     let rank = line.writer.rank.or(traceback.spawned_process);
-    Failure { message, line: line.number, rank, frames: traceback.frames, handled: false }
+    let setting = setting::of(&traceback.frames, &excerpt.lines[..=index]);
+    Failure { message, line: line.number, rank, frames: traceback.frames, handled: false, setting }
 }

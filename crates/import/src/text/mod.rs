@@ -1,6 +1,6 @@
 //! Logs and pasted tables.
 //!
-//! A fast `sieve` picks the parts of a log that are worth reading. Those are turned into clean `lines`,
+//! A fast `scanner` picks the parts of a log that are worth reading. Those are turned into clean `lines`,
 //! from which the other modules read messages, tracebacks and tables.
 
 /// A pattern that is compiled when first used. `{size}` stands for a captured size such as `1.70gib`.
@@ -19,11 +19,15 @@ mod escapes;
 mod failure;
 mod lines;
 mod messages;
+mod pools;
 mod prefix;
-mod sieve;
+mod scanner;
+mod servers;
+mod setting;
 mod size;
 mod smi;
 mod summary;
+mod time;
 mod traceback;
 mod wordings;
 
@@ -31,11 +35,14 @@ use std::io::{self, Read};
 use std::mem::discriminant;
 
 pub use failure::{Allocation, Backend, Failure, Frame, Message, Neighbour, Victim};
-pub use smi::{Smi, SmiGpu, SmiProcess};
+pub use pools::{Pool, PoolFailure};
+pub use servers::{Engine, Refusal};
+pub use setting::{Program, Setting, Stage, System};
+pub use smi::{Point, Samples, Series, Smi, SmiGpu, SmiProcess, Subject};
 pub use summary::{Summary, Usage};
 
 use crate::text::lines::Excerpt;
-use crate::text::sieve::Sieve;
+use crate::text::scanner::Scanner;
 
 const MOST_FAILURES_OF_A_SORT: usize = 256;
 const MOST_TABLES: usize = 64;
@@ -46,6 +53,8 @@ pub struct Text {
     pub failures: Vec<Failure>,
     /// The fullest, if there are very many.
     pub smi: Vec<Smi>,
+    /// Of all the tables, however many.
+    pub samples: Samples,
     pub summaries: Vec<Summary>,
     /// Some wording recurs so often that its repeats in the middle of the log were passed over.
     pub skimmed: bool,
@@ -83,21 +92,18 @@ impl Text {
 
 pub(crate) fn read(source: impl Read) -> io::Result<Text> {
     let mut text = Text::default();
-    let mut sieve = Sieve::new(source);
-    let mut csv = smi::Csv::default();
-    while let Some(window) = sieve.next(csv.is_open()) {
+    let mut scanner = Scanner::new(source);
+    let mut monitors = smi::Reader::default();
+    while let Some(window) = scanner.next(monitors.is_open()) {
         let excerpt = Excerpt::new(&window);
         messages::read(&excerpt).into_iter().for_each(|failure| text.add_failure(failure));
-        smi::tables(&excerpt).into_iter().for_each(|table| text.add_smi(table));
+        monitors.read(&excerpt, &mut text.samples).into_iter().for_each(|table| text.add_smi(table));
         summary::read(&excerpt).into_iter().for_each(|summary| text.add_summary(summary));
-        excerpt.lines[excerpt.own.clone()].iter().for_each(|line| csv.read(&line.text));
     }
-    if let Some(table) = csv.finish() {
-        text.add_smi(table);
-    }
-    text.skimmed |= sieve.skimmed;
+    monitors.finish(&mut text.samples).into_iter().for_each(|table| text.add_smi(table));
+    text.skimmed |= scanner.skimmed;
     // A job that is killed leaves its compressed log unfinished, and the part that exists is the evidence.
-    match sieve.error {
+    match scanner.error {
         Some(error) if text.is_empty() => Err(error),
         error => Ok(Text { cut_short: error.map(|error| error.to_string()), ..text }),
     }

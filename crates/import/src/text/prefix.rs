@@ -6,19 +6,26 @@ use std::sync::LazyLock;
 use regex_automata::meta::Regex;
 use regex_automata::{Anchored, Input};
 
+use crate::text::{Engine, time};
+
 const MOST_PREFIXES: usize = 12;
 
-/// Who wrote a line, as far as its prefixes say.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// Who wrote a line and when, as far as its prefixes say.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Writer {
     /// The same for all lines of one process, and 0 where nothing tells processes apart.
     pub id: u64,
     pub rank: Option<u32>,
+    pub engine: Option<Engine>,
+    pub seconds: Option<f64>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Tells {
     Nothing,
+    Time,
+    /// SGLang's has the time, and may have ranks. Only the first line of a message has it.
+    Sglang,
     Writer,
     /// The last number in it is a rank within one node, or a task that may start several ranks.
     LocalRank,
@@ -26,7 +33,7 @@ enum Tells {
     Rank,
 }
 
-const PREFIXES: [(Tells, &str); 15] = [
+const PREFIXES: [(Tells, &str); 16] = [
     // Quoting, a box, and pytest's margin.
     (Tells::Nothing, r">+|│|E   "),
     (Tells::Rank, r"\[(?i:rank) ?[0-9]+\]:?"),
@@ -42,8 +49,9 @@ const PREFIXES: [(Tells, &str); 15] = [
     (Tells::Writer, r"[a-z0-9][a-z0-9_.-]*[0-9]:(?: |$)"),
     (Tells::Writer, r"\[pod/[^\]]*\]"),
     (Tells::Writer, r"[a-z][A-Za-z0-9_.-]*[-_][0-9]+ +\|(?: |$)"),
+    (Tells::Sglang, r"\[[0-9-]{10} [0-9:.]{8,}(?: [A-Z_]{2,}[0-9]+)+\]"),
     (
-        Tells::Nothing,
+        Tells::Time,
         r"\[?[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T ][0-9:]{8}(?:[.,][0-9]+)?(?:Z|[+-][0-9:]{4,5})?\]?:?",
     ),
     (Tells::Nothing, r"std(?:out|err) [FP](?: |$)"),
@@ -64,7 +72,7 @@ pub(super) fn split(mut line: &str) -> (Writer, &str) {
         let (prefix, text) = rest.split_at(found.end());
         line = if prefix.ends_with(' ') { text } else { text.strip_prefix(' ').unwrap_or(text) };
         let tells = PREFIXES[found.pattern()].0;
-        if tells != Tells::Nothing {
+        if matches!(tells, Tells::Writer | Tells::LocalRank | Tells::Rank) {
             let mut hasher = DefaultHasher::new();
             (writer.id, prefix.trim_end()).hash(&mut hasher);
             writer.id = hasher.finish();
@@ -75,8 +83,16 @@ pub(super) fn split(mut line: &str) -> (Writer, &str) {
             Tells::Writer => {
                 regex!(r"rank=[0-9]+").find(prefix).map_or(writer.rank, |rank| last_number(rank.as_str()))
             }
-            Tells::Nothing => writer.rank,
+            Tells::Nothing | Tells::Time | Tells::Sglang => writer.rank,
         };
+        match tells {
+            Tells::Time => writer.seconds = time::find(prefix),
+            Tells::Sglang => writer.engine = Some(Engine::Sglang),
+            Tells::Writer if regex!(r"^\((?:Vllm|EngineCore|Worker_[A-Z]P)").is_match(prefix) => {
+                writer.engine = Some(Engine::Vllm)
+            }
+            _ => (),
+        }
     }
     (writer, line)
 }

@@ -15,7 +15,7 @@ const BLOCKS_ALWAYS_READ: u64 = 4;
 const BLOCKS_PER_ANCHOR: u32 = 16;
 
 /// Every wording and table holds at least one of these, and the long ones several.
-const ANCHORS: [&str; 35] = [
+const ANCHORS: &[&str] = &[
     "ut of memory",
     "ried to allocate",
     "total capac",
@@ -51,6 +51,22 @@ const ANCHORS: [&str; 35] = [
     "rocesses:",
     "memory summary",
     " [MiB]",
+    "less than desired",
+    "max seq len",
+    "cache blocks",
+    "memory profiling",
+    "is unbalanced",
+    "fraction-static",
+    "RESOURCE_EXHAUSTED",
+    "ResourceExhausted",
+    "OOM when",
+    "out of resource",
+    "paging file",
+    "return code =",
+    "core dumped",
+    " MB |",
+    "FB Memory",
+    "# gpu",
 ];
 
 /// One block to read, between its neighbours.
@@ -62,7 +78,7 @@ pub(super) struct Window<'a> {
     pub line: u64,
 }
 
-pub(super) struct Sieve<R> {
+pub(super) struct Scanner<R> {
     source: R,
     /// The previous block, the current one and the next, each ending with a line where it can.
     blocks: [Vec<u8>; 3],
@@ -78,10 +94,10 @@ pub(super) struct Sieve<R> {
     pub error: Option<io::Error>,
 }
 
-impl<R: Read> Sieve<R> {
+impl<R: Read> Scanner<R> {
     pub fn new(source: R) -> Self {
-        let anchors = ANCHORS.map(|anchor| (anchor, 0)).to_vec();
-        let mut sieve = Sieve {
+        let anchors = ANCHORS.iter().map(|&anchor| (anchor, 0)).collect::<Vec<_>>();
+        let mut scanner = Scanner {
             source,
             blocks: Default::default(),
             rest: Vec::new(),
@@ -93,8 +109,8 @@ impl<R: Read> Sieve<R> {
             skimmed: false,
             error: None,
         };
-        sieve.advance();
-        sieve
+        scanner.advance();
+        scanner
     }
 
     /// The next block that is worth reading; with `adjacent`, the very next.

@@ -1,14 +1,48 @@
 //! Every message that is recognised, as a pattern over squeezed text and the way to read it.
 //!
-//! A new wording must hold one of the sieve's anchors, or it is missed in the middle of a long log.
+//! A new wording must hold one of the scanner's anchors, or it is missed in the middle of a long log.
 
 use crate::text::messages::Found;
-use crate::text::{Message, Victim, allocator};
+use crate::text::servers::{self, Refusal};
+use crate::text::{Message, Victim, allocator, pools, size};
 
 type Reader = fn(&Found) -> Option<Message>;
 
 /// Where two patterns match at one place, the earlier wins.
-pub(super) const WORDINGS: [(&str, Reader); 27] = [
+pub(super) const WORDINGS: &[(&str, Reader)] = &[
+    (r"freememoryondevice[a-z:0-9]{0,10}\([0-9./]+gib\)(?:onstartup)?islessthandesired", servers::occupied),
+    (r"errorinmemoryprofiling\.initialfreememory", |_| servers::vllm(Refusal::Disturbed)),
+    (
+        r"maxseqlen\([0-9]+\)(?:islargerthanthemaximumnumberoftokens|,\(?[0-9.]+gibkvcacheisneeded)",
+        servers::cache_too_small,
+    ),
+    (r"noavailablememoryforthecacheblocks", |_| {
+        servers::vllm(Refusal::NoCache { share: None, least_share: None })
+    }),
+    (r"cudaoutofmemoryoccurredwhenwarmingup", servers::warm_up),
+    (r"cudaerror:outofmemoryat[a-z0-9_./-]{0,200}cumem_allocator", |_| servers::vllm(Refusal::Mapping)),
+    (r"\[torch_memory_saver[a-z.]*\]c[a-z]*error:?(?:result=)?2\(outofmemory\)", |_| {
+        servers::sglang(Refusal::Mapping)
+    }),
+    (r"thememorycapacityisunbalanced\.somegpus", servers::unbalanced),
+    (r"notenoughmemory\.pleasetrytoincrease--mem|leavenogpumemoryforthekvcache", servers::no_static_memory),
+    (r"outofmemory\.trytoloweryourbatchsize", servers::cache_full),
+    (r"outofmemorywhiletryingtoallocate[0-9]|failedtoallocaterequestfor[0-9]", pools::xla),
+    (r"allocator\([a-z0-9_]{1,30}\)ranoutofmemory", pools::bfc),
+    (r"oomwhenallocatingtensor(?:with|of)shape", pools::tensorflow),
+    (
+        r"failedtoallocatememory\[op:|failedtoallocatememory\[\[\{\{node|dsttensorisnotinitialized",
+        pools::tensorflow_without_figures,
+    ),
+    (r"outofmemory(?:allocating|toallocate)[0-9,]+bytes\((?:allocatedsofar|total)", pools::cupy),
+    (r"outofresource:[a-z]{1,20},required:", |found| {
+        Some(Message::KernelResources {
+            is_shared_memory: found.matched.contains("sharedmemory"),
+            required: found.number(regex!(r"required:([0-9]+)")),
+            limit: found.number(regex!(r"hardwarelimit:([0-9]+)")),
+        })
+    }),
+    (r"pagingfileistoosmall|\[winerror1455\]|\(oserror1455\)", |_| Some(Message::PagingFile)),
     (r"(?:cuda|hip|xpu)outofmemory\.?(?:triedtoallocate)?|triedtoallocate", allocator::native),
     (r"mpsbackendoutofmemory(?:\([^)]{0,150}\)\.?triedtoallocate)?", allocator::mps),
     (r"allocationondevice", allocator::malloc_async),
@@ -47,13 +81,13 @@ pub(super) const WORDINGS: [(&str, Reader); 27] = [
             pinned: true,
         })
     }),
-    (
-        r"\[errno12\]cannotallocatememory|:cannotallocatememory\(12\)|std::bad_alloc|pagingfileistoosmall",
-        |_| Some(Message::Host { requested: None, pinned: false }),
-    ),
-    (r"unexpectedbuserrorencounteredinworker|iskilledbysignal:buserror", |_| {
-        Some(Message::SharedMemory { certain: false })
+    (r"\[errno12\]cannotallocatememory|:cannotallocatememory\(12\)|std::bad_alloc", |_| {
+        Some(Message::Host { requested: None, pinned: false })
     }),
+    (
+        r"unexpectedbuserrorencounteredinworker|iskilledbysignal:buserror|exitswithreturncode=-7|signal7\(sigbus\)",
+        |_| Some(Message::SharedMemory { certain: false }),
+    ),
     (
         r"unableto(?:writeto|resize)file<?/torch_|unabletoallocatesharedmemory\(shm\)|failedtoextend/dev/shm",
         |_| Some(Message::SharedMemory { certain: true }),
@@ -64,7 +98,7 @@ pub(super) const WORDINGS: [(&str, Reader); 27] = [
     (r#"(?:reason"?:"?|[0-9]/[0-9])oomkilled|oomkilled"?:true"#, |_| oom_kill("the container runtime")),
     (r"killedduetothenoderunninglowonmemory|killedduetomemorypressure\(oom\)", |_| oom_kill("Ray")),
     (
-        r"iskilledbysignal:killed|signal9\(sigkill\)|exitcode:-9|withsignalsigkill|<signals\.sigkill:9>",
+        r"iskilledbysignal:killed|signal9\(sigkill\)|exitcode:-9|withsignalsigkill|<signals\.sigkill:9>|exitswithreturncode=(?:-9|137)",
         |found| Some(Message::Killed { loader_worker: found.matched.starts_with("iskilled") }),
     ),
     (r"dataloaderworker\(pid\(s\)[0-9,]+\)exitedunexpectedly", |_| Some(Message::WorkerExited)),
@@ -78,12 +112,19 @@ pub(super) const WORDINGS: [(&str, Reader); 27] = [
     (r"error:(?:\[errno[0-9]+\])?addressalreadyinuse|serversockethasfailedtolistenonany", |_| {
         Some(Message::AddressInUse)
     }),
+    (
+        r"exitswithreturncode=-?[1-9]|failed\(exitcode:-?[1-8]|\(coredumped\)|fatalpythonerror:|exitedwithexitcode[1-9]",
+        |_| Some(Message::Exited),
+    ),
 ];
 
 fn retry(found: &Found) -> Option<Message> {
+    let bytes = |pattern| size::amount(&format!("{}b", found.capture(pattern)?));
     Some(Message::AllocatorRetry {
         device: found.number(regex!(r"^failedwithoomondevice([0-9]+)")),
         requested: found.request(regex!(r"^[a-z0-9]*whiletryingto(?:map|allocate){size}")),
+        free: bytes(regex!(r"^[a-z0-9]*\(free:([0-9]+),")),
+        total: bytes(regex!(r"^[a-z0-9]*\(free:[0-9]+,total:([0-9]+)\)")),
     })
 }
 

@@ -22,10 +22,10 @@ struct Load {
 pub(super) fn finding(table: &Smi) -> Option<Finding> {
     let mut programs: BTreeMap<&Option<String>, Vec<Load>> = BTreeMap::new();
     for (process, bytes) in working(table) {
-        let load = process.gpu.map(|gpu| Load { gpu, pid: Some(process.pid), bytes });
+        let load = process.gpu.map(|gpu| Load { gpu, pid: process.pid, bytes });
         programs.entry(&process.name).or_default().extend(load);
     }
-    if table.processes().is_empty() {
+    if table.processes().iter().all(|process| process.pid.is_none()) {
         let in_use =
             table.gpus.iter().filter_map(|gpu| Some(Load { gpu: gpu.index, pid: None, bytes: gpu.used? }));
         return lopsided(&in_use.filter(|load| load.bytes > LARGEST_CONTEXT).collect::<Vec<_>>());
@@ -52,7 +52,7 @@ fn lopsided(loads: &[Load]) -> Option<Finding> {
     let (severity, detail, fix) = match heavy.pid {
         None => (
             Severity::Note,
-            "no process is listed, so these may be separate jobs",
+            "no PID is listed, so these may be separate jobs",
             format!("if they are one job, {RECORD}"),
         ),
         Some(_) if is_one_process => (

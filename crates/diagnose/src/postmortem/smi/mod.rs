@@ -1,16 +1,20 @@
-//! Findings from nvidia-smi, which shows sizes at one moment and nothing of what they are for.
+//! Findings from nvidia-smi and other monitors, which show sizes and nothing of what they are for.
 
+mod growth;
 mod imbalance;
 mod stray;
+mod unnumbered;
 
-use vramscope_import::text::{Smi, SmiGpu, SmiProcess};
+use vramscope_import::text::{Setting, Smi, SmiGpu, SmiProcess, System, Text};
 use vramscope_report::{
     Bytes, Category, Device, DeviceReport, Finding, GIB, Kind, Moment, ProcessReport, Report, Row, Severity,
 };
 
+use crate::postmortem::advice::Advice;
+
 /// Adds the fullest table's devices, and each sort of finding from the fullest table that shows it.
-pub(super) fn add<'a>(tables: impl Iterator<Item = &'a Smi>, report: &mut Report) {
-    let mut tables: Vec<&Smi> = tables.collect();
+pub(super) fn add(texts: &[&Text], report: &mut Report) {
+    let mut tables: Vec<&Smi> = texts.iter().flat_map(|text| &text.smi).collect();
     // The two CSV queries are often saved in a file each.
     let joined = match tables[..] {
         [one, other] | [other, one] if one.processes.is_none() && other.gpus.is_empty() => {
@@ -23,13 +27,14 @@ pub(super) fn add<'a>(tables: impl Iterator<Item = &'a Smi>, report: &mut Report
     }
     tables.sort_by_key(|table| std::cmp::Reverse(table.used_bytes()));
     let Some(fullest) = tables.first() else { return };
-    let strays = tables.iter().find_map(|table| stray::finding(table));
+    report.findings.extend(texts.iter().find_map(|text| growth::finding(text, fullest)));
+    let strays = tables.iter().find_map(|table| stray::finding(table).or_else(|| unnumbered::finding(table)));
     // Stray contexts make their card look overloaded too.
     report.findings.extend(strays.or_else(|| imbalance::finding(fullest)));
     report.findings.extend(unowned(fullest));
     add_ledger(fullest, report);
     if tables.len() > 1 {
-        report.notices.push("of several nvidia-smi tables, the fullest is shown.".into());
+        report.notices.push("of several tables, the fullest is shown.".into());
     }
     if fullest.gpus.iter().any(|gpu| gpu.used.is_none())
         || fullest.processes().iter().any(|process| process.bytes.is_none())
@@ -40,6 +45,16 @@ pub(super) fn add<'a>(tables: impl Iterator<Item = &'a Smi>, report: &mut Report
                 .into(),
         );
     }
+}
+
+/// Only Windows names its programs so.
+fn setting(table: &Smi) -> Setting {
+    let is_windows = table
+        .processes()
+        .iter()
+        .filter_map(|process| process.name.as_ref())
+        .any(|name| name.ends_with(".exe"));
+    Setting { system: if is_windows { System::Windows } else { System::Linux }, ..Setting::default() }
 }
 
 /// The processes that compute, with what they hold. A row of 0 MiB is a mapping of a peer, not a context.
@@ -85,7 +100,10 @@ fn unowned(table: &Smi) -> Option<Finding> {
              outlived their job"
                 .into(),
         ],
-        fix: Some("on the host, run `vramscope top`, or `fuser -v /dev/nvidia*`".into()),
+        fix: Some(match Advice(setting(table)) {
+            advice if advice.0.system == System::Windows => format!("look in {}", advice.monitor()),
+            _ => "on the host, run `vramscope top`, or `fuser -v /dev/nvidia*`".into(),
+        }),
         ..Finding::new(
             Kind::Undetermined,
             severity,
@@ -104,7 +122,7 @@ fn add_ledger(table: &Smi, report: &mut Report) {
         let row = |pid, category, bytes, name| Row { pid, category, bytes, name, lines: Vec::new() };
         let held = on_gpu(table, index).filter_map(|process| {
             let bytes = process.bytes.filter(|&bytes| bytes > 0)?;
-            Some(row(Some(process.pid), Category::OtherProcesses, bytes, process.name.clone()))
+            Some(row(process.pid, Category::OtherProcesses, bytes, process.name.clone()))
         });
         let mut rows: Vec<Row> = held.collect();
         let listed: u64 = rows.iter().map(|row| row.bytes).sum();
@@ -119,7 +137,8 @@ fn add_ledger(table: &Smi, report: &mut Report) {
             host: None,
             name: gpu.and_then(|gpu| gpu.name.clone()),
             uuid: None,
-            total_bytes: gpu.and_then(|gpu| gpu.total),
+            // A card that holds more than its size has one of the two wrong.
+            total_bytes: gpu.and_then(|gpu| gpu.total).filter(|&total| total >= used_bytes),
             peak: Moment { used_bytes, rows, ..Moment::default() },
             own_peak: None,
             now: None,
@@ -130,7 +149,7 @@ fn add_ledger(table: &Smi, report: &mut Report) {
         table.processes().iter().filter(|process| process.gpu.is_none()).collect();
     unplaced.dedup_by_key(|process| process.pid);
     report.processes.extend(unplaced.into_iter().map(|process| ProcessReport {
-        pid: Some(process.pid),
+        pid: process.pid,
         role: process.name.clone().unwrap_or("process".into()),
         ..ProcessReport::default()
     }));

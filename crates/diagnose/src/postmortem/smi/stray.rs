@@ -16,8 +16,8 @@ type Held<'a> = (&'a SmiProcess, u64);
 
 pub(super) fn finding(table: &Smi) -> Option<Finding> {
     let mut by_pid: BTreeMap<u32, Vec<Held>> = BTreeMap::new();
-    for held in working(table) {
-        by_pid.entry(held.0.pid).or_default().push(held);
+    for (pid, held) in working(table).filter_map(|held| Some((held.0.pid?, held))) {
+        by_pid.entry(pid).or_default().push(held);
     }
     // Each process's largest row comes first: that GPU is its own.
     by_pid.values_mut().for_each(|rows| rows.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes)));
@@ -48,7 +48,7 @@ fn on_other_gpus(table: &Smi, by_pid: &BTreeMap<u32, Vec<Held>>) -> Option<Findi
     strays.iter().for_each(|&(row, bytes)| *by_gpu.entry(row.gpu).or_default() += bytes);
     let (&gpu, &bytes) = by_gpu.iter().rev().max_by_key(|&(_, bytes)| bytes)?;
     let pids: BTreeSet<u32> =
-        strays.iter().filter(|(row, _)| row.gpu == gpu).map(|(row, _)| row.pid).collect();
+        strays.iter().filter(|(row, _)| row.gpu == gpu).filter_map(|(row, _)| row.pid).collect();
     let place = gpu.map_or("a second GPU".into(), |index| Device::Gpu(index).to_string());
     let (holds, they) = if pids.len() == 1 { ("holds", "it seems") } else { ("hold", "they seem") };
     let summary = format!(
@@ -83,8 +83,8 @@ fn is_sole_user_of_busy_gpu(table: &Smi, row: &SmiProcess) -> bool {
 /// Several small processes of one size, beside a large one of the same program.
 fn of_workers(by_pid: &BTreeMap<u32, Vec<Held>>) -> Option<Finding> {
     let mut programs: BTreeMap<(Option<u32>, &Option<String>), Vec<Neighbour>> = BTreeMap::new();
-    for (row, bytes) in by_pid.values().map(|rows| rows[0]) {
-        programs.entry((row.gpu, &row.name)).or_default().push(Neighbour { pid: row.pid, bytes });
+    for (&pid, (row, bytes)) in by_pid.iter().map(|(pid, rows)| (pid, rows[0])) {
+        programs.entry((row.gpu, &row.name)).or_default().push(Neighbour { pid, bytes });
     }
     programs.into_iter().find_map(|((gpu, _), processes)| {
         let parent = processes.iter().max_by_key(|process| process.bytes)?;

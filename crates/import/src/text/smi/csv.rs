@@ -2,11 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use crate::text::size;
-use crate::text::smi::{MOST_ROWS, Smi, SmiGpu, SmiProcess, process_name};
+use crate::text::lines::Line;
+use crate::text::smi::{MOST_ROWS, Samples, Smi, SmiGpu, SmiProcess, Subject, process_name};
+use crate::text::{size, time};
 
 /// The columns that tell cards apart, and that both queries offer.
 const CARD_COLUMNS: [&str; 4] = ["uuid", "gpu_uuid", "pci.bus_id", "gpu_bus_id"];
+
+/// In seconds.
+const NEXT_SAMPLE: f64 = 0.09;
 
 #[derive(Default)]
 pub(in crate::text) struct Csv {
@@ -14,9 +18,8 @@ pub(in crate::text) struct Csv {
     header: Option<(char, Vec<String>)>,
     rows_since_header: u32,
     /// The time of the previous row.
-    timestamp: String,
+    seconds: Option<f64>,
     gpus: BTreeMap<u32, SmiGpu>,
-
     /// By PID, and by card or else by position.
     processes: Option<BTreeMap<(u32, String), SmiProcess>>,
 }
@@ -44,7 +47,9 @@ impl Csv {
         self.header.is_some()
     }
 
-    pub fn read(&mut self, line: &str) {
+    pub fn read(&mut self, line: &Line, samples: &mut Samples) {
+        // A time in the first column has been taken for a logger's prefix.
+        let (logged, line) = (line.writer.seconds, line.text.as_str());
         if let Some(header) = header(line) {
             if header.1.iter().any(|name| name == "pid") {
                 self.processes.get_or_insert_default();
@@ -54,17 +59,17 @@ impl Csv {
             let values: Vec<&str> = cells(line, separator).collect();
             let record = Record(names.iter().map(String::as_str).zip(values.iter().copied()).collect());
             if values.iter().all(|value| value.is_empty())
-                || (values.len() == names.len() && self.add(&record).is_some())
+                || (values.len() == names.len() && self.add(&record, logged, samples).is_some())
             {
                 self.header = Some((separator, names));
             }
         } else {
-            self.read_headless(line);
+            self.read_headless(line, logged, samples);
         }
     }
 
     /// Without a header, only the usual query gives itself away: an index, a name, and sizes that add up.
-    fn read_headless(&mut self, line: &str) {
+    fn read_headless(&mut self, line: &str, seconds: Option<f64>, samples: &mut Samples) {
         let usual = regex!(
             r"^\s*[0-9]+, (?:NVIDIA|Tesla|GeForce|Quadro)[^,]*(?:, (?:[0-9]+(?: MiB)?|\[N/A\])){3}\s*$"
         );
@@ -76,21 +81,30 @@ impl Csv {
         let [total, used, free] = [2, 3, 4].map(|column| record.size(&[names[column]]).unwrap_or(0));
         // The driver keeps a little for itself.
         if (total - total / 16..=total).contains(&(used + free)) {
-            self.add(&record);
+            self.add(&record, seconds, samples);
         }
     }
 
-    fn add(&mut self, record: &Record) -> Option<()> {
+    fn add(&mut self, record: &Record, logged: Option<f64>, samples: &mut Samples) -> Option<()> {
+        let seconds = record.get(&["timestamp"]).and_then(time::find).or(logged);
+        // The rows of one sample are milliseconds apart, and come in the order of their indices.
+        if std::mem::replace(&mut self.seconds, seconds)
+            .zip(seconds)
+            .is_some_and(|(before, now)| now - before >= NEXT_SAMPLE)
+        {
+            self.rows_since_header = 0;
+        }
         let position = self.rows_since_header;
         self.rows_since_header = position.saturating_add(1);
-        match record.get(&["pid"]) {
+        let (subject, bytes) = match record.get(&["pid"]) {
             Some(pid) => self.add_process(record, whole(pid)?, position),
             None => self.add_gpu(record, position)?,
-        }
+        };
+        samples.add(subject, seconds, bytes);
         Some(())
     }
 
-    fn add_process(&mut self, record: &Record, pid: u32, position: u32) {
+    fn add_process(&mut self, record: &Record, pid: u32, position: u32) -> (Subject, Option<u64>) {
         // Rows with a time and no card cannot be told from later samples of the same row.
         let position = if record.get(&["timestamp"]).is_some() { 0 } else { position };
         let card = record.cards().next();
@@ -98,26 +112,25 @@ impl Csv {
         let name = process_name(record.get(&["process_name", "name"]).unwrap_or("process"));
         let bytes = record.size(&["used_gpu_memory", "used_memory"]);
         let processes = self.processes.get_or_insert_default();
+        // A process's rows for several cards would be taken for samples of one, so only its first is followed.
+        let is_first = processes
+            .range((pid, String::new())..)
+            .next()
+            .is_none_or(|(first, _)| *first == key || first.0 != pid);
         if processes.len() < MOST_ROWS {
-            let first = SmiProcess { gpu: None, card, pid, computes: true, name, bytes };
+            let first = SmiProcess { gpu: None, card, pid: Some(pid), computes: true, name, bytes };
             let process = processes.entry(key).or_insert(first);
             process.bytes = process.bytes.max(bytes);
         }
+        (Subject { gpu: None, pid: Some(pid) }, bytes.filter(|_| is_first))
     }
 
-    fn add_gpu(&mut self, record: &Record, mut position: u32) -> Option<()> {
+    fn add_gpu(&mut self, record: &Record, position: u32) -> Option<(Subject, Option<u64>)> {
         let (total, free) = (record.size(&["memory.total"]), record.size(&["memory.free"]));
         let used = record.size(&["memory.used"]).or_else(|| total?.checked_sub(free?));
         let is_unavailable =
             record.0.iter().any(|(name, value)| name.starts_with("memory.") && value.starts_with('['));
         (used.or(total).or(free).is_some() || is_unavailable).then_some(())?;
-        // The rows of one sample are milliseconds apart, and come in the order of their indices.
-        if let Some(second) = record.get(&["timestamp"]).and_then(|time| time.split('.').next()) {
-            if self.timestamp != second {
-                (position, self.rows_since_header) = (0, 1);
-            }
-            second.clone_into(&mut self.timestamp);
-        }
         let cards: Vec<String> = record.cards().collect();
         let known = || self.gpus.values().find(|gpu| !cards.is_empty() && gpu.cards == cards);
         let index = match record.get(&["index"]) {
@@ -133,13 +146,12 @@ impl Csv {
             (gpu.used, gpu.total, gpu.utilisation) =
                 (gpu.used.max(used), gpu.total.max(total), gpu.utilisation.max(load));
         }
-        Some(())
+        Some((Subject { gpu: Some(index), pid: None }, used))
     }
 
     pub fn finish(self) -> Option<Smi> {
         let processes = self.processes.map(|processes| processes.into_values().collect());
-        let smi = Smi::joined(self.gpus.into_values().collect(), processes);
-        (!smi.gpus.is_empty() || !smi.processes().is_empty()).then_some(smi)
+        Some(Smi::joined(self.gpus.into_values().collect(), processes)).filter(Smi::has_rows)
     }
 }
 

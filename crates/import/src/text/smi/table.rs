@@ -1,14 +1,15 @@
-//! The boxed tables. Their widths and columns change with the driver, so rows are known by their shape.
+//! The boxed tables of nvidia-smi and nvitop. Their widths and columns change with the driver, so rows are known by their shape.
 
 use crate::text::lines::Excerpt;
-use crate::text::size;
 use crate::text::smi::{MOST_ROWS, Smi, SmiGpu, SmiProcess, process_name};
+use crate::text::{size, time};
 
 /// Rows that lie further apart than this belong to different tables.
 const LONGEST_GAP: usize = 200;
 
 enum Row {
     Banner,
+    /// nvitop's compact form has the memory in this row too.
     Gpu(SmiGpu),
     /// A GPU's second line.
     Memory {
@@ -39,28 +40,30 @@ pub(in crate::text) fn tables(excerpt: &Excerpt) -> Vec<Smi> {
             recent.find(|(_, table)| table.writer == writer).filter(|(_, table)| table.takes(index, &row));
         let at = open.map_or(tables.len(), |(at, _)| at);
         if at == tables.len() {
+            // The time stands above the box.
+            let above = excerpt.lines[..=index].iter().rev().take(3).filter(|line| line.writer.id == writer);
+            let seconds = above.filter_map(|line| time::find(&line.text).or(line.writer.seconds)).next();
             tables.push(Open {
                 start: index,
                 latest: index,
                 writer,
                 awaits_memory: false,
-                smi: Smi::default(),
+                smi: Smi { seconds, ..Smi::default() },
             });
         }
         tables[at].add(index, row);
     }
-    let has_rows = |smi: &Smi| !smi.gpus.is_empty() || !smi.processes().is_empty();
     tables
         .into_iter()
         .filter(|table| excerpt.own.contains(&table.start))
         .map(|table| table.smi)
-        .filter(has_rows)
+        .filter(Smi::has_rows)
         .collect()
 }
 
 impl Open {
     fn takes(&self, index: usize, row: &Row) -> bool {
-        let Smi { gpus, processes } = &self.smi;
+        let Smi { gpus, processes, .. } = &self.smi;
         let fits = match row {
             Row::Banner => false,
             Row::Gpu(gpu) => processes.is_none() && gpus.last().is_none_or(|last| last.index < gpu.index),
@@ -94,7 +97,7 @@ impl Open {
 fn row(text: &str) -> Option<Row> {
     let cells: Vec<&str> = text.split('|').map(str::trim).collect();
     match cells[..] {
-        [first, ..] if first.starts_with("NVIDIA-SMI") => Some(Row::Banner),
+        [first, ..] if first.starts_with("NVIDIA-SMI") || first.starts_with("NVITOP") => Some(Row::Banner),
         [first, ..] if regex!(r"^(?:Compute p|P)rocesses:").is_match(first) => Some(Row::ProcessHeading),
         [first, bus, ..] if regex!(r"^[0-9A-Fa-f]{4,8}:[0-9A-Fa-f]{2}:[0-9A-Fa-f]{2}\.").is_match(bus) => {
             gpu(first)
@@ -102,9 +105,16 @@ fn row(text: &str) -> Option<Row> {
         [first, memory, load, ..] if regex!(r"[0-9]C\s|ERR!|\sP[0-9]").is_match(first) => {
             let (used, total) = memory.split_once('/').unwrap_or_default();
             let utilisation = load.split_once('%').and_then(|(percent, _)| percent.parse().ok());
-            Some(Row::Memory { used: size::amount(used), total: size::amount(total), utilisation })
+            let (used, total) = (size::amount(used), size::amount(total));
+            // The index, and then the fan.
+            let index = regex!(r"^([0-9]+) +(?:[0-9]+%|N/A|MAX) ")
+                .captures(first)
+                .and_then(|found| found[1].parse().ok());
+            Some(index.map_or(Row::Memory { used, total, utilisation }, |index| {
+                Row::Gpu(SmiGpu { index, used, total, utilisation, ..SmiGpu::default() })
+            }))
         }
-        [first, ..] => process(first),
+        [first, ..] => nvitop_process(first).or_else(|| process(first)),
         [] => None,
     }
 }
@@ -126,9 +136,26 @@ fn process(cell: &str) -> Option<Row> {
     Some(Row::Process(SmiProcess {
         gpu: Some(found[1].parse().ok()?),
         card: None,
-        pid: found[2].parse().ok()?,
+        pid: Some(found[2].parse().ok()?),
         computes: &found[3] != "G",
         name: process_name(&found[4]),
         bytes: size::amount(&found[5]),
+    }))
+}
+
+/// GPU, PID, type, user, memory, the loads and the running time, and the command.
+fn nvitop_process(cell: &str) -> Option<Row> {
+    let shape = regex!(concat!(
+        r"^([0-9]+)\s+([0-9]+)\s+([CGX])\s+\S+\s+([0-9.]+[KMG]?i?B|N/A)",
+        r"(?:\s+(?:[0-9.:]+|N/A|days)){3,}\s+(No Such Process|\S+)"
+    ));
+    let (_, [gpu, pid, kind, bytes, command]) = shape.captures(cell)?.extract();
+    Some(Row::Process(SmiProcess {
+        gpu: Some(gpu.parse().ok()?),
+        card: None,
+        pid: Some(pid.parse().ok()?),
+        computes: kind != "G",
+        name: process_name(command),
+        bytes: size::amount(bytes),
     }))
 }

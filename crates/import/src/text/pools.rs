@@ -1,0 +1,120 @@
+//! The out-of-memory messages of other libraries that keep a pool of their own.
+
+use crate::text::messages::Found;
+use crate::text::{Message, size};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pool {
+    Jax,
+    TensorFlow,
+    /// The allocator that those two share, where the message does not say whose it is.
+    Xla,
+    CuPy,
+}
+
+/// In bytes.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PoolFailure {
+    pub pool: Pool,
+    pub device: Option<u32>,
+    pub requested: Option<u64>,
+    /// Such as `float[64, 1024]`.
+    pub shape: Option<String>,
+    /// What the pool has taken so far.
+    pub reserved: Option<u64>,
+    pub limit: Option<u64>,
+    /// All that one compiled function needs: arguments, results and temporaries.
+    pub program: Option<u64>,
+}
+
+fn failure(pool: Pool) -> PoolFailure {
+    PoolFailure {
+        pool,
+        device: None,
+        requested: None,
+        shape: None,
+        reserved: None,
+        limit: None,
+        program: None,
+    }
+}
+
+pub(super) fn xla(found: &Found) -> Option<Message> {
+    let pool = match () {
+        _ if regex!(r"jax|xlaruntimeerror").is_match(found.lead) => Pool::Jax,
+        _ if regex!(r"tensorflow|resourceexhaustederror").is_match(found.lead) => Pool::TensorFlow,
+        _ => Pool::Xla,
+    };
+    Some(Message::Pool(PoolFailure {
+        device: found.number(regex!(r"^[^:]{0,80}ondeviceordinal([0-9]+)")),
+        requested: found
+            .request(regex!(r"^[a-z]*[0-9.]+[a-z]+\(([0-9]+b)\)"))
+            .or_else(|| found.request(regex!(r"^[a-z]*{size}"))),
+        program: found.amount(regex!(r"totalallocation:{size}")),
+        ..failure(pool)
+    }))
+}
+
+/// The allocator's own warning, which comes before the exception.
+pub(super) fn bfc(found: &Found) -> Option<Message> {
+    // A search for the fastest algorithm tries some that do not fit, and goes on.
+    if regex!(r"^[^.]*\.?[0-9a-z]*withfreed_by_count").is_match(found.text) {
+        return None;
+    }
+    let requested = found.request(regex!(r"^[^:]{0,60}trying[a-z]*{size}"));
+    let Some(device) = found.number(regex!(r"^allocator\(gpu_([0-9]+)_bfc")) else {
+        return Some(Message::Host { requested, pinned: found.matched.contains("host") });
+    };
+    let pool = if found.lead.contains("tensorflow") { Pool::TensorFlow } else { Pool::Xla };
+    Some(Message::Pool(PoolFailure { device: Some(device), requested, ..failure(pool) }))
+}
+
+pub(super) fn tensorflow(found: &Found) -> Option<Message> {
+    const ELEMENTS: [(&str, u64); 12] = [
+        ("bool", 1),
+        ("int8", 1),
+        ("uint8", 1),
+        ("half", 2),
+        ("bfloat16", 2),
+        ("int16", 2),
+        ("float", 4),
+        ("int32", 4),
+        ("double", 8),
+        ("int64", 8),
+        ("complex64", 8),
+        ("complex128", 16),
+    ];
+    let sizes = found.capture(regex!(r"^[a-z]*\[([0-9,]{1,200})\]"));
+    let dtype = found.capture(regex!(r"^[^\]]*\]andtype([a-z0-9]{1,12}?)on/"));
+    let bytes = || {
+        let (_, element) = ELEMENTS.into_iter().find(|&(name, _)| Some(name) == dtype)?;
+        sizes?.split(',').try_fold(element, |bytes, size| bytes.checked_mul(size.parse().ok()?))
+    };
+    if regex!(r"^[^/]*/[a-z0-9:/]*device:cpu").is_match(found.text) {
+        return Some(Message::Host { requested: bytes(), pinned: false });
+    }
+    Some(Message::Pool(PoolFailure {
+        device: found.number(regex!(r"^[^/]*/[a-z0-9:/]*device:gpu:([0-9]+)")),
+        requested: bytes(),
+        shape: sizes.map(|sizes| format!("{}[{}]", dtype.unwrap_or(""), sizes.replace(',', ", "))),
+        ..failure(Pool::TensorFlow)
+    }))
+}
+
+pub(super) fn tensorflow_without_figures(_: &Found) -> Option<Message> {
+    Some(Message::Pool(failure(Pool::TensorFlow)))
+}
+
+pub(super) fn cupy(found: &Found) -> Option<Message> {
+    let bytes = |pattern| Some(found.capture(pattern)?.replace(',', "") + "b");
+    let requested = bytes(regex!(r"^[a-z]*([0-9,]+)bytes")).and_then(|bytes| size::request(&bytes));
+    // Before version 7 the figure in brackets counts the request too.
+    let with_request = bytes(regex!(r"^[^(]*\(total([0-9,]+)bytes")).and_then(|bytes| size::amount(&bytes));
+    let reserved = bytes(regex!(r"allocatedsofar:?([0-9,]+)bytes")).and_then(|bytes| size::amount(&bytes));
+    Some(Message::Pool(PoolFailure {
+        requested,
+        reserved: reserved.or_else(|| with_request?.checked_sub(requested?)),
+        limit: bytes(regex!(r"limitsetto:([0-9,]+)bytes")).and_then(|bytes| size::amount(&bytes)),
+        ..failure(Pool::CuPy)
+    }))
+}
