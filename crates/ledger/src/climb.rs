@@ -158,7 +158,7 @@ mod tests {
     fn a_long_run_keeps_its_ends_and_evenly_spaced_marks() {
         let run = climb((0..1000).map(|turn| (None, turn))).latest;
         let bytes: Vec<u64> = run.marks.iter().map(|mark| mark.bytes).collect();
-        assert_eq!(bytes, [0].into_iter().chain((1..999).step_by(64)).chain([999]).collect::<Vec<_>>());
+        assert_eq!(bytes, [0].into_iter().chain((1..999).step_by(128)).chain([999]).collect::<Vec<_>>());
         assert_eq!((run.rises, run.longest_wait), (999, (1, 1)));
     }
 

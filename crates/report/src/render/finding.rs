@@ -9,7 +9,8 @@ pub(crate) fn write(page: &mut Page, finding: &Finding) {
     let accepted = if finding.accepted { " (accepted)" } else { "" };
     let tag = format!("{}[{}]{accepted}", finding.severity, finding.kind);
     page.headline(finding.severity, &tag, &finding.summary);
-    let gutter = finding.locations.iter().map(|at| at.line.to_string().len()).max().unwrap_or(1);
+    let quoted_lines = finding.locations.iter().filter(|at| at.source.is_some()).map(|at| at.line);
+    let gutter = quoted_lines.max().map_or(2, |line| line.to_string().len());
     if let Some(table) = &finding.table {
         page.table(gutter + 2, &table.header, &table.rows);
     }
