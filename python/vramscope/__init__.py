@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vramscope._api import holders, mark, no_leaks, release, usage
-    from vramscope._results import Gpu, Holder, Holders, Line, Process, Release, Usage
+    from vramscope._results import Gpu, Holder, Holders, Line, Part, Process, Release, Usage
     from vramscope.broadcast import Broadcast
     from vramscope.channel import Channel, Message
 
@@ -20,13 +20,16 @@ _MODULES = {
     "Holders": "_results",
     "Line": "_results",
     "Message": "channel",
+    "Part": "_results",
     "Process": "_results",
     "Release": "_results",
     "Usage": "_results",
     "holders": "_api",
+    "load_ipython_extension": "_notebook",
     "mark": "_api",
     "no_leaks": "_api",
     "release": "_api",
+    "unload_ipython_extension": "_notebook",
     "usage": "_api",
 }
 
@@ -38,6 +41,7 @@ __all__ = [
     "Holders",
     "Line",
     "Message",
+    "Part",
     "Process",
     "Release",
     "Usage",

@@ -7,9 +7,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from vramscope import _native
-from vramscope._results import Gpu, Holder, Holders, Line, Process, Release, Usage
+from vramscope._results import Gpu, Holder, Holders, Line, Part, Process, Release, Usage
 
-_ITEM_TYPES = {"gpus": Gpu, "processes": Process, "_largest": Holder, "holders": Holder, "lines": Line}
+_ITEM_TYPES = {
+    "gpus": Gpu,
+    "processes": Process,
+    "_largest": Holder,
+    "holders": Holder,
+    "lines": Line,
+    "parts": Part,
+}
 
 
 def _fields(result: str) -> Any:
@@ -52,7 +59,7 @@ def no_leaks() -> Iterator[None]:
     baseline = _native.Baseline()
     try:
         yield
-        leaks = baseline.leaks()
+        leaks = baseline.leaks("tensors made inside no_leaks() outlive it:")
     finally:
         baseline.close()
     if leaks is not None:

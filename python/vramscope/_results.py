@@ -62,14 +62,26 @@ class Line:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Those of a holder's storages that are held in the same way."""
+
+    path: str
+    bytes: int
+
+
+@dataclass(frozen=True)
 class Holder:
-    """Storages on one device that are held in the same way. It has `lines` only under `vramscope run`."""
+    """All that one name holds on one device. It has `lines` only under `vramscope run`.
+
+    `path` is that of the largest of its `parts`.
+    """
 
     path: str
     device: str
     bytes: int
     storages: int
     lines: tuple[Line, ...]
+    parts: tuple[Part, ...] = ()
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,4 +1,4 @@
-"""In a real IPython kernel, under `vramscope run`."""
+"""In a real IPython kernel, which is under `vramscope run` unless a test gives its own launcher."""
 
 import sys
 
@@ -7,22 +7,24 @@ from jupyter_client import KernelManager
 
 
 @pytest.fixture
-def cell(tmp_path):
-    """Runs a cell, and returns its result by MIME type."""
+def cell(tmp_path, request):
+    """Runs a cell, and returns its result by MIME type, and what it printed."""
     manager = KernelManager(transport="ipc", ip=str(tmp_path / "kernel"))
+    launcher = getattr(request, "param", ["vramscope", "run", "--output", str(tmp_path / "recording"), "--"])
     kernel = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    manager.kernel_spec.argv = ["vramscope", "run", "--output", str(tmp_path / "recording"), "--", *kernel]
+    manager.kernel_spec.argv = [*launcher, *kernel]
     manager.start_kernel(cwd=tmp_path)
     client = manager.client()
     client.start_channels()
 
     def cell(code):
         result = {}
-        client.execute_interactive(
-            code,
-            stop_on_error=False,
-            output_hook=lambda message: result.update(message["content"].get("data", {})),
-        )
+
+        def collect(message):
+            result.update(message["content"].get("data", {}))
+            result["printed"] = result.get("printed", "") + message["content"].get("text", "")
+
+        client.execute_interactive(code, stop_on_error=False, output_hook=collect)
         return result
 
     try:
@@ -56,3 +58,20 @@ def test_outputs_and_the_last_traceback_are_named_and_the_advice_frees_them(cell
         cell(advice)
     cell("vramscope.release();")
     assert holders() == "This process holds no tensors."
+
+
+@pytest.mark.parametrize("cell", [["vramscope-sim", "--memory", "4096", "--"]], indirect=True)
+def test_the_extension_explains_a_failure_and_measures_a_cell(cell):
+    cell("%load_ext vramscope\nimport torch\ndef block(mib): return torch.empty(mib << 18, device='cuda')")
+    measured = cell("%%vramscope\nweights = block(1000)\nblock(200).shape")["printed"]
+    assert " 1200 MiB on cuda:0.\nIt left behind 1000 MiB on cuda:0" in measured
+    assert "weights (global)" in measured
+    assert cell("raise KeyError('memory')")["printed"] == ""
+
+    variables = "; ".join(f"part_{index} = block(200)" for index in range(12))
+    verdict = cell(f"def step():\n    {variables}; block(400)\nstep()")["printed"]
+    assert verdict.startswith("error[oom-capacity]")
+    # All twelve are one row, which leaves room for the user's own name.
+    assert "2400 MiB  cuda:0" in verdict
+    assert "frame of step -> part_0: 200 MiB" in verdict
+    assert "weights (global)" in verdict

@@ -4,6 +4,7 @@
 //! an object whose answer is known before it is followed.
 
 pub mod calls;
+pub mod imports;
 mod lines;
 pub mod numpy;
 mod probe;
@@ -11,7 +12,7 @@ pub mod python;
 mod rtti;
 pub mod torch;
 
-pub use probe::word as probe;
+pub use probe::{symbol, word as probe};
 
 /// Reads a field of a foreign structure.
 ///

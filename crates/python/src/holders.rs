@@ -21,6 +21,7 @@ use vramscope_census::heap::{self, Inventory};
 use vramscope_census::inert::{Feature, failed_features};
 
 const LINES_SHOWN: usize = 3;
+const PARTS_SHOWN: usize = 3;
 const TRACEBACK: &str = "the last traceback";
 
 #[derive(Serialize)]
@@ -30,8 +31,16 @@ pub struct Holder {
     bytes: u64,
     storages: usize,
     lines: Vec<Line>,
+    /// Largest first.
+    parts: Vec<Part>,
     #[serde(skip)]
     blocks: Vec<Seen>,
+}
+
+#[derive(Serialize)]
+struct Part {
+    path: String,
+    bytes: u64,
 }
 
 #[derive(Serialize)]
@@ -83,21 +92,18 @@ impl Holders {
         for storage in by_address.values() {
             *holders.totals.entry(device(storage)).or_default() += storage.bytes;
         }
-        let mut groups = BTreeMap::<(String, String), Vec<Seen>>::new();
+        // By name and device, and then by path.
+        let mut groups = BTreeMap::<(String, String), BTreeMap<String, Vec<Seen>>>::new();
         for holding in &inventory.holdings {
             let path = spell(&holding.path, &inventory);
+            let root = Path { root: holding.path.root.clone(), steps: Vec::new() };
+            let name = if root.root.variable().is_some() { root.to_string() } else { path.clone() };
             for seen in &holding.blocks {
-                groups
-                    .entry((path.clone(), device(by_address[&seen.address])))
-                    .or_default()
-                    .push(seen.clone());
+                let group = groups.entry((name.clone(), device(by_address[&seen.address]))).or_default();
+                group.entry(path.clone()).or_default().push(seen.clone());
             }
         }
-        let holder = |((path, device), blocks): (_, Vec<Seen>)| {
-            let bytes = blocks.iter().map(|seen| seen.size).sum();
-            Holder { path, device, bytes, storages: blocks.len(), lines: Vec::new(), blocks }
-        };
-        holders.largest = groups.into_iter().map(holder).collect();
+        holders.largest = groups.into_iter().map(|((_, device), paths)| Holder::new(device, paths)).collect();
         holders.largest.sort_by_key(|holder| Reverse(holder.bytes));
         holders.largest.truncate(limit);
         holders.add_lines(py);
@@ -163,7 +169,7 @@ impl Holders {
         let row = |holder: &Holder| {
             let lines = holder.lines.iter().take(LINES_SHOWN).map(Line::sentence);
             let cells = [Bytes(holder.bytes).to_string(), holder.device.clone(), contents(&holder.blocks)];
-            (cells, [holder.path.clone()].into_iter().chain(lines).collect())
+            (cells, holder.paths().into_iter().chain(lines).collect())
         };
         page.table(
             ["Size", "Device", "Tensors", "Held by"],
@@ -175,6 +181,31 @@ impl Holders {
             page.sentence(&format!("{} more is not listed.", Bytes(rest)));
         }
         self.notices.iter().for_each(|notice| page.sentence(notice));
+    }
+}
+
+impl Holder {
+    fn new(device: String, paths: BTreeMap<String, Vec<Seen>>) -> Holder {
+        let part = |(path, blocks): (&String, &Vec<Seen>)| Part {
+            path: path.clone(),
+            bytes: blocks.iter().map(|seen| seen.size).sum(),
+        };
+        let mut parts: Vec<Part> = paths.iter().map(part).collect();
+        parts.sort_by_key(|part| Reverse(part.bytes));
+        let blocks: Vec<Seen> = paths.into_values().flatten().collect();
+        let (path, bytes) = (parts[0].path.clone(), parts.iter().map(|part| part.bytes).sum());
+        Holder { path, device, bytes, storages: blocks.len(), lines: Vec::new(), parts, blocks }
+    }
+
+    /// Its path, or the largest of several with their sizes.
+    fn paths(&self) -> Vec<String> {
+        if self.parts.len() == 1 {
+            return vec![self.path.clone()];
+        }
+        let shown =
+            self.parts.iter().take(PARTS_SHOWN).map(|part| format!("{}: {}", part.path, Bytes(part.bytes)));
+        let rest = self.parts.len().checked_sub(PARTS_SHOWN).filter(|&rest| rest > 0);
+        shown.chain(rest.map(|rest| format!("and {rest} more under the same name"))).collect()
     }
 }
 

@@ -41,8 +41,8 @@ impl Baseline {
         Ok(Baseline { storages: inventory.storages.iter().map(|storage| storage.of).collect() })
     }
 
-    /// What is new and still held, in words.
-    fn leaks(&self, py: Python<'_>) -> PyResult<Option<String>> {
+    /// What is new and still held, in words that follow `opening`.
+    fn leaks(&self, py: Python<'_>, opening: &str) -> PyResult<Option<String>> {
         let mut news = self.news(py)?;
         for _ in 0..MOST_COLLECTIONS {
             if news.storages.is_empty() {
@@ -58,7 +58,7 @@ impl Baseline {
             return Ok(None);
         }
         let (holders, mut page) = (Holders::of(py, news, HOLDERS_NAMED), Page::default());
-        page.sentence(&format!("tensors made inside no_leaks() outlive it: {}", holders.summary()));
+        page.sentence(&format!("{opening} {}", holders.summary()));
         holders.write(&mut page);
         Ok(Some(page.text()))
     }

@@ -3,6 +3,7 @@
 mod cuda;
 mod holders;
 mod leaks;
+mod meter;
 mod modules;
 mod page;
 mod release;
@@ -24,6 +25,9 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(mark, module)?)?;
     module.add_function(wrap_pyfunction!(release::release, module)?)?;
     module.add_function(wrap_pyfunction!(usage::usage, module)?)?;
+    module.add_function(wrap_pyfunction!(meter::parse_size, module)?)?;
+    module.add_function(wrap_pyfunction!(meter::spell_size, module)?)?;
+    module.add_class::<meter::Meter>()?;
     module.add_class::<leaks::Baseline>()
 }
 

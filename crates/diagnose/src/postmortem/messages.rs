@@ -105,7 +105,7 @@ pub(super) fn finding(failure: &Failure) -> Finding {
         }
         Message::WorkerExited => undetermined(
             "a DataLoader worker died, and the log does not say why".into(),
-            "most often the host or /dev/shm ran out of memory, but a crash in the dataset's code looks the \
+            "most often the host ran out of memory, or of shared memory, but a crash in the dataset's code looks the \
              same",
             advice.after_worker_died(),
         ),

@@ -9,7 +9,7 @@ use crate::postmortem::advice::Advice;
 const PARTS: usize = 5;
 /// Less is a library's workspace, or a few blocks of cache.
 const LEAST_RISE: u64 = 64 * MIB;
-/// The last rise must be at least this part of the average one. Otherwise the series is levelling off.
+/// The last rise must be at least this part of the largest. Otherwise the series is levelling off.
 const LEAST_LAST_RISE: f64 = 0.25;
 
 pub(super) fn finding(text: &Text, table: &Smi) -> Option<Finding> {
@@ -72,7 +72,7 @@ fn climb(series: &Series) -> Option<(Point, Point)> {
         .collect();
     let rises = rises?;
     let total: u64 = rises.iter().sum();
-    let goes_on = *rises.last()? as f64 >= LEAST_LAST_RISE * total as f64 / rises.len() as f64;
+    let goes_on = *rises.last()? as f64 >= LEAST_LAST_RISE * *rises.iter().max()? as f64;
     (total >= LEAST_RISE && goes_on).then(|| (floors[0], floors[floors.len() - 1]))
 }
 

@@ -1,0 +1,146 @@
+//! The peak of live tensors over a stretch of code, in a process that need not be recorded.
+//!
+//! PyTorch keeps no count for the CPU, and resetting its peak for a GPU would spoil the user's own figures. So
+//! the first meter redirects the allocators' calls through here. They stay so, at the cost of two atomic adds.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_void};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicUsize};
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use vramscope_internals::{imports, symbol};
+use vramscope_report::Bytes;
+use vramscope_report::diff::Limit;
+
+use crate::cuda;
+use crate::modules::global;
+
+const MOST_GPUS: usize = 64;
+/// The CPU's place among the devices.
+const CPU: usize = MOST_GPUS;
+const PAGE: usize = 4096;
+
+/// Relative to when counting began.
+static LIVE: [AtomicI64; MOST_GPUS + 1] = [const { AtomicI64::new(0) }; MOST_GPUS + 1];
+static PEAKS: [AtomicI64; MOST_GPUS + 1] = [const { AtomicI64::new(0) }; MOST_GPUS + 1];
+static HAS_ALLOCATED: AtomicBool = AtomicBool::new(false);
+
+const NAMES: [&CStr; 3] = [
+    c"_ZN3c109alloc_cpuEm",
+    c"_ZN3c108free_cpuEPv",
+    c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
+];
+/// What each of those led to before: PyTorch's own function, or the agent's.
+static ORIGINALS: [AtomicUsize; 3] = [const { AtomicUsize::new(0) }; 3];
+
+fn count(device: usize, change: i64) {
+    PEAKS[device].fetch_max(LIVE[device].fetch_add(change, Relaxed) + change, Relaxed);
+    HAS_ALLOCATED.fetch_or(change > 0, Relaxed);
+}
+
+/// A free says nothing of its size, so both sides ask malloc. Whole pages leave out malloc's own padding.
+fn size_of(block: *mut c_void) -> i64 {
+    // SAFETY: PyTorch's CPU blocks come from `posix_memalign`, and this one is live or null.
+    let bytes = unsafe { libc::malloc_usable_size(block) };
+    (if bytes < PAGE { bytes } else { bytes / PAGE * PAGE }) as i64
+}
+
+/// # Safety
+/// `F` is the signature of that function.
+unsafe fn original<F>(index: usize) -> F {
+    // SAFETY: the caller's promise. It is set before any call comes here.
+    unsafe { std::mem::transmute_copy(&ORIGINALS[index].load(Relaxed)) }
+}
+
+extern "C-unwind" fn alloc_cpu(bytes: usize) -> *mut c_void {
+    // SAFETY: the signatures here are those of c10's headers.
+    let block = unsafe { original::<extern "C-unwind" fn(usize) -> *mut c_void>(0) }(bytes);
+    count(CPU, size_of(block));
+    block
+}
+
+extern "C-unwind" fn free_cpu(block: *mut c_void) {
+    count(CPU, -size_of(block));
+    // SAFETY: as above.
+    (unsafe { original::<extern "C-unwind" fn(*mut c_void)>(1) })(block);
+}
+
+/// `device` is a `c10::Device`: its type, and then its index.
+extern "C-unwind" fn report_usage(block: usize, change: i64, live: usize, reserved: usize, device: u16) {
+    if let [1, ordinal] = device.to_le_bytes() {
+        count(usize::from(ordinal) % MOST_GPUS, change);
+    }
+    // SAFETY: as above.
+    (unsafe { original::<extern "C-unwind" fn(usize, i64, usize, usize, u16)>(2) })(
+        block, change, live, reserved, device,
+    );
+}
+
+/// Says whether allocations are being counted, which they cannot be until PyTorch is imported.
+fn start_counting(py: Python<'_>) -> bool {
+    if ORIGINALS[0].load(Relaxed) != 0 || global(py, "torch._C", "Generator").is_none() {
+        return ORIGINALS[0].load(Relaxed) != 0;
+    }
+    // SAFETY: only the addresses are taken. A preloaded function comes first, as it does for the loader.
+    let find = |name| unsafe { symbol::<usize>(None, name).or_else(|| symbol(Some(c"libc10.so"), name)) };
+    let Some(found) = NAMES.into_iter().map(find).collect::<Option<Vec<usize>>>() else { return false };
+    let replacements = [alloc_cpu as *const (), free_cpu as *const (), report_usage as *const ()];
+    for (index, name) in NAMES.into_iter().enumerate() {
+        ORIGINALS[index].store(found[index], Relaxed);
+        // SAFETY: each has the signature of its name, and Python never unloads an extension.
+        unsafe { imports::redirect(name, replacements[index] as usize) };
+    }
+    true
+}
+
+/// A new one restarts the peaks of any that is older.
+#[pyclass]
+pub struct Meter {
+    /// Absent if PyTorch was not there yet.
+    start: Option<Vec<i64>>,
+}
+
+#[pymethods]
+impl Meter {
+    #[new]
+    fn new(py: Python<'_>) -> Meter {
+        let restart = |(live, peak): (&AtomicI64, &AtomicI64)| {
+            peak.store(live.load(Relaxed), Relaxed);
+            peak.load(Relaxed)
+        };
+        HAS_ALLOCATED.store(false, Relaxed);
+        Meter { start: start_counting(py).then(|| LIVE.iter().zip(&PEAKS).map(restart).collect()) }
+    }
+
+    /// By device, the most that was live beyond what was at the start.
+    fn peaks(&self) -> BTreeMap<String, u64> {
+        let name = |device| if device == CPU { "cpu".into() } else { cuda::name(device as u32) };
+        let rises = self.start.iter().flatten().zip(&PEAKS).map(|(start, peak)| peak.load(Relaxed) - start);
+        rises
+            .enumerate()
+            .filter(|&(_, rise)| rise > 0)
+            .map(|(device, rise)| (name(device), rise as u64))
+            .collect()
+    }
+
+    fn may_have_allocated(&self) -> bool {
+        self.start.is_none() || HAS_ALLOCATED.load(Relaxed)
+    }
+}
+
+#[pyfunction]
+pub fn spell_size(bytes: u64) -> String {
+    Bytes(bytes).to_string()
+}
+
+#[pyfunction]
+pub fn parse_size(text: &str) -> PyResult<u64> {
+    match text.parse() {
+        Ok(Limit::Bytes(bytes)) => Ok(bytes),
+        _ => Err(PyValueError::new_err(format!(
+            "{text:?} is no size: give one such as \"200MiB\" (B, KiB, MiB or GiB)"
+        ))),
+    }
+}

@@ -1,0 +1,134 @@
+"""`pytest --vramscope`: the tensors that each test leaves behind, and the largest peaks.
+
+A test is measured in the process that runs it. Its figures travel on its reports, so xdist works.
+"""
+
+import importlib
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+_MARKER = "vramscope_limit"
+_PEAKS_SHOWN = 5
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("vramscope")
+    group.addoption(
+        "--vramscope", action="store_true", help="name tests that leave tensors behind, and the largest peaks"
+    )
+    group.addoption(
+        "--vramscope-fail-on-leak", action="store_true", help="as --vramscope, and those tests fail"
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers", f"{_MARKER}(size): with --vramscope, the most tensor memory that a test may take"
+    )
+    fails_on_leak = config.getoption("vramscope_fail_on_leak")
+    if fails_on_leak or config.getoption("vramscope"):
+        config.pluginmanager.register(_Watcher(fails_on_leak))
+        config.pluginmanager.register(_Summary())
+
+
+class _Watcher:
+    def __init__(self, fails_on_leak: bool) -> None:
+        from vramscope import _native
+
+        self._native, self._fails_on_leak = _native, fails_on_leak
+        self._baseline: _native.Baseline | None = None
+        self._meter = _native.Meter()
+        self._limit: int | None = None
+        self._has_passed = True
+
+    def _forget_baseline(self) -> None:
+        if self._baseline is not None:
+            self._baseline.close()
+        self._baseline = None
+
+    def _begin(self) -> None:
+        # A test that leaves nothing behind leaves the baseline true, which spares a search of the heap.
+        self._baseline = self._baseline or self._native.Baseline()
+        self._meter = self._native.Meter()
+
+    def pytest_unconfigure(self) -> None:
+        self._forget_baseline()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        self._limit, self._has_passed = None, True
+        if marker := item.get_closest_marker(_MARKER):
+            # Nothing can be counted before PyTorch is there.
+            importlib.import_module("torch")
+            (size,) = marker.args or [None]
+            self._limit = size if isinstance(size, int) else self._native.parse_size(str(size))
+        self._begin()
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
+        if fixturedef.scope == "function":
+            yield
+            return
+        # What a wider fixture makes is meant to outlive the test.
+        meter = self._native.Meter()
+        yield
+        if meter.may_have_allocated():
+            self._forget_baseline()
+        self._begin()
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        report = (yield).get_result()
+        self._has_passed &= report.passed
+        if report.when == "call":
+            self._check_peaks(report)
+        elif report.when == "teardown":
+            self._check_leaks(item, report)
+
+    def _check_peaks(self, report: Any) -> None:
+        report.vramscope_peaks = peaks = self._meter.peaks()
+        device, peak = max(peaks.items(), key=lambda pair: pair[1], default=("", 0))
+        if report.passed and self._limit is not None and peak > self._limit:
+            peak_text, limit_text = map(self._native.spell_size, (peak, self._limit))
+            report.outcome = "failed"
+            report.longrepr = (
+                f"the test took {peak_text} of tensors on {device}, and its limit is {limit_text}"
+            )
+
+    def _check_leaks(self, item: pytest.Item, report: Any) -> None:
+        # pytest keeps a failed test's frames, and with them its tensors.
+        if self._baseline is None or not self._has_passed:
+            self._forget_baseline()
+        elif self._meter.may_have_allocated():
+            # pytest lets go of the test's arguments only after this report.
+            getattr(item, "funcargs", {}).clear()
+            report.vramscope_leaks = leaks = self._baseline.leaks("left behind")
+            if leaks:
+                self._forget_baseline()
+            if leaks and self._fails_on_leak:
+                report.outcome, report.longrepr = "failed", f"the test {leaks}"
+
+
+class _Summary:
+    def __init__(self) -> None:
+        self._leaks: dict[str, str] = {}
+        self._peaks: list[tuple[int, str, str]] = []
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if leaks := getattr(report, "vramscope_leaks", None):
+            self._leaks[report.nodeid] = leaks
+        peaks = getattr(report, "vramscope_peaks", {})
+        self._peaks += [(size, device, report.nodeid) for device, size in peaks.items()]
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        from vramscope._native import spell_size
+
+        terminalreporter.section("vramscope")
+        lines = [f"{test} {leaks}" for test, leaks in sorted(self._leaks.items())]
+        lines = lines or ["No test left tensors behind."]
+        largest = sorted(self._peaks, reverse=True)[:_PEAKS_SHOWN]
+        lines += ["The largest peaks:"] * bool(largest)
+        lines += [f"  {spell_size(size):>9}  {device}  {test}" for size, device, test in largest]
+        terminalreporter.line("\n".join(lines))
