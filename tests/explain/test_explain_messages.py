@@ -174,7 +174,7 @@ def test_the_text_shows_the_arithmetic_and_judges_the_hint():
     shown = run("-", text=TRACEBACK + oom(live=6, own=6.75, others=[9])).stdout.decode()
     assert "of 16.00 GiB: 6.00 live, 0.25 idle cache, 9.50 not this allocator's, 0.25 free" in shown
     assert "hint about fragmentation does not apply" in shown
-    assert "41 |     scores = self.attention(queries, keys)" in shown
+    assert "41 | scores = self.attention(queries, keys)" in shown
     assert "hint about fragmentation does apply" in run("-", text=oom(live=11, idle=4)).stdout.decode()
 
 
