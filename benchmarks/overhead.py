@@ -1,6 +1,6 @@
 """What recording costs a job, beside PyTorch's own recorder.
 
-    python benchmarks/overhead.py [allocation] [gpt2] [resnet50] [transformer]
+    python benchmarks/overhead.py [allocation] [described] [gpt2] [resnet50] [transformer]
 
 The same step can differ by a third between two processes, so each recorder is switched on and off
 inside one, in turn, and compared with the same round's plain run. While vramscope is off, its supervisor
@@ -54,15 +54,20 @@ def at_depth(depth: int, work: Work) -> None:
     return work() if depth <= 1 else at_depth(depth - 1, work)
 
 
-def allocation() -> tuple[Work, int]:
+def allocation(values: int = 1024) -> tuple[Work, int]:
     count, device = 5000, torch.device(DEVICE)
 
     def allocate_and_free() -> None:
         for _ in range(count):
-            torch.empty(1024, device=device)
+            torch.empty(values, device=device)
 
     # Five frames lead here, and one more is the loop's.
     return partial(at_depth, DEPTH - 6, allocate_and_free), count
+
+
+def described() -> tuple[Work, int]:
+    """An allocation that is large enough for its operator and shape to be recorded."""
+    return allocation(16384)
 
 
 def training(model: torch.nn.Module, loss: Callable[[], torch.Tensor], count: int) -> tuple[Work, int]:
@@ -98,7 +103,7 @@ def transformer() -> tuple[Work, int]:
     return training(model, lambda: model(inputs).square().mean(), 2)
 
 
-WORKLOADS = {work.__name__: work for work in (allocation, gpt2, resnet50, transformer)}
+WORKLOADS = {work.__name__: work for work in (allocation, described, gpt2, resnet50, transformer)}
 
 
 def seconds(work: Work, recorder: Callable[[], AbstractContextManager[Any]]) -> float:

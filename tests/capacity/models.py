@@ -84,7 +84,7 @@ def train(job, changes):
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), fused="fused-optimizer" in changes or None)
-    parts = 2 if "half-batch" in changes else 1
+    parts = {"half-batch": 2, "quarter-batch": 4, "eighth-batch": 8}.get(changes[-1], 1)
     for _ in range(3):
         for _ in range(parts):
             with torch.autocast("cuda", torch.bfloat16, enabled="mixed-precision" in changes):

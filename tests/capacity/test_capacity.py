@@ -51,6 +51,11 @@ def test_a_healthy_job_has_its_parts_and_the_peak_of_each_remedy(record, languag
     assert predictions(use) == pytest.approx(worthwhile, rel=0.05)
     kept = [not remedy["changes_results"] for remedy in use["remedies"]]
     assert kept == sorted(kept, reverse=True)
+    command = ["vramscope", "report", run.recording, "--remedies"]
+    shown = subprocess.run(command, capture_output=True, text=True).stdout
+    assert re.search(rf"{round(predictions(use)['half-batch'] / MIB)} MiB  run half the batch", shown)
+    assert "10 x float32[24, 4, 512, 512] from softmax in layers.*" in shown
+    assert "half the batch" not in run.stderr
 
 
 @pytest.mark.parametrize("share", [0.3, 0.93], ids=["in the forward pass", "in the backward pass"])
@@ -67,11 +72,12 @@ def test_the_need_is_projected_from_a_first_step_that_dies(record, language_peak
 
 
 def test_changes_are_combined_where_none_is_enough(record):
-    (finding,) = on_card(record, [sys.executable, MODELS, "Language"], 900).alarms
+    (finding,) = on_card(record, [sys.executable, MODELS, "Language"], 520).alarms
     assert "checkpoint each Layer" in finding["fix"]
-    assert "half the batch" in finding["fix"]
+    (parts,) = re.findall(r"over (\d+) backward passes", finding["fix"])
+    batch = {"2": "half-batch", "4": "quarter-batch", "8": "eighth-batch"}[parts]
     (predicted,) = re.findall(r"together, a peak of (\d+) MiB", finding["fix"])
-    (true_peak,) = measure("Language", "activation-checkpointing+half-batch").values()
+    (true_peak,) = measure("Language", f"activation-checkpointing+{batch}").values()
     assert int(predicted) == pytest.approx(true_peak / MIB, rel=0.1)
 
 
@@ -120,7 +126,7 @@ MISTAKES = {
         kind = {"device": "cuda", "dtype": torch.bfloat16}
         nn.Sequential(*(nn.Linear(4096, 4096, **kind) for _ in range(20))).float()
         """,
-        "a call of .float()",
+        "train.py:5 upcasts half-precision weights",
         "leave the weights",
     ),
     "broadcast": (
@@ -177,3 +183,41 @@ def test_a_private_mapping_of_a_file_is_not_shared_memory(record):
         shared = torch.zeros(1 << 20).share_memory_()
     """
     assert record(script).use("cpu")["peak_shared_bytes"] == 4 * MIB
+
+
+def test_fsdp_around_the_whole_model_is_told_to_wrap_each_block(record):
+    script = """
+        import sys, torch
+        from torch.distributed.fsdp import fully_shard
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+        torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+        mesh = torch.distributed.init_device_mesh("cuda", (8,))
+        block = lambda: torch.nn.Sequential(torch.nn.Linear(2048, 2048), torch.nn.Tanh())
+
+        class Stack(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.blocks = torch.nn.ModuleList(block() for _ in range(24))
+
+            def forward(self, x):
+                for block in self.blocks:
+                    x = block(x)
+                return x.sum()
+
+        with torch.device("meta"):
+            model = Stack()
+        for part in [*model.blocks][: int(sys.argv[1])] + [model]:
+            fully_shard(part, mesh=mesh)
+        model.to_empty(device="cuda")
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            model(torch.zeros(8, 2048, device="cuda")).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    whole, each = (
+        record(script, blocks, gpus=1).report["processes"][0]["devices"][-1] for blocks in ["0", "24"]
+    )
+    assert "gathered shards" in [part["name"] for part in whole["peak_parts"]]
+    assert predictions(whole)["shard-model"] == pytest.approx(each["peak_allocated_bytes"], rel=0.25)
+    assert "shard-model" not in predictions(each)

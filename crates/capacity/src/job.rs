@@ -8,7 +8,7 @@ use vramscope_report::Role;
 use vramscope_wire::census::Optimizer;
 
 use crate::model::{Model, ModuleId};
-use crate::step::{Phase, Step, Tensor};
+use crate::step::{NEVER, Phase, Step, Tensor};
 
 /// What a stack passes through.
 #[derive(Clone, Copy, Default)]
@@ -25,7 +25,6 @@ pub struct Route {
     pub fsdp: bool,
     pub zero: bool,
     pub multihead_attention: bool,
-    pub upcast: bool,
     pub kbit_preparation: bool,
 }
 
@@ -46,7 +45,6 @@ impl Route {
             route.fsdp |= within("torch/distributed/fsdp/");
             route.zero |= within("zero_redundancy_optimizer.py");
             route.multihead_attention |= place.is("torch/nn/functional.py", "multi_head_attention_forward");
-            route.upcast |= place.is("torch/nn/modules/module.py", "float");
             route.kbit_preparation |= place.function == "prepare_model_for_kbit_training";
         }
         route
@@ -104,6 +102,11 @@ impl<'a> Job<'a> {
         self.routes.values().any(part)
     }
 
+    /// It runs several backward passes for each step of its optimizer.
+    pub fn accumulates(&self) -> bool {
+        self.process.backwards > self.process.optimizer_steps + 1
+    }
+
     pub fn optimizer(&self) -> Option<&'a Optimizer> {
         // A wrapper, such as accelerate's, is listed beside the optimizer that does the work.
         let optimizers = &self.process.models.optimizers;
@@ -122,7 +125,7 @@ impl<'a> Job<'a> {
             step.tensors.iter().filter(|t| t.is_forward() && t.with_grad).map(root).collect();
         let is_trained = |tensor: &&Tensor| {
             tensor.role == Role::Parameter
-                && tensor.died == crate::step::NEVER
+                && tensor.died == NEVER
                 && tensor.is_float()
                 && !frozen.contains(&(tensor.module, tensor.dims.clone()))
                 && (tensor.module.is_none() || running.is_empty() || running.contains(&root(tensor)))

@@ -40,15 +40,17 @@ pub fn assign(job: &Job, step: &mut Step) {
         let has_classes = |dim: Option<&u64>| dim.is_some_and(|dim| vocabularies.contains(dim));
         let is_over_classes = has_classes(tensor.dims.last())
             || (tensor.operator.is_log_softmax && has_classes(tensor.dims.get(1)));
+        let broadcast = tensor.elements().filter(|size| broadcasts.contains(size)).map(|_| Label::Broadcast);
         tensor.label = match () {
             _ if tensor.role == Role::Communication && route.fsdp => Some(Label::GatheredShards),
             _ if tensor.role == Role::Communication && route.ddp => Some(Label::Buckets),
-            _ if !is_working || matches!(tensor.phase, Phase::Outside | Phase::Optimizer) => None,
+            _ if !is_working || tensor.phase == Phase::Optimizer => None,
+            _ if tensor.phase == Phase::Outside => broadcast,
             _ if is_weight_shaped => (tensor.phase != Phase::Backward).then_some(Label::WeightCast),
             _ if route.kv_cache => Some(Label::KvCache),
             _ if is_attention(tensor, &attention) => Some(Label::Attention),
             _ if is_over_classes && job.model.block(tensor.module).is_none() => Some(Label::Logits),
-            _ => tensor.elements().filter(|size| broadcasts.contains(size)).map(|_| Label::Broadcast),
+            _ => broadcast,
         };
     }
 }

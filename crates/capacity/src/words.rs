@@ -1,10 +1,12 @@
 //! Each change in the words of the job's framework, and the mistakes that make some of them necessary.
 
+use rustc_hash::FxHashSet;
 use vramscope_report::{Bytes, Count, Role};
+use vramscope_wire::operation::Dtype;
 
 use crate::job::Job;
 use crate::remedies::{Change, repeated_casts, runs};
-use crate::step::{Label, Step, Tensor};
+use crate::step::{Label, NEVER, Phase, Step, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Framework {
@@ -49,14 +51,15 @@ pub fn remedy(change: Change, job: &Job, steps: &[Step]) -> (String, String) {
             format!("compute the output layer and the loss in 16 chunks of tokens{each}, so that the logits never exist whole{place}")
         }),
         Change::ChunkedBroadcast => ("chunked-broadcast", {
-            "check that this broadcast is meant. If it is, compute it in 16 chunks of rows and reduce each, or use \
-             torch.cdist or a matrix product, which never write it out"
-                .into()
+            let each = if job.trains { " under torch.utils.checkpoint" } else { "" };
+            format!(
+                "check that this broadcast is meant. If it is, compute and reduce it in 16 chunks of rows{each}, or use \
+                 torch.cdist or a matrix product, which never write it out"
+            )
         }),
         Change::ClearGradients => ("clear-gradients", {
-            "call zero_grad(set_to_none=True) straight after the optimizer's step, so that the last step's gradients \
-             are gone before the forward pass"
-                .into()
+            let when = if framework == Lightning { "in on_train_batch_end" } else { "straight after the optimizer's step" };
+            format!("call zero_grad(set_to_none=True) {when}, so that the last step's gradients are gone before the forward pass")
         }),
         Change::CastOnce => ("cast-once", {
             "cast the weights once: keep autocast's cache on (cache_enabled=True), enter autocast outside the loop, \
@@ -69,7 +72,7 @@ pub fn remedy(change: Change, job: &Job, steps: &[Step]) -> (String, String) {
             "run the forward pass and the loss under torch.autocast(\"cuda\", torch.bfloat16)",
         )),
         Change::HalfPrecision => ("half-precision", match framework {
-            _ if upcast(job, steps).is_some() => "leave the weights in the type that they were loaded in".into(),
+            _ if upcast(job, steps).is_some() => "leave the weights in half precision (bfloat16 or float16), and upcast only those that are trained".into(),
             Lightning => "give Trainer precision=\"bf16-true\"".into(),
             _ if job.uses(|route| route.transformers) => "load the model with dtype=torch.bfloat16".into(),
             _ => "keep the weights and inputs in bfloat16: model.to(torch.bfloat16), before it goes to the GPU".into(),
@@ -84,7 +87,7 @@ pub fn remedy(change: Change, job: &Job, steps: &[Step]) -> (String, String) {
             pick("install bitsandbytes and set optim=\"adamw_bnb_8bit\"", &plain, &plain)
         }),
         Change::Freeze => ("freeze", {
-            "train only adapters: model = peft.get_peft_model(model, peft.LoraConfig(target_modules=\"all-linear\"))".into()
+            "if you are fine-tuning, train only adapters: model = peft.get_peft_model(model, peft.LoraConfig(target_modules=\"all-linear\"))".into()
         }),
         Change::BucketView => ("bucket-view", match framework {
             Trainer => "set gradient_as_bucket_view=True in accelerate's DistributedDataParallelKwargs".into(),
@@ -96,7 +99,10 @@ pub fn remedy(change: Change, job: &Job, steps: &[Step]) -> (String, String) {
         }),
         Change::ShardModel => ("shard-model", {
             let block = block_class(job, steps).unwrap_or("block");
-            let plain = format!("call torch.distributed.fsdp.fully_shard on each {block}, and then on the model");
+            let plain = match job.model.modules.iter().any(|module| module.class == "FullyShardedDataParallel") {
+                true => format!("give FullyShardedDataParallel auto_wrap_policy=ModuleWrapPolicy({{{block}}})"),
+                false => format!("wrap each {block} with torch.distributed.fsdp.fully_shard, and then the model"),
+            };
             let trainer = format!("set fsdp=\"full_shard auto_wrap\", wrapping each {block},");
             pick(&trainer, &format!("give Trainer strategy=FSDPStrategy(auto_wrap_policy={{{block}}})"), &plain)
         }),
@@ -186,7 +192,8 @@ fn attention(job: &Job, steps: &[Step]) -> String {
     match () {
         _ if matrix.operator.is_unfused_attention => {
             "give scaled_dot_product_attention what its fused kernels take: inputs of four dimensions, [batch, heads, \
-             tokens, width], with a width that is a multiple of 8, in float32 or less"
+             tokens, width], with a width that is a multiple of 8, as many heads of keys as of queries, \
+             and a mask that is contiguous"
         }
         _ if route.multihead_attention => "pass need_weights=False to nn.MultiheadAttention, unless you use the weights that it returns",
         _ if route.transformers => "load the model with attn_implementation=\"sdpa\", and leave output_attentions off",
@@ -195,17 +202,27 @@ fn attention(job: &Job, steps: &[Step]) -> String {
     .into()
 }
 
-/// What turned most of the weights into float32, and how many bytes they now take.
-fn upcast(job: &Job, steps: &[Step]) -> Option<(&'static str, u64)> {
-    let step = steps.iter().max_by_key(|step| step.bytes(|t| t.role == Role::Parameter))?;
-    let made_by = |part: fn(crate::job::Route) -> bool| {
-        step.bytes(|t| t.role == Role::Parameter && part(job.route(t.stack)))
-    };
-    let makers = [
-        ("prepare_model_for_kbit_training", made_by(|route| route.kbit_preparation)),
-        ("a call of .float()", made_by(|route| route.upcast)),
-    ];
-    makers.into_iter().find(|&(_, bytes)| bytes * 2 > made_by(|_| true))
+/// What turned half-precision weights into float32, and how many bytes those now take. Each such weight is a
+/// cast that takes the place of a narrower tensor of its shape.
+fn upcast(job: &Job, steps: &[Step]) -> Option<(String, u64)> {
+    steps.iter().find_map(|step| {
+        let dropped = step
+            .tensors
+            .iter()
+            .filter(|t| t.died < NEVER && t.dtype.is_some_and(Dtype::is_half) && t.phase == Phase::Outside);
+        let replaced: FxHashSet<_> = dropped.map(|tensor| &tensor.dims).collect();
+        let is_upcast = |t: &Tensor| {
+            let is_wide_copy =
+                t.role == Role::Parameter && t.operator.is_cast && t.dtype == Some(Dtype::FLOAT32);
+            is_wide_copy && t.died == NEVER && replaced.contains(&t.dims)
+        };
+        let (bytes, stack) = (step.bytes(is_upcast), step.tensors.iter().find(|t| is_upcast(t))?.stack);
+        let maker = match job.code.blame(stack)? {
+            _ if job.route(stack).kbit_preparation => "prepare_model_for_kbit_training".into(),
+            place => format!("{}:{}", place.file.rsplit('/').next()?, place.line),
+        };
+        (bytes * 4 > step.bytes(|t| t.role == Role::Parameter && t.died == NEVER)).then_some((maker, bytes))
+    })
 }
 
 /// Why the change is needed, where that is a mistake rather than the size of the job.
@@ -227,7 +244,7 @@ pub fn cause(change: Change, job: &Job, steps: &[Step]) -> Option<String> {
             let repeats = steps.iter().map(|step| repeated_casts(step).len()).max()?;
             Some(format!("weights are cast again on every call, and autograd saves each copy ({} of them)", Count(repeats as u64)))
         }
-        Change::HalfPrecision => upcast(job, steps).map(|(maker, bytes)| format!("{maker} turned the weights into {} of float32", Bytes(bytes))),
+        Change::HalfPrecision => upcast(job, steps).map(|(maker, bytes)| format!("{maker} upcasts half-precision weights to {} of float32", Bytes(bytes))),
         Change::ShardModel => job.uses(|route| route.fsdp).then(|| "FSDP wraps only the whole model, so it gathers all the weights at once".into()),
         Change::ChunkedBroadcast => {
             let result = steps.iter().flat_map(|step| &step.tensors).find(|t| t.label == Some(Label::Broadcast))?;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use serde::Serialize;
-use vramscope_report::render::Style;
+use vramscope_report::render::{self, Style};
 use vramscope_report::{Report, Severity};
 use vramscope_timeline::page::Machine;
 
@@ -22,6 +22,10 @@ pub struct Output {
     /// Write the verdict and its timelines as one page that works offline
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+
+    /// Also show what fills the peak, and what each change to the job would save
+    #[arg(long)]
+    remedies: bool,
 
     /// Exit with 1 if there is a finding of this severity or worse
     #[arg(long, value_name = "SEVERITY")]
@@ -92,8 +96,10 @@ impl Output {
         terminal: impl Write + IsTerminal,
     ) -> anyhow::Result<()> {
         let style = style_for(&terminal);
-        let text = (!replaces_text(self.json.as_deref()))
-            .then(|| print(terminal, &vramscope_report::render::text(report, &style)));
+        let text = (!replaces_text(self.json.as_deref())).then(|| {
+            let remedies = if self.remedies { render::remedies_text(report, &style) } else { String::new() };
+            print(terminal, &(remedies + &render::text(report, &style)))
+        });
         let json = self.json.as_ref().map(|path| write_json(path, report));
         let page = self.html.as_ref().map(|path| {
             // Replaying a long recording takes a while, and the verdict looked like the end.

@@ -253,12 +253,15 @@ impl<'a> Scene<'a> {
 
     pub fn arithmetic(&self) -> String {
         let libraries = self.own.libraries.values().sum::<u64>();
+        let in_job =
+            self.failure.neighbours.iter().map(|other| other.share.total()).sum::<u64>().min(self.others());
         let tensors = [(self.failure.live, "live"), (self.idle(), "idle cache")];
         let outside = [
             (self.own.context, "context"),
             (libraries, "libraries"),
             (self.own.unexplained, "unexplained"),
-            (self.others(), "other processes"),
+            (in_job, "the job's other processes"),
+            (self.others() - in_job, "other processes"),
         ];
         let (whole, parts) = match (self.cap, self.total) {
             (Some(cap), _) => (format!("of the {} allowed", Bytes(cap)), tensors.to_vec()),

@@ -44,6 +44,7 @@ pub fn report(ledgers: &[Ledger]) -> Report {
     let processes =
         ledgers.iter().flat_map(|ledger| ledger.processes.iter().map(move |process| (ledger, process)));
     for ((ledger, process), described) in processes.zip(&mut report.processes) {
+        described.devices.iter_mut().for_each(|used| used.capacity.needs_allocated_bytes = Some(0));
         for (index, heap) in process.heaps.iter().enumerate().filter(|(_, heap)| heap.is_tensors()) {
             let device = ledger.device_of(heap).device;
             if let Some(used) = described.devices.iter_mut().find(|used| used.device == device) {

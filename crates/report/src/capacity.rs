@@ -1,8 +1,15 @@
 //! What fills a device, and what each change to the job would save.
 
+use std::cmp::Reverse;
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
-use crate::{Location, Role};
+use crate::{Bytes, Location, Role, Table};
+
+/// What is less than a fiftieth of the whole gets no row.
+const LEAST_ROW: u64 = 50;
+const PARTS_PER_ROW: usize = 3;
 
 /// One process's need of one device.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,6 +50,70 @@ impl Part {
     /// Its name, or else its role.
     pub fn what(&self) -> String {
         self.name.clone().unwrap_or_else(|| self.role.to_string())
+    }
+}
+
+/// Such as "16 x float32[8, 1024, 4096] from silu in model.layers.*.mlp, activations.py:103".
+impl fmt::Display for Part {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let count = if self.count > 1 { format!("{} x ", self.count) } else { String::new() };
+        let pieces = [
+            self.shape.as_ref().map(|shape| format!("{count}{shape}")),
+            self.operation.as_ref().map(|operation| format!("from {operation}")),
+            self.module.as_ref().map(|module| format!("in {module}")),
+        ];
+        let what = pieces.into_iter().flatten().collect::<Vec<_>>().join(" ");
+        let place = self.library_location.as_ref().or(self.location.as_ref());
+        let place = place.map(|at| format!("{}:{}", at.file.rsplit('/').next().unwrap_or_default(), at.line));
+        let clauses: Vec<String> =
+            Some(what).filter(|what| !what.is_empty()).into_iter().chain(place).collect();
+        f.write_str(&clauses.join(", "))
+    }
+}
+
+/// Parts that are the same kind of thing.
+pub struct PartGroup<'a> {
+    pub what: String,
+    pub bytes: u64,
+    /// Largest first.
+    pub parts: Vec<&'a Part>,
+}
+
+impl PartGroup<'_> {
+    /// Those that are large enough to mention, largest first.
+    pub fn all(parts: &[Part]) -> Vec<PartGroup<'_>> {
+        let mut groups: Vec<PartGroup> = Vec::new();
+        for part in parts {
+            match groups.iter_mut().find(|group| group.what == part.what()) {
+                Some(group) => {
+                    group.bytes += part.bytes;
+                    group.parts.push(part);
+                }
+                None => groups.push(PartGroup { what: part.what(), bytes: part.bytes, parts: vec![part] }),
+            }
+        }
+        let whole: u64 = groups.iter().map(|group| group.bytes).sum();
+        groups.retain(|group| group.bytes >= whole / LEAST_ROW);
+        groups.sort_by_key(|group| Reverse(group.bytes));
+        groups
+    }
+
+    /// A row for each group, and under it the largest of its parts that a step makes.
+    pub fn table(parts: &[Part]) -> Table {
+        let (whole, groups) = (parts.iter().map(|part| part.bytes).sum::<u64>(), PartGroup::all(parts));
+        let is_shown = |part: &&&Part| {
+            let lasts = matches!(part.role, Role::Parameter | Role::Gradient | Role::OptimizerState);
+            !lasts && part.bytes >= whole / LEAST_ROW && !part.to_string().is_empty()
+        };
+        let mut rows = Vec::new();
+        for PartGroup { what, bytes, parts } in &groups {
+            rows.push(vec![Bytes(*bytes).to_string(), what.clone()]);
+            let largest = parts.iter().filter(is_shown).take(PARTS_PER_ROW);
+            rows.extend(largest.map(|part| vec![Bytes(part.bytes).to_string(), format!("  {part}")]));
+        }
+        let rest = whole - groups.iter().map(|group| group.bytes).sum::<u64>();
+        rows.extend((rest > 0).then(|| vec![Bytes(rest).to_string(), "everything else".into()]));
+        Table { header: Vec::new(), rows }
     }
 }
 

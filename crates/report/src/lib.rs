@@ -10,7 +10,7 @@ pub mod render;
 mod text;
 mod usage;
 
-pub use capacity::{Capacity, Part, Remedy};
+pub use capacity::{Capacity, Part, PartGroup, Remedy};
 pub use device::Device;
 pub use finding::{
     Affected, Applicability, Edit, Figures, Finding, Growth, Kind, Location, Position, Severity, Table,

@@ -9,7 +9,7 @@ use crate::job::Job;
 use crate::model::ModuleId;
 use crate::operators::Operator;
 use crate::remedies::runs;
-use crate::step::{Label, NEVER, Phase, Step, Tensor, Time};
+use crate::step::{Label, NEVER, Phase, Save, Step, Tensor, Time};
 
 pub fn complete<'a>(job: &Job<'a>, step: &mut Step<'a>, trains: bool, projected: &mut Projected) {
     let Some(refused) = step.tensors.last_mut() else { return };
@@ -27,7 +27,10 @@ pub fn complete<'a>(job: &Job<'a>, step: &mut Step<'a>, trains: bool, projected:
             add_convolutions(job, step, root, projected);
         } else {
             add_blocks(job, step, module, projected);
-            note_other_stacks(job, step, root, projected);
+        }
+        // The output layer follows those blocks, and has their length.
+        if let Some(waiting) = other_stack(job, step, root).filter(|_| !is_convolutional(step)) {
+            return projected.missing.push(format!("the blocks of {}", job.model.folded_name(waiting)));
         }
         add_head(job, step, root, projected);
     }
@@ -41,14 +44,18 @@ fn is_convolutional(step: &Step) -> bool {
     convolved * 2 > step.bytes(|t| t.is_forward() && t.operator.is_product())
 }
 
-/// Copies of `template` that follow one another from `start`. Returns when the last one ends.
+/// A copy of `template` that begins at `start`.
 fn repeat<'a>(
     template: &[Tensor<'a>],
     start: Time,
     change: impl Fn(Tensor<'a>) -> Tensor<'a>,
 ) -> Vec<Tensor<'a>> {
     let shift = start - template.first().map_or(start, |first| first.born);
-    template.iter().map(|tensor| change(tensor.living(tensor.born + shift..tensor.died + shift))).collect()
+    let later = |tensor: &Tensor<'a>| Tensor {
+        saves: tensor.saves.iter().map(|save| Save { at: save.at + shift, ..*save }).collect(),
+        ..tensor.living(tensor.born + shift..tensor.died + shift)
+    };
+    template.iter().map(later).map(change).collect()
 }
 
 /// Each block that has yet to run does as an earlier one of its list did.
@@ -83,10 +90,10 @@ fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projecte
     let start = step.tensors[partial.tensors.start].born;
     step.tensors.truncate(partial.tensors.start);
     for (turn, &twin) in [block].iter().chain(&waiting).enumerate() {
-        let moved = |t: Tensor<'a>| Tensor {
-            module: t.module.map(|id| job.model.counterpart(id, twin)),
-            saves: shifted(&t, start + turn as Time * period - template[0].born, job, twin),
-            ..t
+        let in_twin = |module: Option<ModuleId>| module.map(|id| job.model.counterpart(id, twin));
+        let moved = |t: Tensor<'a>| {
+            let saves = t.saves.iter().map(|save| Save { module: in_twin(save.module), ..*save }).collect();
+            Tensor { module: in_twin(t.module), saves, ..t }
         };
         step.tensors.extend(repeat(&template, start + turn as Time * period, moved));
     }
@@ -99,22 +106,8 @@ fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projecte
     }
 }
 
-fn shifted<'a>(
-    tensor: &Tensor<'a>,
-    shift: Time,
-    job: &Job,
-    twin: ModuleId,
-) -> std::rc::Rc<[crate::step::Save<'a>]> {
-    let moved = |save: &crate::step::Save<'a>| crate::step::Save {
-        at: save.at + shift,
-        module: save.module.map(|id| job.model.counterpart(id, twin)),
-        ..*save
-    };
-    tensor.saves.iter().map(moved).collect()
-}
-
 /// A decoder's blocks work on other inputs than its encoder's, whose length is not known.
-fn note_other_stacks(job: &Job, step: &Step, root: ModuleId, projected: &mut Projected) {
+fn other_stack(job: &Job, step: &Step, root: ModuleId) -> Option<ModuleId> {
     let ran: FxHashSet<_> =
         step.tensors.iter().filter(|t| t.is_forward()).filter_map(|t| job.model.block(t.module)).collect();
     let is_waiting = |&id: &ModuleId| {
@@ -125,8 +118,7 @@ fn note_other_stacks(job: &Job, step: &Step, root: ModuleId, projected: &mut Pro
             && !ran.contains(&id)
             && job.model.root(id) == root
     };
-    let waiting = (0..job.model.modules.len()).find(is_waiting);
-    projected.missing.extend(waiting.map(|id| format!("the blocks of {}", job.model.folded_name(id))));
+    (0..job.model.modules.len()).find(is_waiting)
 }
 
 /// Each convolution that has yet to run does as the likest one did, up to the next. Networks that double
@@ -177,7 +169,6 @@ fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, proj
             dims: if scale == 1.0 { t.dims.clone() } else { Default::default() },
             died: if t.is_saved() { NEVER } else { t.died.min(start + period) },
             module: Some(id),
-            saves: Default::default(),
             ..t
         }));
         start += period;
@@ -198,10 +189,7 @@ fn add_head<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projected: &
         return;
     };
     // `generate` asks for the last token's alone.
-    if last.module == Some(head)
-        || job.route(last.stack).generate
-        || !projected.missing.iter().all(|m| !m.starts_with("the blocks"))
-    {
+    if last.module == Some(head) || job.route(last.stack).generate {
         return;
     }
     let (Some(dtype), Some(elements), Some(&width)) = (last.dtype, last.elements(), last.dims.last()) else {

@@ -9,6 +9,9 @@ use vramscope_report::Role;
 use crate::job::{Job, setting, state_per_parameter};
 use crate::step::{BEFORE, Label, NEVER, Phase, Step, Tensor};
 
+/// No single call leaves this many tensors, so one that has is being made in a loop.
+const LOOP_TURNS: usize = 12;
+
 /// What a projection added, and what it could not.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Projected {
@@ -41,6 +44,12 @@ pub fn complete<'a>(job: &Job<'a>, failed: Step<'a>, earlier: Vec<Step<'a>>) -> 
         let mut whole = failed.clone();
         if failed.backward.is_none() {
             forward::complete(job, &mut whole, trains, &mut projected);
+            let is_alike = |t: &&Tensor| {
+                t.is_forward() && t.died == NEVER && (t.call, t.stack) == (last.call, last.stack)
+            };
+            if failed.tensors.iter().filter(is_alike).count() >= LOOP_TURNS {
+                projected.missing.push("the turns still to come of the loop around this line".into());
+            }
         }
         if trains {
             backward::add(job, &mut whole);

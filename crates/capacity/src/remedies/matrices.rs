@@ -4,9 +4,21 @@ use vramscope_report::Role;
 
 use super::runs;
 use crate::job::Job;
-use crate::step::{Label, NEVER, Step, Tensor};
+use crate::step::{Label, Step, Tensor};
 
-pub const PIECES: u64 = 16;
+const PIECES: u64 = 16;
+
+/// Where a library's own call of `scaled_dot_product_attention` finds no fused kernel, nothing is left to switch on.
+pub fn can_fuse_attention(job: &Job, steps: &[Step]) -> bool {
+    let matrices = steps
+        .iter()
+        .flat_map(|step| &step.tensors)
+        .filter(|t| t.label == Some(Label::Attention) && t.is_forward());
+    matrices.max_by_key(|matrix| matrix.bytes).is_some_and(|matrix| {
+        !matrix.operator.is_unfused_attention
+            || job.code.places(matrix.stack).next().is_some_and(|call| call.is_users)
+    })
+}
 
 pub fn fuse_attention(job: &Job, step: &mut Step) {
     // A bias that all the blocks share, as T5's is, becomes the fused kernel's mask.
@@ -37,13 +49,12 @@ pub fn chunk_loss(step: &mut Step) {
         .find(|t| t.module == head && !t.per_sample && t.dims.len() == 2 && Some(t.born) > step.backward);
     let sum = own.zip(in_backward).filter(|_| step.backward.is_some()).map(|(gradient, start)| Tensor {
         role: Role::Other,
-        ..gradient.living(start..(gradient.born + 1.0).min(NEVER))
+        ..gradient.living(start..(gradient.born + 1.0))
     });
     step.scale((1, PIECES), is_logits);
     step.add(sum);
 }
 
-/// What autograd saves of each piece stays, so only a broadcast outside the graph shrinks.
 pub fn chunk_broadcast(step: &mut Step) {
-    step.scale((1, PIECES), |tensor| tensor.label == Some(Label::Broadcast) && !tensor.is_saved());
+    step.scale((1, PIECES), |tensor| tensor.label == Some(Label::Broadcast));
 }

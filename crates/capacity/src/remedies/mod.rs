@@ -10,6 +10,7 @@ mod sharding;
 use vramscope_report::{Remedy, Role};
 
 pub use self::checkpoint::runs;
+pub use self::precision::repeated_casts;
 use crate::job::{Job, setting};
 use crate::step::{self, Label, Step};
 use crate::words;
@@ -86,12 +87,12 @@ impl Change {
             steps.iter().any(|step| step.tensors.iter().any(|t| t.label == Some(label) && t.born >= 0.0))
         };
         match self {
-            Freeze => optimizer::can_freeze(job, steps),
-            ClearGradients => steps.iter().any(batch::keeps_gradients),
+            Freeze => optimizer::can_freeze(job),
+            ClearGradients => !job.accumulates() && steps.iter().any(batch::keeps_gradients),
             CastOnce => steps.iter().any(|step| !precision::repeated_casts(step).is_empty()),
-            EfficientAttention => has(Label::Attention),
+            EfficientAttention => matrices::can_fuse_attention(job, steps),
             MixedPrecision => job.trains && precision::is_float32(steps) && !precision::is_mixed(steps),
-            HalfPrecision => precision::is_float32(steps),
+            HalfPrecision => precision::is_float32(steps) || words::cause(self, job, steps).is_some(),
             Checkpointing => job.trains && !checkpoint::is_on(steps),
             ChunkedLoss => has(Label::Logits) && matrices::has_loss(steps),
             ChunkedBroadcast => has(Label::Broadcast),
@@ -223,10 +224,11 @@ pub fn plan<'a>(job: &Job<'a>, steps: &[Step<'a>], room: u64) -> Option<Plan> {
     sets.retain(|set| !set.is_empty());
     let is_cure = |change: Change| words::cause(change, job, steps).is_some();
     let cures: Vec<Change> = others.iter().copied().filter(|&change| is_cure(change)).collect();
+    // Curing a mistake costs nothing.
     sets.sort_by_cached_key(|set| {
-        let cost: u32 =
-            set.iter().filter(|change| !cures.contains(change)).map(|change| 2 + change.cost()).sum();
-        (set.iter().any(|change| change.changes_results(job)), cost, set.len())
+        let sacrifices = || set.iter().filter(|change| !cures.contains(change));
+        let cost: u32 = sacrifices().map(|change| 2 + change.cost()).sum();
+        (sacrifices().any(|change| change.changes_results(job)), cost, set.len())
     });
     let (mut tight, mut hopeless) = (None, Vec::<Vec<Change>>::new());
     for set in &sets {
@@ -268,12 +270,10 @@ pub fn already_on(job: &Job, steps: &[Step]) -> Vec<String> {
         weights.map(|dtype| dtype.name()),
         (weights.is_none() && precision::is_mixed(steps)).then_some("mixed precision"),
         is_fused.then_some("a fused optimizer"),
-        (job.trains && any(|t| t.role == Role::Parameter) && optimizer::is_mostly_frozen(job, steps))
+        (job.trains && any(|t| t.role == Role::Parameter) && optimizer::is_mostly_frozen(job))
             .then_some("frozen weights"),
         job.uses(|route| route.zero).then_some("a sharded optimizer"),
         job.uses(|route| route.fsdp).then_some("FSDP"),
     ];
     on.into_iter().flatten().map(str::to_owned).collect()
 }
-
-pub use self::precision::repeated_casts;

@@ -3,7 +3,8 @@
 use vramscope_report::Role;
 
 use crate::job::{Job, setting, state_per_parameter};
-use crate::step::{Step, Tensor};
+use crate::model::Module;
+use crate::step::{Label, Step, Tensor};
 
 /// Adapters are about a hundredth of the weights that they adapt.
 const ADAPTERS: (u64, u64) = (1, 100);
@@ -40,24 +41,26 @@ pub fn quantise(step: &mut Step) {
     }
 }
 
-pub fn is_mostly_frozen(job: &Job, steps: &[Step]) -> bool {
+pub fn is_mostly_frozen(job: &Job) -> bool {
     let weights = || job.model.modules.iter().flat_map(|module| module.weights());
     let count = |trained: bool| {
         weights().filter(|w| w.is_trained == trained).map(|w| w.dims.iter().product::<u64>()).sum::<u64>()
     };
-    !steps.is_empty() && count(false) > count(true) * 4
+    count(false) > count(true) * 4
 }
 
-/// Adapters are for fine-tuning a model of linear layers, as far as can be told.
-pub fn can_freeze(job: &Job, steps: &[Step]) -> bool {
-    job.trains && job.uses(|route| route.transformers) && !is_mostly_frozen(job, steps)
+/// Adapters go on the linear layers of repeated blocks.
+pub fn can_freeze(job: &Job) -> bool {
+    let is_adaptable =
+        |module: &Module| module.block.is_some() && module.matrix().is_some_and(|dims| dims.len() == 2);
+    job.trains && job.model.modules.iter().any(is_adaptable) && !is_mostly_frozen(job)
 }
 
 /// With an adapter on every linear layer, the same activations are saved as before.
 pub fn freeze(step: &mut Step) {
     step.scale(ADAPTERS, |tensor| {
         matches!(tensor.role, Role::Gradient | Role::OptimizerState)
-            || tensor.label == Some(crate::step::Label::Buckets)
+            || tensor.label == Some(Label::Buckets)
             || tensor.is_optimizers_temporary()
     });
 }

@@ -10,7 +10,7 @@ use vramscope_report::Role;
 use vramscope_wire::operation::Dtype;
 
 use crate::job::Job;
-use crate::step::{Label, NEVER, Phase, Step, Tensor, Time};
+use crate::step::{Label, NEVER, Phase, Save, Step, Tensor, Time};
 
 const HALF: Dtype = Dtype::BFLOAT16;
 
@@ -99,11 +99,11 @@ pub fn autocast<'a>(job: &Job<'a>, step: &mut Step<'a>) {
             });
         }
         // An operator of the other precision saves a copy in place of the tensor itself.
-        let wants_copy = |save: &&crate::step::Save| {
+        let wants_copy = |save: &&Save| {
             !save.is_own && if is_narrow { save.by.is_precise() } else { save.by.is_product() }
         };
         let other = tensor.cast(if is_narrow { Dtype::FLOAT32 } else { HALF });
-        let copy = |save: &crate::step::Save| Tensor {
+        let copy = |save: &Save| Tensor {
             module: save.module,
             stack: save.stack,
             phase: Phase::Forward,

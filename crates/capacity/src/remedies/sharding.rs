@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use vramscope_report::Role;
 
 use crate::job::Job;
-use crate::step::{Label, NEVER, Step, Tensor};
+use crate::step::{Label, NEVER, Phase, Step, Tensor};
 
 /// FSDP gathers the next block while it runs this one.
 const BLOCKS_GATHERED: u64 = 2;
@@ -37,11 +37,7 @@ pub fn wraps_only_root(job: &Job, steps: &[Step]) -> bool {
     job.model.modules.iter().any(|module| module.block.is_some() && module.call.is_some())
         && gathered().any(|shards| shards.module.is_some())
         && gathered().all(|shards| job.model.block(shards.module).is_none())
-        && !job
-            .model
-            .modules
-            .iter()
-            .any(|module| module.block.is_some() && module.class.starts_with("F") && is_fsdp(module.class))
+        && !job.model.modules.iter().any(|module| module.block.is_some() && is_fsdp(module.class))
 }
 
 fn is_fsdp(class: &str) -> bool {
@@ -54,8 +50,7 @@ pub fn shard_model(job: &Job, step: &mut Step) {
     if job.uses(|route| route.fsdp) {
         // The whole gradients no longer wait for the end of the backward pass, either.
         let is_whole = |t: &Tensor| {
-            t.label == Some(Label::GatheredShards)
-                || (t.phase == crate::step::Phase::Backward && !t.per_sample)
+            t.label == Some(Label::GatheredShards) || (t.phase == Phase::Backward && !t.per_sample)
         };
         return step.scale(at_once, |tensor| is_whole(tensor) && tensor.died < NEVER);
     }

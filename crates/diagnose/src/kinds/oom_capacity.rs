@@ -7,17 +7,14 @@
 //! A job can fit its first step and die in its second. Adam's state, twice the parameters, appears only at
 //! the end of step 1, and the projection counts it from the start.
 
-use std::cmp::Reverse;
-
 use vramscope_capacity::{Analysis, Saving};
-use vramscope_report::{Bytes, Finding, Kind, Location, Part, Role, Table};
+use vramscope_report::{Bytes, Finding, Kind, Location, Part, PartGroup, Role};
 
 use crate::case::{Case, distinct, listed};
 use crate::failure::Scene;
 
-/// What is less than a fiftieth of the need gets no row.
-const LEAST_ROW: u64 = 50;
-const PARTS_PER_ROW: usize = 3;
+/// Optimizer state explains nothing if it is less than a fiftieth of what was live.
+const LEAST_STATE: u64 = 50;
 const CHOICES_IN_FIX: usize = 3;
 
 pub fn finding(case: &Case, scene: &Scene) -> Finding {
@@ -48,7 +45,7 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
     let advice = Advice::new(scene, &savings, &parts);
     let cause = advice.cause.as_ref().map_or(String::new(), |cause| format!(": {cause}"));
     let finding = scene.finding(case, kind, &format!(". {sizes}{cause}{leaks}"), scene.failure.live);
-    let groups = groups(&parts, scene.needs());
+    let groups = PartGroup::all(&parts);
     let largest = groups.iter().take(3).map(|group| {
         let label = format!("{}: {} in all, most of it from here", group.what, Bytes(group.bytes));
         group.parts[0].location.clone().map(|at| Location { label: Some(label), ..at })
@@ -57,14 +54,14 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
     let alone = savings
         .iter()
         .filter(|saving| !advice.fix.contains(&saving.remedy.how))
-        .map(|saving| format!("also possible: {}", offer(saving)));
+        .map(|saving| format!("also possible: {}", offer(scene, saving)));
     let details = (finding.details.iter().cloned())
         .chain(second_step(scene))
         .chain(projection(analysis))
         .chain(on.map(|on| format!("already on: {}", on.join(", "))))
         .chain(alone);
     Finding {
-        table: Some(Table { header: Vec::new(), rows: rows(&groups, scene.needs()) }),
+        table: Some(PartGroup::table(&parts)),
         locations: distinct([scene.location(case)].into_iter().chain(largest)),
         details: details.collect(),
         saves_bytes: advice.peak.map(|peak| scene.needs().saturating_sub(peak)),
@@ -83,22 +80,28 @@ pub struct Advice {
 impl Advice {
     pub fn new(scene: &Scene, savings: &[Saving], parts: &[Part]) -> Advice {
         let room = scene.room();
-        let Some(plan) = scene.analysis.plan(room) else { return Advice::short_of_fitting(savings, parts) };
+        let Some(plan) = scene.analysis.plan(room) else {
+            return Advice::short_of_fitting(scene, savings, parts);
+        };
         let cause = plan.savings.iter().find_map(|saving| saving.cause.clone());
         let changes_results = plan.savings.iter().any(|saving| saving.remedy.changes_results);
         // Those that do as well as the plan, by themselves.
         let mut choices: Vec<&Saving> =
             savings.iter().filter(|saving| saving.leaves_slack_in(room)).collect();
-        choices.retain(|saving| changes_results || !saving.remedy.changes_results);
+        choices.retain(|saving| changes_results || !saving.remedy.changes_results || saving.cause.is_some());
         choices.sort_by_key(|saving| saving.cause.is_none());
         if choices.is_empty() || (cause.is_some() && choices[0].cause.is_none()) {
             let steps: Vec<&str> = plan.savings.iter().map(|saving| saving.remedy.how.as_str()).collect();
             let together = if steps.len() > 1 { "together, " } else { "" };
-            let fix =
-                format!("{} ({together}{})", steps.join("; and "), outcome(Some(plan.peak), changes_results));
+            let fix = format!(
+                "{} ({together}{})",
+                steps.join("; and "),
+                outcome(scene, Some(plan.peak), changes_results)
+            );
             return Advice { fix, peak: Some(plan.peak), cause };
         }
-        let offers: Vec<String> = choices.iter().take(CHOICES_IN_FIX).map(|saving| offer(saving)).collect();
+        let offers: Vec<String> =
+            choices.iter().take(CHOICES_IN_FIX).map(|saving| offer(scene, saving)).collect();
         Advice {
             fix: offers.join(". Or "),
             peak: choices[0].remedy.peak_allocated_bytes,
@@ -106,7 +109,7 @@ impl Advice {
         }
     }
 
-    fn short_of_fitting(savings: &[Saving], parts: &[Part]) -> Advice {
+    fn short_of_fitting(scene: &Scene, savings: &[Saving], parts: &[Part]) -> Advice {
         let bytes = |roles: &[Role]| {
             parts.iter().filter(|part| roles.contains(&part.role)).map(|part| part.bytes).sum::<u64>()
         };
@@ -118,19 +121,21 @@ impl Advice {
             false => "make the inputs smaller, or do this line's work in pieces",
         };
         let fix = match savings.first() {
-            Some(best) => format!("{}. If that is not enough, {last_resort}", offer(best)),
+            Some(best) => format!("{}. If that is not enough, {last_resort}", offer(scene, best)),
             None => last_resort.into(),
         };
         Advice { fix, peak: None, cause: savings.iter().find_map(|saving| saving.cause.clone()) }
     }
 }
 
-fn offer(Saving { remedy, .. }: &Saving) -> String {
-    format!("{} ({})", remedy.how, outcome(remedy.peak_allocated_bytes, remedy.changes_results))
+fn offer(scene: &Scene, Saving { remedy, .. }: &Saving) -> String {
+    format!("{} ({})", remedy.how, outcome(scene, remedy.peak_allocated_bytes, remedy.changes_results))
 }
 
-fn outcome(peak: Option<u64>, changes_results: bool) -> String {
-    let peak = peak.map_or("its saving is not known".into(), |peak| format!("a peak of {}", Bytes(peak)));
+fn outcome(scene: &Scene, peak: Option<u64>, changes_results: bool) -> String {
+    let bound = if scene.analysis.projected.missing.is_empty() { "" } else { "at least " };
+    let peak =
+        peak.map_or("its saving is not known".into(), |peak| format!("a peak of {bound}{}", Bytes(peak)));
     if changes_results { peak + "; it changes the results" } else { peak }
 }
 
@@ -150,63 +155,6 @@ fn second_step(scene: &Scene) -> Option<String> {
     (had_none
         && is_next_pass
         && scene.analysis.projected.has_stepped
-        && state * LEAST_ROW >= scene.failure.live)
+        && state * LEAST_STATE >= scene.failure.live)
         .then(|| format!("step 1 fitted because its peak came before {} of optimizer state", Bytes(state)))
-}
-
-/// Parts that are the same kind of thing.
-struct Group<'a> {
-    what: String,
-    bytes: u64,
-    /// Largest first.
-    parts: Vec<&'a Part>,
-}
-
-fn groups(parts: &[Part], needs: u64) -> Vec<Group<'_>> {
-    let mut groups: Vec<Group> = Vec::new();
-    for part in parts {
-        match groups.iter_mut().find(|group| group.what == part.what()) {
-            Some(group) => {
-                group.bytes += part.bytes;
-                group.parts.push(part);
-            }
-            None => groups.push(Group { what: part.what(), bytes: part.bytes, parts: vec![part] }),
-        }
-    }
-    groups.retain(|group| group.bytes * LEAST_ROW >= needs);
-    groups.sort_by_key(|group| Reverse(group.bytes));
-    groups
-}
-
-fn rows(groups: &[Group], needs: u64) -> Vec<Vec<String>> {
-    let mut rows = Vec::new();
-    for Group { what, bytes, parts } in groups {
-        rows.push(vec![Bytes(*bytes).to_string(), what.clone()]);
-        let is_made_by_the_step = |part: &&&Part| part.operation.is_some() && part.bytes * LEAST_ROW >= needs;
-        let largest = parts.iter().filter(is_made_by_the_step).take(PARTS_PER_ROW);
-        rows.extend(
-            largest.map(|part| vec![String::new(), format!("  {}: {}", Bytes(part.bytes), describe(part))]),
-        );
-    }
-    let rest = needs.saturating_sub(groups.iter().map(|group| group.bytes).sum());
-    rows.extend((rest > 0).then(|| vec![Bytes(rest).to_string(), "everything else".into()]));
-    rows
-}
-
-/// Such as "16 x float32[8, 1024, 4096] from silu in model.layers.*.mlp, activations.py:103".
-pub fn describe(part: &Part) -> String {
-    let shape = part
-        .shape
-        .as_ref()
-        .map(|shape| if part.count > 1 { format!("{} x {shape}", part.count) } else { shape.clone() });
-    let pieces = [
-        shape,
-        part.operation.as_ref().map(|name| format!("from {name}")),
-        part.module.as_ref().map(|name| format!("in {name}")),
-    ];
-    let text = pieces.into_iter().flatten().collect::<Vec<_>>().join(" ");
-    match part.library_location.as_ref().or(part.location.as_ref()) {
-        Some(at) => format!("{text}, {}:{}", at.file.rsplit('/').next().unwrap_or_default(), at.line),
-        None => text,
-    }
 }

@@ -11,7 +11,7 @@
 use vramscope_capacity::{ATTENTION, LOGITS};
 use vramscope_report::{Bytes, Finding, Kind};
 
-use super::oom_capacity::{Advice, describe};
+use super::oom_capacity::Advice;
 use crate::case::Case;
 use crate::failure::Scene;
 
@@ -26,7 +26,7 @@ pub fn finding(case: &Case, scene: &Scene, whole: Option<u64>) -> Finding {
     );
     let mut finding = scene.finding(case, Kind::OomGiantRequest, &why, scene.requested);
     let refused = scene.analysis.refused().filter(|part| part.shape.is_some());
-    finding.details.extend(refused.iter().map(|part| format!("the request was for {}", describe(part))));
+    finding.details.extend(refused.iter().map(|part| format!("the request was for {part}")));
     let check =
         "check the shapes on this line: an unintended broadcast, such as [N, 1] with [N], makes N x N";
     // An attention matrix or a row of logits for each token is no accident.

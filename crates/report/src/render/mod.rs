@@ -6,6 +6,7 @@ mod fit;
 mod ledger;
 mod page;
 mod ranks;
+mod remedies;
 
 use crate::{Finding, Job, Report};
 
@@ -14,6 +15,7 @@ pub use crate::render::fit::fit_sentence;
 use crate::render::page::Page;
 pub use crate::render::page::Style;
 pub use crate::render::ranks::{RankGroup, differing_ranks, rank_groups, rank_sentence};
+pub use crate::render::remedies::remedies_text;
 
 /// The verdict first, then where the memory was.
 pub fn text(report: &Report, style: &Style) -> String {
