@@ -215,9 +215,7 @@ def test_fsdp_around_the_whole_model_is_told_to_wrap_each_block(record):
             optimizer.step()
             optimizer.zero_grad()
     """
-    whole, each = (
-        record(script, blocks, gpus=1).report["processes"][0]["devices"][-1] for blocks in ["0", "24"]
-    )
+    whole, each = (record(script, blocks, gpus=1).use("gpu:0", "rank 0") for blocks in ["0", "24"])
     assert "gathered shards" in [part["name"] for part in whole["peak_parts"]]
     assert predictions(whole)["shard-model"] == pytest.approx(each["peak_allocated_bytes"], rel=0.25)
     assert "shard-model" not in predictions(each)

@@ -10,6 +10,8 @@ use vramscope_wire::census::Optimizer;
 use crate::model::{Model, ModuleId};
 use crate::step::{NEVER, Phase, Step, Tensor};
 
+const FSDP: &str = "torch/distributed/fsdp/";
+
 /// What a stack passes through.
 #[derive(Clone, Copy, Default)]
 pub struct Route {
@@ -23,6 +25,8 @@ pub struct Route {
     pub optimizer: bool,
     pub ddp: bool,
     pub fsdp: bool,
+    /// FSDP's own code made the call, and not a module that it wraps.
+    pub ends_in_fsdp: bool,
     pub zero: bool,
     pub multihead_attention: bool,
     pub kbit_preparation: bool,
@@ -30,7 +34,8 @@ pub struct Route {
 
 impl Route {
     fn of(code: &Code, stack: Stack) -> Route {
-        let mut route = Route::default();
+        let ends_in_fsdp = code.places(stack).next().is_some_and(|place| place.file.contains(FSDP));
+        let mut route = Route { ends_in_fsdp, ..Route::default() };
         for place in code.places(stack).filter(|place| !place.is_users) {
             let within = |path: &str| place.file.contains(path);
             route.trainer |= within("transformers/trainer.py");
@@ -42,7 +47,7 @@ impl Route {
             route.checkpoint |= within("torch/utils/checkpoint.py");
             route.optimizer |= within("torch/optim/");
             route.ddp |= within("torch/nn/parallel/distributed.py");
-            route.fsdp |= within("torch/distributed/fsdp/");
+            route.fsdp |= within(FSDP);
             route.zero |= within("zero_redundancy_optimizer.py");
             route.multihead_attention |= place.is("torch/nn/functional.py", "multi_head_attention_forward");
             route.kbit_preparation |= place.function == "prepare_model_for_kbit_training";

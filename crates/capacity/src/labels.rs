@@ -15,12 +15,7 @@ const SHORTEST_ATTENTION: u64 = 256;
 
 pub fn assign(job: &Job, step: &mut Step) {
     shape_lookups(job, step);
-    let weights: FxHashSet<Rc<[u64]>> = step
-        .tensors
-        .iter()
-        .filter(|t| t.role == Role::Parameter && t.dims.len() > 1)
-        .map(|t| t.dims.clone())
-        .collect();
+    let weights = weight_shapes(job, step);
     let (batch, vocabularies, attention) =
         (batch_of(step), vocabularies(job, step), attention_shapes(job, step));
     let broadcasts = broadcast_sizes(step);
@@ -68,6 +63,17 @@ fn shape_lookups(job: &Job, step: &mut Step) {
             (tensor.dtype, tensor.dims) = (Some(dtype), [tensor.bytes / dtype.size() / width, width].into());
         }
     }
+}
+
+/// FSDP keeps a share of each weight's rows, and computes with all of them.
+fn weight_shapes(job: &Job, step: &Step) -> FxHashSet<Rc<[u64]>> {
+    let shares = if job.uses(|route| route.fsdp) { job.ranks } else { 1 };
+    let whole = |dims: &[u64]| [&[dims[0].saturating_mul(shares)], &dims[1..]].concat().into();
+    let weights =
+        step.tensors.iter().filter(|tensor| tensor.role == Role::Parameter && tensor.dims.len() > 1);
+    let found = job.model.modules.iter().flat_map(|module| module.weights()).map(|weight| weight.dims);
+    let shapes = weights.map(|weight| weight.dims.clone()).chain(found.filter(|dims| dims.len() > 1));
+    shapes.flat_map(|dims| [whole(&dims), dims]).collect()
 }
 
 /// Tokens by width can equal a weight's shape by chance, so only the operators that make such copies count.

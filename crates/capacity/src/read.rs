@@ -96,11 +96,15 @@ fn describe<'a>(job: &Job<'a>, origin: StackId, stack: Stack, in_backward: bool,
 
 fn with_role<'a>(job: &Job<'a>, tensor: Tensor<'a>, life: &Life) -> Tensor<'a> {
     let owner = job.owners.get(&life.born).copied();
+    let route = job.route(job.heap.sites[life.site as usize].stack);
+    let is_fsdps = (route.ends_in_fsdp && tensor.phase == Phase::Forward)
+        || (route.fsdp && tensor.phase == Phase::Backward);
     match life.role {
         Role::Parameter | Role::Buffer => {
             let module = owner.or(tensor.module);
             Tensor { role: life.role, phase: Phase::Outside, module, ..tensor }
         }
+        Role::Other | Role::Activation if is_fsdps => Tensor { role: Role::Communication, ..tensor },
         // Under checkpointing autograd keeps these by a hook of its own, which is not seen.
         Role::Other if tensor.phase == Phase::Recompute => Tensor { role: Role::Activation, ..tensor },
         Role::Other

@@ -117,6 +117,15 @@ pub fn autocast<'a>(job: &Job<'a>, step: &mut Step<'a>) {
             (tensor.role, tensor.died) = (Role::Other, tensor.died.min(last.at + 2.0));
         }
     }
+    // The gradient of that softmax is narrow, and comes after both of the wide tensors have gone.
+    let is_loss_gradient = |t: &&mut Tensor| {
+        t.phase == Phase::Backward
+            && t.label == Some(Label::Logits)
+            && t.operator.name == "cross_entropy_loss"
+            && t.operator.is_log_softmax
+            && !job.route(t.stack).transformers_loss
+    };
+    step.tensors.iter_mut().filter(is_loss_gradient).for_each(|gradient| gradient.bytes = 0);
     step.add(copies);
 }
 

@@ -52,7 +52,9 @@ pub fn shard_model(job: &Job, step: &mut Step) {
         let is_whole = |t: &Tensor| {
             t.label == Some(Label::GatheredShards) || (t.phase == Phase::Backward && !t.per_sample)
         };
-        return step.scale(at_once, |tensor| is_whole(tensor) && tensor.died < NEVER);
+        return step.scale(at_once, |tensor| {
+            is_whole(tensor) && !matches!(tensor.role, Role::Gradient | Role::Workspace)
+        });
     }
     let weights = step.bytes(|tensor| tensor.role == Role::Parameter && tensor.died == NEVER);
     let gathered = |life| Tensor {
