@@ -100,11 +100,14 @@ fn with_role<'a>(job: &Job<'a>, tensor: Tensor<'a>, life: &Life) -> Tensor<'a> {
     let is_fsdps = (route.ends_in_fsdp && tensor.phase == Phase::Forward)
         || (route.fsdp && tensor.phase == Phase::Backward);
     match life.role {
+        // While a module runs, its gathered weights stand where its parameters do.
+        Role::Other | Role::Activation | Role::Parameter if is_fsdps => {
+            Tensor { role: Role::Communication, ..tensor }
+        }
         Role::Parameter | Role::Buffer => {
             let module = owner.or(tensor.module);
             Tensor { role: life.role, phase: Phase::Outside, module, ..tensor }
         }
-        Role::Other | Role::Activation if is_fsdps => Tensor { role: Role::Communication, ..tensor },
         // Under checkpointing autograd keeps these by a hook of its own, which is not seen.
         Role::Other if tensor.phase == Phase::Recompute => Tensor { role: Role::Activation, ..tensor },
         Role::Other

@@ -92,7 +92,8 @@ fn rewind(step: &mut Step) -> Time {
     {
         let is_bound = is_loss_outside && tensor.label == Some(Label::Logits) && tensor.module.is_some();
         // Checkpointing keeps each block's input by a hook of its own.
-        if !is_bound && !(tensor.is_checkpointed && tensor.operator.name == "add") {
+        let is_blocks_input = tensor.is_checkpointed && tensor.operator.name == "add";
+        if !is_bound && !is_blocks_input {
             tensor.died = end;
         }
     }

@@ -17,7 +17,9 @@ const HALF: Dtype = Dtype::BFLOAT16;
 /// The type of most of the weights' bytes.
 pub fn weights_dtype(steps: &[Step]) -> Option<Dtype> {
     let mut bytes = BTreeMap::<Dtype, u64>::new();
-    for weight in steps.iter().flat_map(|step| &step.tensors).filter(|t| t.role == Role::Parameter) {
+    for weight in
+        steps.iter().flat_map(|step| &step.tensors).filter(|t| t.role == Role::Parameter && t.died == NEVER)
+    {
         if let Some(dtype) = weight.dtype {
             *bytes.entry(dtype).or_default() += weight.bytes;
         }
