@@ -168,3 +168,22 @@ def test_the_healthy_rank_is_not_the_one_that_differs(page):
     marked = page.locator("#map tbody th", has=page.get_by_label("differs")).all_inner_texts()
     assert [name.split(" ▲")[0] for name in marked] == ["rank 2"]
     expect(page.locator("#ranks")).to_contain_text("rank 0 shows no problem")
+
+
+def test_the_view_by_module_and_the_remedies_are_the_reports(page, trained):
+    page.click("#devices >> text=GPU 1")
+    expect(page.locator("#capacity-title")).to_contain_text("rank 1 on GPU 1")
+    (rank,) = [process for process in trained[1]["processes"] if process["rank"] == 1]
+    (use,) = [use for use in rank["devices"] if use["device"] == "gpu:1"]
+    outermost = page.locator("#modules > details > summary .share").all_inner_texts()
+    assert sum(sizes(" ".join(outermost))) == pytest.approx(use["peak_allocated_bytes"], abs=4 * MIB)
+    largest = use["peak_parts"][0]
+    for text in (largest["module"], f"{largest['count']} \u00d7 {largest['shape']}"):
+        expect(page.locator("#modules").get_by_text(text, exact=True).first).to_be_visible()
+    rows = page.locator("#remedies tbody tr").all_inner_texts()
+    assert len(rows) == len(use["remedies"]) > 0
+    for row, remedy in zip(rows, use["remedies"], strict=True):
+        assert remedy["how"] in row
+        assert ("may change the results" in row) == remedy["changes_results"]
+        if remedy["peak_allocated_bytes"]:
+            assert sizes(row)[0] == pytest.approx(remedy["peak_allocated_bytes"], abs=MIB)

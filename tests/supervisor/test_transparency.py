@@ -14,7 +14,7 @@ COUNTS_SIGNALS = """
 import signal
 signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
 print("ready", flush=True)
-while (received := signal.sigwait(signal.valid_signals())) != signal.SIGRTMAX:
+while (received := signal.sigtimedwait(signal.valid_signals(), 60).si_signo) != signal.SIGRTMAX:
     print(int(received), flush=True)
 """
 
@@ -66,12 +66,24 @@ def waiting_for_signals(tmp_path, **keywords):
 def test_each_signal_arrives_once(tmp_path):
     with waiting_for_signals(tmp_path, start_new_session=True) as run:
         for number in sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGRTMAX}):
-            for send in (os.killpg, os.kill):
+            # In the other order, the two could merge while the first is still pending in the supervisor.
+            for send in (os.kill, os.killpg):
                 send(run.pid, number)
                 assert int(run.stdout.readline()) == number
         os.kill(run.pid, signal.SIGRTMAX)
         assert run.stdout.read() == ""
     assert run.returncode == 0
+
+
+@pytest.mark.parametrize("pattern", [b"--output", b"sigtimedwait"])
+def test_a_signal_that_is_sent_by_pattern_arrives_once(tmp_path, pattern):
+    with waiting_for_signals(tmp_path, start_new_session=True) as run:
+        children = Path(f"/proc/{run.pid}/task/{run.pid}/children").read_text().split()
+        matching = [pid for pid in children if pattern in Path(f"/proc/{pid}/cmdline").read_bytes()]
+        for pid in [*matching, run.pid]:
+            os.kill(int(pid), signal.SIGRTMIN)
+        os.kill(run.pid, signal.SIGRTMAX)
+        assert run.stdout.read().split() == [str(int(signal.SIGRTMIN))]
 
 
 def test_real_time_signals_keep_their_count(tmp_path):

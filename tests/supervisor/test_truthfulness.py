@@ -83,9 +83,11 @@ while b"c10.take" not in subprocess.check_output(["vramscope", "report", "record
 
 
 def test_a_file_that_changes_later_is_quoted_as_it_ran(record, prelude):
-    fork = "if os.fork() == 0:\n    c10.take(4096); os._exit(0)\nos.wait()"
-    run = record(prelude + AWAIT_SOURCE + "open(__file__, 'w').write('wrong()\\n' * 9)\n" + fork, timeout=120)
-    assert quoted(run)[0] == "c10.take(4096)"
+    edit = "open(__file__, 'w').write('wrong()\\n' * 9)\n"
+    # The child stays until the supervisor has seen that it is a fork.
+    fork = "if os.fork(): os.wait(); sys.exit()" + AWAIT_SOURCE.replace('b"c10.take"', 'b": 8192"')
+    run = record(prelude + AWAIT_SOURCE + edit + fork.replace("4096", "8192"), timeout=120)
+    assert quoted(run) == ["c10.take(4096)", "c10.take(8192)"]
     assert any("train.py changed after the job loaded it" in notice for notice in run.report["notices"])
 
 

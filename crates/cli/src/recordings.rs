@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
+use rayon::{ThreadBuilder, ThreadPoolBuilder};
 use vramscope_ledger::Ledger;
 use vramscope_recording::Part;
 use vramscope_report::{Numbered, Report};
@@ -32,8 +33,10 @@ impl Recording {
             let is_new = |part: &Part| seen.insert(part.folder.canonicalize().unwrap_or(part.folder.clone()));
             parts.extend(Part::find(folder)?.into_iter().filter(is_new).map(|part| (index, part)));
         }
+        // A pool that outlived this would take the signals that a later supervisor has to pass on.
+        let load = || parts.into_par_iter().map(|(index, part)| (index, Ledger::load(&part), part)).collect();
         let loaded: Vec<_> =
-            parts.into_par_iter().map(|(index, part)| (index, Ledger::load(&part), part)).collect();
+            ThreadPoolBuilder::new().build_scoped(ThreadBuilder::run, |pool| pool.install(load))?;
         let (mut by_folder, mut errors) = (BTreeMap::<usize, Vec<Node>>::new(), Vec::new());
         for (index, loaded, part) in loaded {
             errors.extend(loaded.errors);

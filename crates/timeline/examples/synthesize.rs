@@ -9,10 +9,12 @@ use std::path::PathBuf;
 
 use clap::Parser;
 use vramscope_ledger::Ledger;
-use vramscope_recording::{Entry, Gpu, Job, Listed, Process, Readers, Record, Sample, Time, Writer};
+use vramscope_recording::{Entry, Gpu, Job, Listed, Part, Process, Readers, Record, Sample, Time, Writer};
 use vramscope_wire::driver::Driver;
 use vramscope_wire::{Alloc, Backward, Detail, Event, Frame, Function, Identity, Space};
 
+/// In KiB: a writer needs room for two checkpoints.
+const SMALLEST_CAP: u64 = 448;
 const MIB: u64 = 1 << 20;
 const CAPACITY: u64 = 81_920 * MIB;
 const CONTEXT: u64 = 520 * MIB;
@@ -37,7 +39,7 @@ struct Options {
     /// The rank that keeps a tensor from every step
     #[arg(long)]
     leak: Option<u32>,
-    /// Each part's size cap, in KiB
+    /// Each part's size, in KiB. Its newest segment stays even if that is larger
     #[arg(long, default_value_t = 1 << 20)]
     cap: u64,
 }
@@ -133,8 +135,11 @@ impl Node {
 }
 
 fn start(options: &Options, number: u32) -> std::io::Result<Node> {
-    let writer =
-        Writer::create(&options.folder.join(format!("node{number}")), options.cap << 10, Readers::Owner)?;
+    let writer = Writer::create(
+        &options.folder.join(format!("node{number}")),
+        options.cap.max(SMALLEST_CAP) << 10,
+        Readers::Owner,
+    )?;
     let mut node = Node { writer, ledger: Ledger::default(), now: Time(0), frames: 0, random: number.into() };
     let shared = options.nodes > 1;
     node.record(Record::Job(Job {
@@ -244,6 +249,19 @@ fn train(options: &Options, number: u32, node: &mut Node) -> std::io::Result<()>
     node.record(Record::End(0))
 }
 
+/// Deletes a part's oldest segments until it is this small.
+fn prune(part: &std::path::Path, bytes: u64) -> std::io::Result<()> {
+    let mut size = 0;
+    let segments = Part::find(part).map_err(std::io::Error::other)?.remove(0).segments;
+    for (age, segment) in segments.iter().rev().enumerate() {
+        size += segment.metadata()?.len();
+        if age > 0 && size > bytes {
+            std::fs::remove_file(segment)?;
+        }
+    }
+    Ok(())
+}
+
 fn main() -> anyhow::Result<()> {
     let options = Options::parse();
     std::fs::create_dir_all(&options.folder)?;
@@ -253,6 +271,7 @@ fn main() -> anyhow::Result<()> {
         train(&options, number, &mut node)?;
         entries += node.ledger.sequence();
         node.writer.finish()?;
+        prune(&options.folder.join(format!("node{number}")), options.cap << 10)?;
     }
     println!("{entries}");
     Ok(())

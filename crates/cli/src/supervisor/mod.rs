@@ -57,7 +57,7 @@ pub fn supervise(command: &[OsString], storage: &Storage) -> anyhow::Result<Outc
     let start = vramscope_wire::now();
     let run = format!("{}-{start:x}", std::process::id());
     let installation = launch::Installation::find()?;
-    let signals = signals::Relay::prepare().context("cannot prepare to pass signals on")?;
+    let signals = signals::Relay::prepare(command.len()).context("cannot prepare to pass signals on")?;
     let rings = handshake::Listener::bind(&run).context("cannot listen for the job's processes")?;
     let company =
         storage.folder.map_or(Ok(None), |folder| destination::check(folder, &job, node.has_launcher))?;

@@ -10,11 +10,11 @@ use std::os::fd::AsRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicI32};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr};
 use std::sync::mpsc::{Sender, channel};
 use std::time::{Duration, Instant};
 
-use libc::{c_int, pid_t, sigset_t};
+use libc::{c_char, c_int, pid_t, sigset_t};
 use rustix::event::{PollFd, PollFlags, poll};
 
 /// Slurm and systemd signal a job's processes one by one, so the witness's turn may come after ours.
@@ -30,10 +30,13 @@ static JOB: AtomicI32 = AtomicI32::new(0);
 /// be read earlier.
 static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 static STREAM_WAS_CLOSED: [AtomicBool; 3] = [const { AtomicBool::new(false) }; 3];
+/// The original `argv`, which is what `ps` shows.
+static ARGUMENTS: AtomicPtr<*mut c_char> = AtomicPtr::new(std::ptr::null_mut());
 #[used]
 #[unsafe(link_section = ".init_array")]
-static READ_INHERITANCE: extern "C" fn() = {
-    extern "C" fn read() {
+static READ_INHERITANCE: extern "C" fn(c_int, *mut *mut c_char) = {
+    extern "C" fn read(_count: c_int, arguments: *mut *mut c_char) {
+        ARGUMENTS.store(arguments, Relaxed);
         // SAFETY: only a disposition changes, and Rust's start-up is about to set the same one.
         unsafe {
             PIPE_WAS_IGNORED.store(libc::signal(libc::SIGPIPE, libc::SIG_IGN) == libc::SIG_IGN, Relaxed);
@@ -52,8 +55,9 @@ pub struct Relay {
 }
 
 impl Relay {
-    /// Must come before any thread is started, so that all inherit the mask.
-    pub fn prepare() -> io::Result<Relay> {
+    /// Must come before any thread is started, so that all inherit the mask. The last `job_words` of our
+    /// arguments are the job's command.
+    pub fn prepare(job_words: usize) -> io::Result<Relay> {
         let mut inherited_mask = every_signal();
         // A fault of our own still ends us. A file size limit or a closed pipe only fails our writes.
         // SAFETY: both sets are initialised, and no handler is installed.
@@ -61,7 +65,8 @@ impl Relay {
             libc::sigprocmask(libc::SIG_BLOCK, &every_signal(), &mut inherited_mask);
             libc::signal(libc::SIGCHLD, libc::SIG_DFL)
         };
-        let (witness, (started, start)) = (Witness::start()?, channel());
+        let (witness, (started, start)) =
+            (Witness::start(std::env::args_os().len().saturating_sub(job_words))?, channel());
         std::thread::Builder::new().spawn(move || start.recv().map(|()| relay(witness)))?;
         Ok(Relay { inherited_mask, child_disposition, started })
     }
@@ -183,7 +188,7 @@ struct Witness {
 }
 
 impl Witness {
-    fn start() -> io::Result<Witness> {
+    fn start(own_words: usize) -> io::Result<Witness> {
         let ((reports, pipe), supervisor) = (io::pipe()?, own_pid());
         // SAFETY: there is one thread, and the forked child makes only system calls until it is killed.
         unsafe {
@@ -192,6 +197,7 @@ impl Witness {
                 0 => {
                     libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
                     libc::prctl(libc::PR_SET_NAME, c"signal-witness".as_ptr());
+                    rename(own_words);
                     (0..3).for_each(|stream| _ = libc::close(stream));
                     while libc::getppid() == supervisor {
                         if let Some(Signal { number, sender, .. }) = Signal::next(PATIENCE * 60) {
@@ -230,6 +236,20 @@ impl Witness {
         let mut report = [[0; 4]; 2];
         (ready == Ok(1) && self.reports.read_exact(report.as_flattened_mut()).is_ok())
             .then(|| report.map(c_int::from_ne_bytes))
+    }
+}
+
+/// Leaves only the job's words in the witness's command line. A signal that is sent by pattern, as with
+/// `pkill -f`, then reaches the witness just when it reaches the job.
+fn rename(own_words: usize) {
+    let mut name = b"witness".iter();
+    for index in 0..own_words {
+        // SAFETY: these are among the process's own arguments, which are writable and not read again.
+        let word = unsafe {
+            let start = *ARGUMENTS.load(Relaxed).add(index);
+            std::slice::from_raw_parts_mut(start.cast::<u8>(), libc::strlen(start))
+        };
+        word.fill_with(|| name.next().copied().unwrap_or(b' '));
     }
 }
 
