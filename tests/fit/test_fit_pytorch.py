@@ -1,5 +1,8 @@
 """Real PyTorch jobs under `vramscope fit`."""
 
+import os
+import shlex
+import subprocess
 import sys
 import textwrap
 
@@ -77,6 +80,9 @@ def test_libraries_take_what_they_did_on_an_h100(fit):
         images, filters = empty(128, 256, 56, 56), empty(256, 256, 3, 3)
         assert scratch_mib(lambda: conv2d(images, filters, padding=1))[1] == 786
 
+        # This kernel is compiled as the job runs.
+        filters.erfinv_()
+
         lstm, sequence = torch.nn.LSTM(1024, 1024, 3).cuda(), empty(128, 64, 1024)
         assert 300 < scratch_mib(lambda: lstm(sequence))[1] < 340
 
@@ -107,6 +113,38 @@ def test_the_cache_is_given_back_before_the_card_is_overdrawn(fit):
     assert answer.fit["least_bytes"] == 5 * GIB + 630 * MIB
 
 
+def test_a_job_that_ran_out_is_given_a_command_that_says_by_how_much(record, tmp_path):
+    script = """
+        import torch
+        model = torch.nn.Sequential(*[torch.nn.Linear(4096, 4096) for _ in range(8)]).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(3):
+            model(torch.randn(1 << 14, 4096, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+    (finding,) = record(script, gpus=1, simulator=["--memory", "3072"]).alarms
+    command = shlex.split(finding["details"][-1].removeprefix("to try a change with no GPU: "))
+    assert command[:5] == ["vramscope", "fit", "--memory", "3072MiB", "--"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "does not fit, by" in done.stderr
+    assert "what the job would need with each change" in done.stderr
+
+
+def test_a_compiled_job_runs_and_leaves_the_compile_cache_alone(fit, tmp_path):
+    script = """
+        import torch
+        numbers = torch.randn(1 << 28, device="cuda")
+        torch.compile(lambda x: (x.sin() + 1).cos() * 2)(numbers)
+        assert torch.cuda.max_memory_allocated() == 2 << 30
+    """
+    environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    answer = fit(script, "--gpu", "h100", "--writes", "allow", env=environment)
+    assert answer.status == 0, answer.stderr
+    assert not (tmp_path / "cache").exists()
+
+
 def test_two_ranks_stand_for_eight_and_their_stray_contexts_count(fit):
     script = """
         import os, torch
@@ -131,3 +169,4 @@ def test_two_ranks_stand_for_eight_and_their_stray_contexts_count(fit):
     assert first["estimated_bytes"] - rest["estimated_bytes"] == 7 * 630 * MIB
     assert "stray-context" in [finding["kind"] for finding in answer.report["findings"]]
     assert answer.fit["guessed"] == []
+    assert answer.report["notices"] == ["rank 1 ran for ranks 2-7 too; --all-ranks runs them all"]

@@ -80,6 +80,7 @@ impl Output {
 
     /// Marks the accepted findings, and gives the exit status that the others earn.
     pub fn judge(&self, mut report: Report) -> (Report, ExitCode) {
+        vramscope_fit::suggest(&mut report);
         for finding in &mut report.findings {
             finding.accepted = self.accept.iter().any(|accepted| accepted.covers(finding));
         }

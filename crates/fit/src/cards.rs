@@ -79,6 +79,11 @@ impl Card {
     }
 }
 
+/// By the name that the driver gives.
+pub fn model_of(name: &str) -> Option<&'static str> {
+    MODELS.iter().find(|known| known.1 == name).map(|known| known.0)
+}
+
 /// Cards are sold by the "GB" that is a GiB, so the two mean the same here.
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     const USAGE: &str = "give a size from 1GiB to 1024GiB with its unit, such as 24GiB or 23000MiB";

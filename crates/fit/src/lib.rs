@@ -10,12 +10,14 @@ mod notes;
 mod processes;
 mod search;
 mod settling;
+mod suggestion;
 mod trial;
 mod verdict;
 
 pub use cards::{Card, parse_size};
 pub use processes::interruption;
 pub use search::{Range, Search};
+pub use suggestion::suggest;
 pub use trial::{Plan, Scratch, Trial};
 pub use verdict::judge;
 pub use vramscope_sim_machine::MAX_GPUS;

@@ -99,6 +99,10 @@ impl Trial {
         self.ending != Ok(Ending::Finished)
     }
 
+    pub fn ran_every_rank(&self) -> bool {
+        self.notes.folded.is_empty()
+    }
+
     /// What the job did that shows that the ranks which did not run were needed.
     pub fn needs_all_ranks(&self) -> Option<&str> {
         let waited = (self.ending == Err(Stall::Idle) && !self.notes.folded.is_empty())
@@ -191,7 +195,9 @@ impl Trial {
                     .into_iter()
                     .filter(|process| process.pid as u32 != recorder.id());
                 let ticks: u64 = job.map(|process| process.ticks).sum();
-                if ticks.abs_diff(window.1) < 2 * IDLE.as_secs() && board.usage(0).peak > 0 {
+                // Before it has taken any memory, it may only be downloading slowly.
+                let has_begun = progress.levels[0] > 0 || !self.notes.folded.is_empty();
+                if has_begun && ticks.abs_diff(window.1) < 2 * IDLE.as_secs() {
                     return Ok(Err(Stall::Idle));
                 }
                 window = (Instant::now(), ticks);

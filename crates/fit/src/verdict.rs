@@ -2,7 +2,7 @@
 
 use anyhow::{bail, ensure};
 use vramscope_report::{
-    Bytes, Category, Device, DeviceUse, Ending, Fit, GpuNeed, Kind, Report, Row, Verdict,
+    Bytes, Category, Device, DeviceUse, Ending, Fit, GpuNeed, Kind, Numbered, Report, Row, Verdict,
 };
 
 use crate::containment::Writes;
@@ -48,6 +48,13 @@ pub fn judge(plan: &Plan, trial: &Trial, report: &mut Report) -> anyhow::Result<
              GPU was made up, and those lines are not listed"
                 .into(),
         );
+    }
+    if !trial.ran_every_rank() {
+        let folded: Vec<_> = notes.folded.iter().copied().collect();
+        report.notices.push(format!(
+            "rank {STAND_IN} ran for {} too; --all-ranks runs them all",
+            Numbered("rank", &folded)
+        ));
     }
     if notes.steps() > 0 && notes.awaits_state() {
         report
@@ -107,7 +114,7 @@ fn check(plan: &Plan, trial: &Trial, report: &Report) -> anyhow::Result<bool> {
         if notes.containment.as_deref() == Some(Writes::Deny.name()) {
             hints += ". Writing files was denied to it; in a throw-away copy, --writes allow permits that";
         }
-        if !notes.folded.is_empty() {
+        if !trial.ran_every_rank() {
             hints += ". Only two of its ranks ran; --all-ranks runs them all";
         }
         if plan.gpus == 1 && report.processes.iter().any(|process| process.rank > Some(0)) {

@@ -125,6 +125,10 @@ fn simulate(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::Resul
         for ledger in recording.ledgers.iter_mut().filter(|_| trial.was_stopped()) {
             ledger.exit_status = Some(0);
         }
+        // The ranks that did not run would be said to be missing.
+        if !trial.ran_every_rank() {
+            recording.notices.clear();
+        }
         let mut report = recording.report();
         let fit = vramscope_fit::judge(plan, &trial, &mut report)?;
         Ok((report, fit, recording))

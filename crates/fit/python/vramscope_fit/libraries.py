@@ -84,6 +84,16 @@ def skip_tritons_tuning(module: Any) -> None:
     module.Autotuner.run = skip_kernel
 
 
+def prefer_padding(module: Any) -> None:
+    """Inductor pads a misaligned matrix product if that times faster, as it does on tensor cores."""
+
+    def time(product: Callable[[], object]) -> float:
+        product()
+        return 2.0 if product.__name__ == "orig_bench_fn" else 1.0
+
+    module.get_do_bench = lambda: time
+
+
 def silence_hub(module: Any) -> None:
     def create_repo(self: Any, repo_id: str, **kwargs: Any) -> Any:
         return module.RepoUrl(f"{self.endpoint}/{repo_id if '/' in repo_id else 'simulated/' + repo_id}")
@@ -109,6 +119,7 @@ ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch.optim.optimizer": report_steps,
     "torch.distributed.distributed_c10d": watch_process_groups,
     "torch._inductor.runtime.triton_heuristics": skip_inductors_kernels,
+    "torch._inductor.fx_passes.pad_mm": prefer_padding,
     "triton.runtime.jit": skip_tritons_kernels,
     "triton.runtime.autotuner": skip_tritons_tuning,
     "huggingface_hub.hf_api": silence_hub,

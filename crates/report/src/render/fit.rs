@@ -1,15 +1,19 @@
 //! Whether a simulated job fits.
 
 use crate::render::page::{Page, Style};
-use crate::{Bytes, Count, Ending, Fit, Numbered, Verdict};
+use crate::{Bytes, Count, Device, Ending, Fit, GpuNeed, Numbered, Part, Report, Verdict};
 
 const GUESSES_SHOWN: usize = 8;
+const PARTS_SHOWN: usize = 5;
 
-pub(super) fn write(page: &mut Page, fit: &Fit, style: &Style) {
+pub(super) fn write(page: &mut Page, report: &Report, fit: &Fit, style: &Style) {
+    if !fit.fits {
+        write_remedies(page, report, fit);
+    }
     page.blank();
-    let row = |gpu: &crate::GpuNeed| {
+    let row = |gpu: &GpuNeed| {
         let place = match gpu.ranks.as_slice() {
-            [_, _, ..] if gpu.device != crate::Device::Gpu(0) => Numbered("rank", &gpu.ranks).to_string(),
+            [_, _, ..] if gpu.device != Device::Gpu(0) => Numbered("rank", &gpu.ranks).to_string(),
             _ => gpu.device.to_string(),
         };
         let sizes = [gpu.simulated_bytes, gpu.estimated_bytes, gpu.needs_bytes, gpu.least_bytes];
@@ -48,6 +52,37 @@ pub(super) fn write(page: &mut Page, fit: &Fit, style: &Style) {
     };
     let mark = if fit.guessed.is_empty() { "" } else { " (with made-up values)" };
     page.strong(&format!("vramscope: {prefix}{}{mark}", fit_sentence(fit)));
+}
+
+/// Of the fullest process. No allocation has failed, so no finding gives these.
+fn write_remedies(page: &mut Page, report: &Report, fit: &Fit) {
+    let uses = report.processes.iter().flat_map(|process| &process.devices);
+    let fullest = uses.filter(|used| used.device != Device::Cpu).max_by_key(|used| used.peak_allocated_bytes);
+    let Some(used) = fullest.filter(|used| !used.capacity.peak_parts.is_empty()) else { return };
+    page.blank();
+    page.strong(&format!("The largest of the {} of tensors at the peak", Bytes(used.peak_allocated_bytes)));
+    let row = |part: &Part| {
+        let shape = part.shape.as_ref().map(|shape| format!("{} x {shape}", Count(part.count)));
+        let place = part.location.as_ref().map(|location| page.place(location));
+        let facts = [Some(part.what()), shape, part.operation.clone(), part.module.clone(), place];
+        vec![Bytes(part.bytes).to_string(), facts.into_iter().flatten().collect::<Vec<_>>().join(", ")]
+    };
+    let rows: Vec<_> = used.capacity.peak_parts.iter().take(PARTS_SHOWN).map(row).collect();
+    page.table(2, &[], &rows);
+    if !used.capacity.already_on.is_empty() {
+        page.paragraph("  = ", &format!("already on: {}", used.capacity.already_on.join(", ")));
+    }
+    let remedies =
+        used.capacity.remedies.iter().filter_map(|remedy| Some((remedy, remedy.peak_allocated_bytes?)));
+    for (index, (remedy, peak)) in remedies.enumerate() {
+        if index == 0 {
+            page.paragraph("  = ", "what the job would need with each change:");
+        }
+        let need = (fit.least_bytes + peak).saturating_sub(used.peak_allocated_bytes);
+        let fits = if need + fit.margin_bytes <= fit.total_bytes { "fits" } else { "" };
+        let caution = if remedy.changes_results { " (changes the results)" } else { "" };
+        page.paragraph(&format!("    {:>10} {fits:4}  ", Bytes(need)), &format!("{}{caution}", remedy.how));
+    }
 }
 
 /// Such as "fits, with 3 GiB to spare: ...". It lacks its subject.

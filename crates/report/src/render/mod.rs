@@ -31,7 +31,7 @@ pub fn text(report: &Report, style: &Style) -> String {
         page.paragraph("vramscope: ", notice);
     }
     match &report.fit {
-        Some(fit) => fit::write(&mut page, fit, style),
+        Some(fit) => fit::write(&mut page, report, fit, style),
         None => page.strong(&format!("vramscope: {}", tally(report))),
     }
     page.finish()

@@ -9,6 +9,9 @@ use std::{mem, ptr};
 use vramscope_sim_machine::abi::{NOT_SUPPORTED, Status};
 use vramscope_sim_machine::notes;
 
+/// Compilers and the profiler ask too, and go on without an answer.
+const HARMLESS: [&str; 3] = ["libnvrtc", "libnvJitLink", "libcupti"];
+
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGetExportTable() -> Status {
     let mut addresses = [ptr::null_mut(); 64];
@@ -23,7 +26,9 @@ pub extern "C" fn cuGetExportTable() -> Status {
         *library == callers[0].0
             || ["libcu", "libnv", "libnccl"].iter().any(|start| library.starts_with(start))
     };
-    if let Some((library, function)) = callers.iter().take_while(in_nvidia).last() {
+    if let Some((library, function)) = callers.iter().take_while(in_nvidia).last()
+        && !HARMLESS.iter().any(|start| library.starts_with(start))
+    {
         notes::write(
             notes::MISSING,
             &format!("{} in {library}", function.as_deref().unwrap_or("a function")),
