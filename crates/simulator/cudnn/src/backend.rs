@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use vramscope_sim_machine::abi::{Array, Out, Status};
 
-use crate::workspace::{Convolution, Pass, Tensor};
+use crate::workspace::{Convolution, Pass, Tensor, attention_backward};
 
 // `cudnnBackendAttributeType_t`
 const INT64: i32 = 3;
@@ -31,6 +31,8 @@ const TENSOR_DIMENSIONS: i32 = 902;
 const TENSOR_STRIDES: i32 = 903;
 const ENGINE_GRAPH: i32 = 1300;
 const ENGINE_INDEX: i32 = 1301;
+const MATMUL_A: i32 = 1520;
+const MATMUL_B: i32 = 1521;
 /// The input, filter and output of each pass.
 const CONVOLUTIONS: [(Pass, [i32; 3]); 3] = [
     (Pass::Forward, [704, 703, 705]),
@@ -66,10 +68,18 @@ impl Bag {
         Some(Tensor { data_type, dimensions: list(TENSOR_DIMENSIONS)?, strides: list(TENSOR_STRIDES)? })
     }
 
-    /// Of an engine's configuration. Attention has none: its buffers are laid out by code inside PyTorch.
+    /// Of an engine's configuration.
     fn workspace(&self) -> Option<usize> {
         let engine = self.part(CONFIG_ENGINE)?;
         let operations = engine.part(ENGINE_GRAPH)?.parts.get(&GRAPH_OPERATIONS)?;
+        // Attention has two products going forward, and five going back, of which the first is Q by K.
+        let products: Vec<_> = operations
+            .iter()
+            .filter_map(|operation| operation.tensor(MATMUL_A).zip(operation.tensor(MATMUL_B)))
+            .collect();
+        if let [(queries, keys), _, _, ..] = products.as_slice() {
+            return Some(attention_backward(queries, keys));
+        }
         let (pass, convolution) = operations.iter().find_map(|operation| {
             CONVOLUTIONS.into_iter().find_map(|(pass, names)| {
                 let [input, filter, output] = names.map(|name| operation.tensor(name));

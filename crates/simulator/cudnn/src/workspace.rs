@@ -99,6 +99,13 @@ impl Convolution {
     }
 }
 
+/// With grouped heads, the keys' and values' gradients are first made for every head. The other buffers of
+/// attention are laid out by code inside PyTorch.
+pub fn attention_backward(queries: &Tensor, keys: &Tensor) -> usize {
+    let (heads, key_heads) = (queries.dimension(1), keys.dimension(1));
+    if heads > key_heads { 2 * keys.bytes() / key_heads * heads } else { 0 }
+}
+
 pub fn batch_norm(input: &Tensor) -> usize {
     if input.is_channels_last() { input.items() / 10 } else { 0 }
 }
