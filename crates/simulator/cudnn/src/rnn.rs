@@ -62,7 +62,11 @@ impl Network {
 
     /// A copy of the weights and of the input, one layer's gates, and buffers that are fitted to measurements.
     fn workspace(&self, positions: usize, batch: usize) -> usize {
-        let buffers = if self.hidden < 1024 { 2200 } else { self.hidden * (1 + usize::from(self.drops_out)) };
+        let buffers = match (self.directions, self.hidden) {
+            (2, hidden) => (8 * hidden).max(2200),
+            (_, ..1024) => 2200,
+            (_, hidden) => hidden * (1 + usize::from(self.drops_out)),
+        };
         let per_position = self.input + self.directions * self.gates.max(3) * self.hidden + buffers;
         let items = positions * per_position + 20 * self.layers * batch * self.hidden;
         (16 << 20) + self.weight_bytes() + items * item_size(self.data_type)
