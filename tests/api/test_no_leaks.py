@@ -72,3 +72,28 @@ def test_another_threads_backward_pass_is_waited_for():
     assert not vramscope.holders().notices
     assert finished
     thread.join()
+
+
+def test_the_search_is_seen_by_no_tracer_or_subclass():
+    calls = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), keywords=None):
+            calls.append(function)
+            return super().__torch_function__(function, types, arguments, keywords)
+
+    def searching(value):
+        with vramscope.no_leaks():
+            assert any("unrelated" in holder.path for holder in vramscope.holders(1000))
+        return value * 2
+
+    def nodes(function):
+        graph = torch.jit.trace(function, torch.ones(3), check_trace=False).graph
+        return [node.kind() for node in graph.nodes()]
+
+    unrelated = (torch.ones(1 << 16, requires_grad=True) * 2).as_subclass(Watched)
+    calls.clear()
+    assert nodes(searching) == nodes(lambda value: value * 2)
+    assert calls == []
+    del unrelated

@@ -73,5 +73,5 @@ def test_the_extension_explains_a_failure_and_measures_a_cell(cell):
     assert verdict.startswith("error[oom-capacity]")
     # All twelve are one row, which leaves room for the user's own name.
     assert "2400 MiB  cuda:0" in verdict
-    assert "frame of step -> part_0: 200 MiB" in verdict
+    assert "200 MiB in the last traceback" in verdict
     assert "weights (global)" in verdict

@@ -118,7 +118,7 @@ def test_a_thread_that_is_ended_inside_a_release_does_not_abort_the_job(record):
         reached, garbage = threading.Event(), Garbage()
         garbage.itself = garbage
         del garbage
-        asking = subprocess.Popen(["vramscope", "release", str(os.getpid())], stdout=subprocess.DEVNULL)
+        asking = subprocess.Popen(["vramscope", "release", f"--pid={os.getpid()}"], stdout=subprocess.DEVNULL)
         reached.wait()
         while os.path.exists(f"/proc/self/task/{releaser}"):
             os.sched_yield()

@@ -48,7 +48,9 @@ unsafe extern "C-unwind" fn vramscope_run_errands(errands: u32, live: u64) -> u3
         0
     };
     // SAFETY: the caller's promise. Python sets no error between two bytecodes, nor before a callback.
-    fenced(|| unsafe { Still::during(survey::END_OF_WALK, look_around) }).flatten().unwrap_or(0)
+    let too_early = fenced(|| unsafe { Still::during(survey::END_OF_WALK, look_around) }).flatten();
+    fenced(survey::tell_failed_features);
+    too_early.unwrap_or(0)
 }
 
 /// This process's rank and the world's size. Only C++ knows them, so they are asked for before the census.

@@ -42,7 +42,10 @@ pub fn take_census<'s>(torch: Option<&'s Torch<'s>>, calls: Vec<Call<'s>>, erran
         UNFOUND.store(missing(found), Relaxed);
     }
     agent::submit(&Detail::Census(Census { errands, allowed: agent::take_allowed(), ..census }));
+}
 
+/// Each is told once.
+pub fn tell_failed_features() {
     static TOLD: AtomicU32 = AtomicU32::new(0);
     for feature in failed_features() {
         if TOLD.fetch_or(1 << feature as u32, Relaxed) >> feature as u32 & 1 == 0 {

@@ -203,7 +203,7 @@ impl Holder {
             return vec![self.path.clone()];
         }
         let shown =
-            self.parts.iter().take(PARTS_SHOWN).map(|part| format!("{}: {}", part.path, Bytes(part.bytes)));
+            self.parts.iter().take(PARTS_SHOWN).map(|part| format!("{} in {}", Bytes(part.bytes), part.path));
         let rest = self.parts.len().checked_sub(PARTS_SHOWN).filter(|&rest| rest > 0);
         shown.chain(rest.map(|rest| format!("and {rest} more under the same name"))).collect()
     }

@@ -13,6 +13,7 @@ pub type Traverse = unsafe extern "C-unwind" fn(Address, Visit, *mut c_void) -> 
 
 unsafe extern "C" {
     // These return a field, and count no reference.
+    pub fn PyEval_GetGlobals() -> Address;
     pub fn PyImport_GetModuleDict() -> Address;
     pub fn PyInterpreterState_Get() -> usize;
     pub fn PyInterpreterState_ThreadHead(interpreter: usize) -> usize;

@@ -15,6 +15,7 @@ use super::{Still, cpython};
 /// What a census does without, if its layout fails.
 #[derive(Clone, Copy)]
 pub enum Feature {
+    Frames,
     Attributes,
     Garbage,
     Tensors,
@@ -25,8 +26,14 @@ pub enum Feature {
 static FAILED: AtomicU32 = AtomicU32::new(0);
 
 impl Feature {
-    const ALL: [Feature; 5] =
-        [Feature::Attributes, Feature::Garbage, Feature::Tensors, Feature::Graphs, Feature::SavedTensors];
+    const ALL: [Feature; 6] = [
+        Feature::Frames,
+        Feature::Attributes,
+        Feature::Garbage,
+        Feature::Tensors,
+        Feature::Graphs,
+        Feature::SavedTensors,
+    ];
 
     /// Passes the result of its test through, and remembers a failure.
     pub(super) fn tested<T>(self, result: Option<T>) -> Option<T> {
@@ -36,6 +43,7 @@ impl Feature {
 
     pub fn notice(self) -> String {
         let (loss, what) = match self {
+            Feature::Frames => ("lines and holders are not seen", "Python's frames"),
             Feature::Attributes => ("attributes have no names in holders", "Python's objects"),
             Feature::Garbage => ("reference cycles are not seen", "Python's collector"),
             Feature::Tensors => ("holders are not seen", "PyTorch's tensors"),
@@ -60,8 +68,11 @@ pub(super) fn layout() -> Option<&'static Layout> {
         // SAFETY: with the GIL held, no thread's frames change.
         let passes =
             |layout: &Layout| unsafe { super::calls::threads().find_map(|thread| layout.passes_on(thread)) };
-        let passes = layout.map_or(Some(false), passes)?;
-        _ = TESTED.set(layout.filter(|_| passes));
+        // A wrong layout may find no frame at all, so CPython is asked whether this thread has one.
+        // SAFETY: the GIL is held.
+        let has_frame = unsafe { cpython::PyEval_GetGlobals() } != 0;
+        let passes = layout.map_or(Some(false), passes).or(has_frame.then_some(false))?;
+        _ = TESTED.set(Feature::Frames.tested(layout.filter(|_| passes)));
     }
     *TESTED.get()?
 }
