@@ -158,20 +158,24 @@ pub fn state_per_parameter(optimizer: &Optimizer) -> Option<u64> {
     })
 }
 
-/// The least leading dimension that a tenth of the activations have. Products fold it into a larger one,
-/// and a mask or a table of positions has a leading 1, but those are few.
+/// The least leading dimension that a tenth of the activations have, and that the commonest is a multiple of.
+/// Products fold the batch into a larger one. A mask or a table of positions has a leading 1, but those are few.
 pub fn batch_of(step: &Step) -> Option<u64> {
     let is_data = |t: &&Tensor| {
         t.is_forward() || (t.phase == Phase::Outside && matches!(t.role, Role::Activation | Role::Input))
     };
+    // A copy is made because the dimensions were permuted, so its first may be any of them.
+    let is_copy =
+        |t: &Tensor| t.operator.is_autocast || matches!(t.operator.name, "contiguous" | "reshape" | "stack");
     [3, 2].into_iter().find_map(|rank| {
         let mut by_leading = BTreeMap::<u64, u64>::new();
-        for tensor in
-            step.tensors.iter().filter(is_data).filter(|t| t.dims.len() >= rank && !t.operator.is_autocast)
-        {
+        for tensor in step.tensors.iter().filter(is_data).filter(|t| t.dims.len() >= rank && !is_copy(t)) {
             *by_leading.entry(tensor.dims[0]).or_default() += tensor.bytes;
         }
         let all: u64 = by_leading.values().sum();
-        by_leading.into_iter().find(|&(_, bytes)| bytes * 10 >= all).map(|(leading, _)| leading)
+        let (&commonest, _) = by_leading.iter().max_by_key(|&(_, bytes)| bytes)?;
+        let is_batch =
+            |&(leading, bytes): &(u64, u64)| bytes * 10 >= all && commonest.is_multiple_of(leading);
+        by_leading.into_iter().find(is_batch).map(|(leading, _)| leading)
     })
 }
