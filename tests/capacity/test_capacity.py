@@ -73,11 +73,18 @@ def test_the_need_is_projected_from_a_first_step_that_dies(record, language_peak
 
 def test_changes_are_combined_where_none_is_enough(record):
     (finding,) = on_card(record, [sys.executable, MODELS, "Language"], 520).alarms
-    assert "checkpoint each Layer" in finding["fix"]
-    (parts,) = re.findall(r"over (\d+) backward passes", finding["fix"])
-    batch = {"2": "half-batch", "4": "quarter-batch", "8": "eighth-batch"}[parts]
-    (predicted,) = re.findall(r"together, a peak of (\d+) MiB", finding["fix"])
-    (true_peak,) = measure("Language", f"activation-checkpointing+{batch}").values()
+    words = {
+        "checkpoint each Layer": "activation-checkpointing",
+        "scaled_dot_product_attention": "efficient-attention",
+        "16 chunks": "chunked-loss",
+        "over 2 backward": "half-batch",
+        "over 4 backward": "quarter-batch",
+        "over 8 backward": "eighth-batch",
+    }
+    changes = [change for phrase, change in words.items() if phrase in finding["fix"]]
+    assert len(changes) > 1, finding["fix"]
+    (predicted,) = re.findall(r"together, a peak of (?:at least )?(\d+) MiB", finding["fix"])
+    (true_peak,) = measure("Language", "+".join(changes)).values()
     assert int(predicted) == pytest.approx(true_peak / MIB, rel=0.1)
 
 
