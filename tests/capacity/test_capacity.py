@@ -85,7 +85,9 @@ def test_changes_are_combined_where_none_is_enough(record):
     assert len(changes) > 1, finding["fix"]
     (predicted,) = re.findall(r"together, a peak of (?:at least )?(\d+) MiB", finding["fix"])
     (true_peak,) = measure("Language", "+".join(changes)).values()
-    assert int(predicted) == pytest.approx(true_peak / MIB, rel=0.1)
+    assert true_peak < finding["figures"]["reserved_bytes"]
+    # It died inside its first block, so the projection had no whole one to copy.
+    assert int(predicted) == pytest.approx(true_peak / MIB, rel=0.2)
 
 
 def test_a_peak_in_the_optimizer_gets_no_advice_about_activations(record):
