@@ -31,6 +31,17 @@ impl Ledger {
             .unwrap_or_default()
     }
 
+    /// A checkpoint without the tensors' lifetimes, which are most of one and serve only the remedies.
+    pub fn lean_checkpoint(&self) -> Vec<u8> {
+        let mut lean = self.clone();
+        let heaps = lean.processes.iter_mut().flat_map(|process| &mut process.heaps);
+        heaps.for_each(|heap| heap.tape = Default::default());
+        lean.notice(
+            "--max-size left no room for earlier steps, so parts and remedies rest only on the last ones",
+        );
+        lean.checkpoint()
+    }
+
     /// The state at the end of a part, from its newest readable checkpoint if this version wrote that.
     pub fn load(part: &Part) -> Loaded {
         let is_outdated = part.segments.last().is_some_and(|newest| has_another_version(newest));

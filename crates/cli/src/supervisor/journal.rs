@@ -24,6 +24,8 @@ pub struct Journal {
     writer: Option<Writer>,
     /// A writer that has stopped at its cap, where the final state alone may still fit.
     stopped: Option<Writer>,
+    /// A whole checkpoint has not fitted under the cap, so the later ones are lean.
+    is_short_of_room: bool,
     flushed: Instant,
     symbols: Symbols,
     operators: Operators,
@@ -39,6 +41,7 @@ impl Journal {
             start,
             writer: None,
             stopped: None,
+            is_short_of_room: false,
             flushed: Instant::now(),
             symbols,
             operators,
@@ -82,8 +85,18 @@ impl Journal {
         self.ledger.apply(&entry);
         self.write(|writer| writer.write(&entry));
         if self.writer.as_ref().is_some_and(Writer::segment_is_full) {
-            let checkpoint = self.ledger.checkpoint();
-            self.write(|writer| writer.start_segment(&checkpoint));
+            self.start_segment();
+        }
+    }
+
+    #[cold]
+    fn start_segment(&mut self) {
+        let Some(writer) = &mut self.writer else { return };
+        let whole = (!self.is_short_of_room).then(|| writer.start_segment(&self.ledger.checkpoint()));
+        let whole = whole.filter(|result| !matches!(result, Err(error) if error.kind() == Writer::FULL));
+        self.is_short_of_room = whole.is_none();
+        if let Err(error) = whole.unwrap_or_else(|| writer.start_segment(&self.ledger.lean_checkpoint())) {
+            self.stop(&error);
         }
     }
 
