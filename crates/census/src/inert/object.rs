@@ -100,9 +100,8 @@ impl<'s> Object<'s> {
     /// Of a class. C classes give their module too.
     pub fn name(self) -> String {
         // SAFETY: it is a live class.
-        self.is_class()
-            .then(|| unsafe { python::class_name(self.address) }.to_string_lossy().into())
-            .unwrap_or_default()
+        let name = if self.is_class() { unsafe { python::class_name(self.address) } } else { c"" };
+        name.to_string_lossy().into()
     }
 
     fn has_flag(self, flag: c_ulong) -> bool {
@@ -221,10 +220,10 @@ impl<'s> Object<'s> {
     }
 
     fn deque_length(self) -> Option<Length> {
-        // SAFETY: it is a live class. Python code cannot make an immutable one, so this is the real deque.
         let is_deque = |class: &Object| {
-            class.is_class_with(c::IMMUTABLE_CLASS)
-                && unsafe { python::class_name(class.address) } == c"collections.deque"
+            // SAFETY: it is a live class. Python code cannot make an immutable one, so this is the real deque.
+            let name = unsafe { python::class_name(class.address) };
+            class.is_class_with(c::IMMUTABLE_CLASS) && name == c"collections.deque"
         };
         let (_, getter) =
             self.class().bases().find(is_deque)?.getters().find(|(name, _)| *name == c"maxlen")?;
@@ -328,11 +327,10 @@ impl<'s> Object<'s> {
         let (mut position, is_dict) = (0, self.is_dict());
         std::iter::from_fn(move || {
             let (mut key, mut value) = (0, 0);
+            (is_dict && self.still.step()).then_some(())?;
             // SAFETY: it is a dict, which does not change meanwhile and keeps what it hands out.
-            (is_dict
-                && self.still.step()
-                && unsafe { c::PyDict_Next(self.address, &mut position, &mut key, &mut value) } != 0)
-                .then(|| self.part(key).zip(self.part(value)))?
+            let has_more = unsafe { c::PyDict_Next(self.address, &mut position, &mut key, &mut value) } != 0;
+            has_more.then(|| self.part(key).zip(self.part(value)))?
         })
     }
 
@@ -354,8 +352,8 @@ impl<'s> Object<'s> {
         match self.stored_attributes() {
             Attributes::Dict(dict) => self.part(dict),
             // A module's globals are what a walk starts from, and need no layout.
-            // SAFETY: it is a module.
             _ if !self.still.reads_attributes && self.is_module() => {
+                // SAFETY: it is a module.
                 self.part(unsafe { c::PyModule_GetDict(self.address) })
             }
             _ => None,

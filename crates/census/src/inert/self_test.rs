@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use vramscope_internals::probe;
-use vramscope_internals::python::{Attributes, Generations, Layout};
+use vramscope_internals::python::{Attributes, Generations, Layout, is_object};
 
 use super::object::Object;
 use super::{Still, cpython};
@@ -81,9 +81,8 @@ pub(super) fn layout() -> Option<&'static Layout> {
 pub(super) fn attributes_pass(still: &Still) -> bool {
     static PASSES: OnceLock<bool> = OnceLock::new();
     let as_object = |address: usize| {
-        // SAFETY: a readable header, with a readable class, is all that the flags need.
-        let has_class = probe(address, 8).and_then(|class| probe(class, 168)).is_some();
-        has_class.then(|| unsafe { still.object(address) })
+        // SAFETY: its class has been read, and what is done with it goes by that class's flags.
+        is_object(address).then(|| unsafe { still.object(address) })
     };
     let attribute = |object: Object<'_>, name: &str| match still.layout.probe_attributes(object.address())? {
         Attributes::Dict(dict) => as_object(dict)?.get(name),

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-use super::objects::{DICT_SUBCLASS, has_flag};
+use super::objects::{DICT_SUBCLASS, has_flag, is_object};
 use super::{Code, Frame, Layout, OWNED_BY_INTERPRETER, TAGS};
 use crate::probe::{covers, symbol, word};
 
@@ -125,13 +125,12 @@ impl Layout {
     }
 }
 
-/// Whether each of its bound variables is something whose class is a class.
+/// Whether each of its bound variables is an object.
 fn has_objects(frame: Frame, code: Code) -> bool {
-    const TYPE_SUBCLASS: usize = 1 << 31;
     let count = code.variables().map(|names| word(names, 16).unwrap_or(0)).sum::<usize>();
     (0..count).all(|index| {
         word(frame.address, frame.layout.locals + 8 * index).is_some()
             // SAFETY: the code has that many variables, and the slot is readable.
-            && unsafe { frame.local(index) }.is_none_or(|object| word(object, 8).is_some_and(|class| has_flag(class, TYPE_SUBCLASS)))
+            && unsafe { frame.local(index) }.is_none_or(is_object)
     })
 }

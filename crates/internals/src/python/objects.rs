@@ -89,6 +89,12 @@ pub(super) fn has_flag(object: usize, flag: usize) -> bool {
     probe::word(object, 8).and_then(|class| probe::word(class, FLAGS)).is_some_and(|flags| flags & flag != 0)
 }
 
+/// Whether there is something at `address` whose class is a class.
+pub fn is_object(address: usize) -> bool {
+    const TYPE_SUBCLASS: usize = 1 << 31;
+    probe::word(address, 8).is_some_and(|class| has_flag(class, TYPE_SUBCLASS))
+}
+
 /// The Python object that a C++ object points to at `slot`, if it is a live instance of `class` that points back.
 pub fn wrapper_in(native: usize, slot: usize, class: usize) -> Option<usize> {
     const DEEPEST: usize = 16;
