@@ -43,9 +43,10 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
     };
     let (savings, parts) = (analysis.savings(), analysis.needed_parts());
     let advice = Advice::new(scene, &savings, &parts);
-    let cause = advice.cause.as_ref().map_or(String::new(), |cause| format!(": {cause}"));
-    let finding = scene.finding(case, kind, &format!(". {sizes}{cause}{leaks}"), scene.failure.live);
     let groups = PartGroup::all(&parts);
+    let cause = advice.cause.clone().or_else(|| second_step(scene).and_then(|_| overhead(&groups)));
+    let cause = cause.map_or(String::new(), |cause| format!(": {cause}"));
+    let finding = scene.finding(case, kind, &format!(". {sizes}{cause}{leaks}"), scene.failure.live);
     let largest = groups.iter().take(3).map(|group| {
         let label = format!("{}: {} in all, most of it from here", group.what, Bytes(group.bytes));
         group.parts[0].location.clone().map(|at| Location { label: Some(label), ..at })
@@ -145,6 +146,18 @@ fn projection(analysis: &Analysis) -> Option<String> {
     let lacks = (!missing.is_empty()).then(|| format!("leaves out {}", listed(missing.iter().cloned())));
     let clauses: Vec<String> = adds.into_iter().chain(lacks).collect();
     (!clauses.is_empty()).then(|| format!("the need is a projection: it {}", clauses.join(". It ")))
+}
+
+/// What training keeps beside the model. It is why a model that fits can fail in its second step.
+fn overhead(groups: &[PartGroup]) -> Option<String> {
+    let is_kept =
+        |group: &&PartGroup| matches!(group.parts[0].role, Role::OptimizerState | Role::Communication);
+    let kept: Vec<String> = groups
+        .iter()
+        .filter(is_kept)
+        .map(|group| format!("{} of {}", Bytes(group.bytes), group.what))
+        .collect();
+    (!kept.is_empty()).then(|| format!("the need includes {}", listed(kept)))
 }
 
 /// A job that dies soon after its optimizer's first step does so because of what that step made.
