@@ -191,8 +191,10 @@ impl<'a> Scene<'a> {
         let is_own = self.process.about.pid.is_none_or(|pid| finding.pids.contains(&pid));
         let was_in_the_way = !self.is_capped || (is_own && counts_towards_cap);
         // A failure settles the doubt that made it a note, if it is a large part of what was there.
-        let is_credible =
-            finding.is_alarm() || (bytes * 4 >= self.failure.live && finding.saves_bytes.is_some());
+        // On the host it has nowhere to be moved to, so there a request as large as all of it is the trouble.
+        let is_outweighed = self.device == Device::Cpu && self.failure.oom.requested >= bytes;
+        let is_credible = finding.is_alarm()
+            || (bytes * 4 >= self.failure.live && finding.saves_bytes.is_some() && !is_outweighed);
         // The need is only a projection, so a cause has to cover no more than half of what it lacks.
         let lacking = self.shortfall().max(self.needs().saturating_sub(self.room()) / 2);
         finding.device == Some(self.device) && was_in_the_way && is_credible && bytes >= lacking

@@ -75,7 +75,10 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
         Fate::Gathered(used) => {
             let why =
                 "they are gathered in order to be used together, so this matters only if memory is short";
-            let fix = "keep less of each, move each to the CPU as it comes, or work through them in pieces";
+            let fix = match leak.device {
+                Device::Cpu => "keep less of each, or work through them in pieces",
+                _ => "keep less of each, move each to the CPU as it comes, or work through them in pieces",
+            };
             note(
                 Finding { fix: Some(fix.into()), ..finding },
                 why.into(),
