@@ -26,6 +26,6 @@ def compile_and_export():
 
 # The first time is mostly imports.
 compile_and_export()
-with censuses(gap=40_000):
+with censuses(gap=20_000):
     compile_and_export()
 print(dict(torch._dynamo.utils.counters["stats"]))

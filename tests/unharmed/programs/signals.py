@@ -14,14 +14,19 @@ def interrupt(*_):
     raise KeyboardInterrupt
 
 
+def wait_for_alarm(step):
+    """In Python 3.13 an exception at the end of a loop can escape a `try` in the same function."""
+    signal.setitimer(signal.ITIMER_REAL, 0.002)
+    while raised == step:
+        pass
+
+
 raised = caught = 0
 signal.signal(signal.SIGALRM, interrupt)
 with censuses():
     for step in range(8):
         try:
-            signal.setitimer(signal.ITIMER_REAL, 0.002)
-            while raised == step:
-                pass
+            wait_for_alarm(step)
         except KeyboardInterrupt:
             caught += 1
 print(raised, caught)

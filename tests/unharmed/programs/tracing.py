@@ -8,7 +8,8 @@ model = nn.Sequential(nn.Conv2d(4, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(144
 unrelated = torch.randn(64, 3, 32, 32, device=device)
 example = torch.randn(2, 4, 8, 8, device=device)
 with censuses(gap=10):
-    traced = torch.jit.trace(model, example)
-    symbolic = torch.fx.symbolic_trace(model)
-print([node.kind() for node in traced.inlined_graph.nodes()], symbolic.code)
-print(traced(example).tolist())
+    print(torch.fx.symbolic_trace(model).code)
+    # The newest PyTorch has no JIT tracer.
+    traced = torch.jit.trace(model, example) if hasattr(torch.jit, "trace") else None
+if traced is not None:
+    print([node.kind() for node in traced.inlined_graph.nodes()], traced(example).tolist())
