@@ -47,6 +47,8 @@ def _after_cell(result: Any) -> None:
     if error is None or not re.search("memory|alloc", f"{type(error).__name__} {error}", re.IGNORECASE):
         return
     verdict = _explain("".join(traceback.format_exception(error)))
+    # Otherwise these two names could be given as the holders of the traceback.
+    del result, error
     if verdict:
         print(verdict, holders(_HOLDERS_SHOWN), sep="\n\n")
 
