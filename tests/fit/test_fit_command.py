@@ -129,7 +129,11 @@ def test_an_interrupt_leaves_no_process_and_no_file(tmp_path):
     job = "setsid sleep 600 & echo $!; wait"
     command = ["vramscope", "fit", "--gpu", "t4", "--", "sh", "-c", job]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, env=os.environ | {"TMPDIR": str(tmp_path)}
+        command,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"TMPDIR": str(tmp_path)},
+        # A suite that a shell runs in the background inherits an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as running:
         sleeper = int(running.stdout.readline())
         running.send_signal(signal.SIGINT)
