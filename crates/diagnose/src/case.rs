@@ -6,7 +6,7 @@ use vramscope_ledger::{Heap, HeapKind, Holder, Ledger, Place, Process, Stack};
 use vramscope_report::{Count, Device, Location, Severity};
 use vramscope_source::{Call, Form, Node, Source};
 
-use crate::WORTH_AN_ALARM;
+use crate::thresholds::WORTH_AN_ALARM;
 
 const NAMES_SPELLED_OUT: usize = 4;
 
@@ -122,6 +122,23 @@ impl<'a> Case<'a> {
     /// The user's calls of functions or methods of this name.
     pub fn calls(&self, name: &str) -> Vec<Call<'_>> {
         self.sources.values().flat_map(|source| source.calls(name)).collect()
+    }
+
+    /// The user's functions that a call may run. Calling an object of their own class runs one of its methods.
+    pub fn callees<'n>(&'n self, call: Call<'n>) -> Vec<Node<'n>> {
+        let named = |name: &str| self.sources.values().flat_map(|it| it.functions(name)).collect::<Vec<_>>();
+        let Some(name) = call.name() else { return Vec::new() };
+        let bindings = call.node.source.references(name).into_iter().filter_map(|reference| {
+            reference.statement()?.assignment().filter(|(target, _)| *target == reference)
+        });
+        let classes: Vec<&str> = bindings
+            .filter_map(|(_, value)| if let Form::Call(made) = value.form() { made.name() } else { None })
+            .collect();
+        let methods = [named("__call__"), named("forward")].concat().into_iter();
+        methods
+            .filter(|it| it.class().is_some_and(|class| classes.contains(&class)))
+            .chain(named(name))
+            .collect()
     }
 
     pub fn defines_class(&self, name: &str) -> bool {

@@ -5,28 +5,7 @@ use vramscope_wire::census::{Path, Root, Step};
 
 use crate::case::Case;
 use crate::libraries::torch::{MODULE_TABLES, WRAPPERS};
-
-pub fn has_graph(path: &Path) -> bool {
-    path.steps.iter().any(|step| matches!(step, Step::Graph { .. }))
-}
-
-pub fn has_traceback(path: &Path) -> bool {
-    path.steps.iter().any(|step| matches!(step, Step::Traceback { .. }))
-}
-
-/// The class of the container that a step goes into, if that can grow.
-pub fn growing_container(step: &Step) -> Option<&str> {
-    match step {
-        Step::Item { container } if container != "tuple" => Some(container),
-        _ => None,
-    }
-}
-
-/// A linked list: no container, and an attribute that leads to another object of its own class.
-pub fn is_a_chain(path: &Path) -> bool {
-    matches!(&path.steps[..], [.., Step::Attribute { class: link, .. }, Step::Attribute { class, .. }] if link == class)
-        && path.steps.iter().all(|step| matches!(step, Step::Attribute { .. }))
-}
+use crate::paths::{growing_container, is_a_chain};
 
 fn is_module_table(step: &Step) -> bool {
     matches!(step, Step::Attribute { name, .. } if MODULE_TABLES.contains(&name.as_str()))

@@ -1,97 +1,39 @@
 //! Turns evidence into findings. Everything here is a pure function of it.
 //!
+//! A recording and a snapshot are both replayed into a ledger, and so meet the same rules. A log has no
+//! history, only the figures of one moment. It fills an `Occupancy`, as a ledger's failure does, and that
+//! classifies both.
+//!
+//! Each layer uses only those above it in this table.
+//!
 //! | Layer | Is |
 //! |---|---|
-//! | `case`, `holders`, `keeper`, `unused`, `growth` | What the ledger and the user's source show together. |
+//! | `case`, `paths`, `occupancy`, `scene` | Facts: the ledger with the user's source, and the card at a failure. |
 //! | `libraries` | Tables of what is known about each library. |
+//! | `holders`, `retainer`, `unused`, `growth` | What grows, what keeps it, and whether it is used again. |
 //! | `edits` | Fixes as changes to the source. |
 //! | `kinds` | One file for each kind, with its check, its wording and its manual page. |
-//! | `rules` | The order in which they run. |
+//! | `failure`, `in_the_way`, `rules` | The order in which they run, and which of them explains a failure. |
+//! | `duplicates`, `verdict` | One finding for each cause, across the job's machines. |
+//! | `postmortem` | The verdict on logs, monitors' tables and snapshots. |
 
 mod case;
-mod echoes;
+mod duplicates;
 mod edits;
 mod failure;
 mod growth;
 mod holders;
 mod in_the_way;
-mod keeper;
 mod kinds;
 mod libraries;
 mod occupancy;
+mod paths;
 pub mod postmortem;
+mod retainer;
 mod rules;
+mod scene;
+mod thresholds;
 mod unused;
+mod verdict;
 
-use std::cmp::Reverse;
-
-use vramscope_capacity::Analysis;
-use vramscope_ledger::Ledger;
-use vramscope_ledger::nodes::Layout;
-use vramscope_report::{Finding, MIB, Report};
-
-use crate::case::Case;
-
-/// Growth or waste below this is no alarm.
-const WORTH_AN_ALARM: u64 = 32 * MIB;
-/// What this many censuses have found is not there by the accident of one's timing.
-const CENSUSES_TO_LAST: u64 = 2;
-const NOTES_KEPT: usize = 5;
-
-/// The verdict on one job. Each ledger is one machine's part of it.
-pub fn report(ledgers: &[Ledger]) -> Report {
-    let mut report = live_report(ledgers);
-    let processes =
-        ledgers.iter().flat_map(|ledger| ledger.processes.iter().map(move |process| (ledger, process)));
-    for ((ledger, process), described) in processes.zip(&mut report.processes) {
-        described.devices.iter_mut().for_each(|used| used.capacity.needs_allocated_bytes = Some(0));
-        for (index, heap) in process.heaps.iter().enumerate().filter(|(_, heap)| heap.is_tensors()) {
-            let device = ledger.device_of(heap).device;
-            if let Some(used) = described.devices.iter_mut().find(|used| used.device == device) {
-                let failure = process
-                    .failures
-                    .last()
-                    .filter(|last| last.heap == index && failure::was_fatal(ledger, process, last));
-                used.capacity = Analysis::new(ledger, process, index, failure).report();
-            }
-        }
-    }
-    report
-}
-
-/// The same without each process's parts and remedies, which take too long to be asked for every second.
-pub fn live_report(ledgers: &[Ledger]) -> Report {
-    let layout = Layout::of(ledgers);
-    Report { findings: findings_across(ledgers, &layout), ..layout.summary(ledgers) }
-}
-
-/// Most important first.
-pub fn findings(ledgers: &[Ledger]) -> Vec<Finding> {
-    findings_across(ledgers, &Layout::of(ledgers))
-}
-
-fn findings_across(ledgers: &[Ledger], layout: &Layout) -> Vec<Finding> {
-    let cases: Vec<Case> = ledgers.iter().map(Case::new).collect();
-    let mut by_machine: Vec<Vec<Finding>> = cases.iter().map(rules::on_one_machine).collect();
-    if let Some((machine, imbalance)) = kinds::rank_imbalance::check(&cases, &by_machine) {
-        by_machine[machine].push(imbalance);
-    }
-    for (machine, findings) in by_machine.iter_mut().enumerate() {
-        findings
-            .iter_mut()
-            .for_each(|finding| echoes::attribute(finding, &ledgers[machine], layout.node(machine)));
-    }
-    let mut findings: Vec<Finding> = by_machine.into_iter().flatten().collect();
-    for finding in &mut findings {
-        let doubt = finding.doubt.take();
-        // A note is no fault, so nothing is edited for it.
-        if !finding.is_alarm() {
-            finding.details.splice(0..0, doubt);
-            (finding.edits, finding.applicability) = Default::default();
-        }
-    }
-    findings.sort_by_key(|finding| Reverse((finding.severity, finding.figures.is_some(), finding.bytes)));
-    let mut findings = echoes::fold(findings);
-    findings.truncate(findings.iter().filter(|finding| finding.is_alarm()).count() + NOTES_KEPT);
-    findings
-}
+pub use verdict::{findings, live_report, report};

@@ -8,7 +8,7 @@ use vramscope_wire::census::{self, Path, Root};
 
 use crate::case::Case;
 use crate::holders::describe;
-use crate::keeper;
+use crate::retainer;
 
 /// Variables of one frame that must all go for their memory to be freed.
 pub struct Unused<'a> {
@@ -75,7 +75,7 @@ type Resolved<'a> = HashMap<&'a census::Variable, Option<(Variable<'a>, Option<N
 
 fn of<'a>(case: &'a Case, owned: &'a Owned, known: &mut Resolved<'a>) -> Option<Unused<'a>> {
     let resolve = |census::Variable { root, line }: &'a census::Variable| {
-        let mut candidates = keeper::variables(case, root).into_iter();
+        let mut candidates = retainer::variables(case, root).into_iter();
         if owned.is_known_unused {
             return Some((candidates.next()?, None, Future::Unused));
         }

@@ -1,6 +1,6 @@
 //! The cards that can be asked about.
 
-use vramscope_report::{GIB, KIB, MIB};
+use vramscope_report::{Bytes, GIB, KIB, MIB};
 use vramscope_sim_machine::Chip;
 
 #[derive(Clone, Copy)]
@@ -87,16 +87,7 @@ pub fn model_of(name: &str) -> Option<&'static str> {
 /// Cards are sold by the "GB" that is a GiB, so the two mean the same here.
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     const USAGE: &str = "give a size from 1GiB to 1024GiB with its unit, such as 24GiB or 23000MiB";
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = match unit.trim().to_lowercase().as_str() {
-        "b" | "" => 1,
-        "k" | "kb" | "kib" => KIB,
-        "m" | "mb" | "mib" => MIB,
-        "g" | "gb" | "gib" => GIB,
-        "t" | "tb" | "tib" => 1024 * GIB,
-        _ => return Err(USAGE),
-    };
-    let bytes = (number.trim().parse::<f64>().or(Err(USAGE))? * unit as f64) as u64;
+    let Bytes(bytes) = text.parse().or(Err(USAGE))?;
     if (GIB..=1024 * GIB).contains(&bytes) { Ok(bytes) } else { Err(USAGE) }
 }
 

@@ -38,6 +38,8 @@ pub struct Process {
     /// Runs of backward passes that an optimizer's step or the freeing of their gradients has followed. A step
     /// that allocates nothing and keeps its gradients is not seen.
     pub optimizer_steps: u64,
+    /// How many backward passes came before the latest of those steps.
+    pub(crate) backwards_stepped: u64,
     pub backward_sites: BTreeMap<Stack, BackwardSite>,
     /// The ticks at which the first and the latest backward pass began.
     pub training: Option<(u64, u64)>,
@@ -63,6 +65,8 @@ pub struct Process {
     sites: FxHashMap<(StackId, u8, bool), (u16, u32)>,
     born_in_backward: Vec<u64>,
     passes_running: u32,
+    /// The latest pass keeps its graph, so what is freed while it runs is not its doing.
+    pass_retains: bool,
     has_fresh_gradients: bool,
     calls: Calls,
 }
@@ -238,8 +242,9 @@ impl Process {
         let call = match site.call.map(|call| call.routine) {
             Some(Routine::Backward) => Some(self.backwards),
             routine if shows_progress => {
-                if routine == Some(Routine::OptimizerStep) {
-                    self.optimizer_steps += u64::from(std::mem::take(&mut self.has_fresh_gradients));
+                if routine == Some(Routine::OptimizerStep) && std::mem::take(&mut self.has_fresh_gradients) {
+                    (self.optimizer_steps, self.backwards_stepped) =
+                        (self.optimizer_steps + 1, self.backwards);
                 }
                 Some(self.calls.enter(site.call, site.in_thread)).filter(|_| routine.is_some())
             }
@@ -275,13 +280,16 @@ impl Process {
         heap.frees += 1;
         if block.role == Role::Activation && block.saved_in == Some(self.backwards as u32) {
             heap.drop_unused(&block);
-        } else if block.saved_in.is_some() && self.passes_running > 0 {
+        } else if block.saved_in.is_some() && self.passes_running > 0 && !self.pass_retains {
             let site = &mut heap.sites[block.site as usize];
             site.used += 1;
             site.climb.latest.used += block.size;
             site.used_later += u64::from(block.born < site.climb.turn_began && !site.in_backward);
-        } else if block.role == Role::Gradient && self.passes_running == 0 {
-            self.optimizer_steps += u64::from(std::mem::take(&mut self.has_fresh_gradients));
+        } else if block.role == Role::Gradient
+            && self.passes_running == 0
+            && std::mem::take(&mut self.has_fresh_gradients)
+        {
+            (self.optimizer_steps, self.backwards_stepped) = (self.optimizer_steps + 1, self.backwards);
         }
         let is_full = heap.is_tensors() && heap.tape.note_free(&block, books.sequence);
         self.remove_block(&block, books);
@@ -336,6 +344,7 @@ impl Process {
         self.heaps.iter_mut().for_each(|heap| heap.tape.note_backward(stack, books.sequence));
         self.backwards += 1;
         self.has_fresh_gradients |= backward.accumulates;
+        self.pass_retains = backward.retain_graph;
         self.calls.interrupt();
         self.passes_running = self.passes_running.saturating_add(1);
         self.training = Some((self.training.map_or(self.clock.ticks, |(first, _)| first), self.clock.ticks));

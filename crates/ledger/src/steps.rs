@@ -6,6 +6,8 @@ use crate::{Code, Heap, Process, Site};
 
 /// A loop may train only every few turns. One that does so more seldom is taken for an inner loop.
 const MOST_TURNS_PER_BACKWARD: u64 = 8;
+/// Below this many passes a step, the difference is a skipped step now and then, as a gradient scaler makes.
+const FEWEST_ACCUMULATED: f64 = 1.5;
 
 impl Process {
     /// By its commonest `backward` call, or else by the outermost lines that allocate all through the run.
@@ -34,6 +36,25 @@ impl Process {
             calls >= 8 && turns.is_multiple_of(calls) && *turns <= calls * MOST_TURNS_PER_BACKWARD
         };
         Some(top_of_loop.filter(is_main_loop).unwrap_or(calls))
+    }
+
+    /// How many backward passes go to each step of its optimizer, where one line's gradients are accumulated.
+    pub fn passes_per_optimizer_step(&self) -> Option<f64> {
+        let writing = self.backward_sites.values().filter(|site| site.accumulates);
+        let share = writing.map(|site| site.calls).max()? as f64 / self.backwards as f64;
+        let passes = self.backwards_stepped as f64 / self.optimizer_steps as f64;
+        // A longer wait than usual means that its steps are no longer seen.
+        let is_regular = self.backwards.saturating_sub(self.backwards_stepped) as f64 <= passes.ceil();
+        (is_regular && passes * share >= FEWEST_ACCUMULATED).then_some(passes)
+    }
+
+    /// The optimizer step that a backward pass belongs to, where gradients are accumulated. Both count from 1.
+    pub fn optimizer_step_of(&self, pass: u64) -> Option<u64> {
+        self.passes_per_optimizer_step()?;
+        Some(match pass > self.backwards_stepped {
+            true => self.optimizer_steps + 1,
+            false => pass.saturating_mul(self.optimizer_steps).div_ceil(self.backwards_stepped),
+        })
     }
 
     fn outermost_recurring(&self, code: &Code) -> Vec<&Site> {

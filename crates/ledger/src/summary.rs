@@ -114,6 +114,7 @@ impl Ledger {
             node: None,
             running: self.is_running() && process.ended.is_none(),
             steps: process.steps(&self.code),
+            optimizer_steps: Some(process.optimizer_steps).filter(|&steps| steps > 0),
             censuses: process.census.count,
             partial_censuses: process.census.partial_count,
             census_seconds: process.census.pause_micros as f64 / 1e6,

@@ -191,6 +191,8 @@ pub struct Figures {
 #[serde(default)]
 pub struct Growth {
     pub bytes_per_step: Option<f64>,
+    /// Only where gradients are accumulated, so that `bytes_per_step` is for one micro-batch.
+    pub bytes_per_optimizer_step: Option<f64>,
     pub bytes_per_second: Option<f64>,
     pub steps_until_full: Option<u64>,
     pub seconds_until_full: Option<f64>,

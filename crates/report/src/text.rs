@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::str::FromStr;
 
 pub const KIB: u64 = 1 << 10;
 pub const MIB: u64 = 1 << 20;
@@ -21,6 +22,27 @@ impl fmt::Display for Bytes {
             bytes if bytes < 10 * GIB => format!("{:.0} MiB", in_units(MIB)),
             _ => format!("{:.2} GiB", in_units(GIB)),
         })
+    }
+}
+
+/// Reads `200MiB`, `1.5 GB`, `24g` or a number of bytes. Every unit is a power of 1,024, as on a card's box.
+impl FromStr for Bytes {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Bytes, Self::Err> {
+        const USAGE: &str = "give a size such as 200MiB (B, KiB, MiB, GiB or TiB)";
+        let text = text.trim();
+        let (number, unit) =
+            text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+        let unit = match unit.trim().to_lowercase().as_str() {
+            "b" | "" => 1,
+            "k" | "kb" | "kib" => KIB,
+            "m" | "mb" | "mib" => MIB,
+            "g" | "gb" | "gib" => GIB,
+            "t" | "tb" | "tib" => KIB * GIB,
+            _ => return Err(USAGE),
+        };
+        Ok(Bytes((number.parse::<f64>().or(Err(USAGE))? * unit as f64) as u64))
     }
 }
 
@@ -91,6 +113,16 @@ mod tests {
         assert_eq!(sizes, ["0 B", "4 KiB", "2 MiB", "2.7 MiB", "1040 MiB", "24.00 GiB"]);
         let counts = [7, 999, 1000, 1_234_567].map(|count| Count(count).to_string());
         assert_eq!(counts, ["7", "999", "1,000", "1,234,567"]);
+    }
+
+    #[test]
+    fn sizes_are_read_as_people_write_them() {
+        for text in ["1.5GiB", " 1.5 gb ", "1536M", "1610612736"] {
+            assert_eq!(text.parse().map(|Bytes(bytes)| bytes), Ok(3 * GIB / 2), "{text}");
+        }
+        for text in ["", "GiB", "-1GiB", "nanGiB", "1.2.3MiB", "2 cards"] {
+            assert!(text.parse::<Bytes>().is_err(), "{text}");
+        }
     }
 
     #[test]

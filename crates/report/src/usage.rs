@@ -19,6 +19,8 @@ pub struct ProcessReport {
     pub running: bool,
     /// Inferred from the rhythm of its allocations.
     pub steps: Option<u64>,
+    /// Those of all its optimizers together.
+    pub optimizer_steps: Option<u64>,
     pub censuses: u64,
     /// Those that ran out of time.
     pub partial_censuses: u64,

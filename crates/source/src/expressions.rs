@@ -75,6 +75,12 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// What each turn of a comprehension gives. For a dict that is the value.
+    pub fn element(self) -> Option<Node<'a>> {
+        let body = self.unbracketed().field("body").filter(|_| matches!(self.form(), Form::Comprehension))?;
+        Some(if body.is("pair") { body.field("value")? } else { body })
+    }
+
     /// What a string with no escapes or fields says.
     pub fn string(self) -> Option<&'a str> {
         match self.children()[..] {

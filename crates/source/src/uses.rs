@@ -6,6 +6,9 @@ const ADDING_METHODS: [&str; 8] =
     ["append", "appendleft", "add", "insert", "setdefault", "put", "put_nowait", "push"];
 const EXTENDING_METHODS: [&str; 3] = ["extend", "extendleft", "update"];
 const EVICTING_METHODS: [&str; 5] = ["pop", "popleft", "popitem", "remove", "discard"];
+/// `heapq` and `bisect` take the list as their first argument.
+const ADDING_FUNCTIONS: [&str; 4] = ["heappush", "insort", "insort_left", "insort_right"];
+const EVICTING_FUNCTIONS: [&str; 3] = ["heappop", "heappushpop", "heapreplace"];
 /// These look at a container and not at its items.
 const MEASURING_FUNCTIONS: [&str; 5] = ["len", "bool", "type", "isinstance", "id"];
 
@@ -19,7 +22,7 @@ pub enum Use<'a> {
     Emptied,
     /// Some items are taken out.
     Evicted,
-    /// Only its length or its keys matter, or one item is read.
+    /// Only its length or its keys matter, or one item or the latest few are read.
     Glanced,
     /// All of it is passed on, returned or gone through.
     Whole,
@@ -104,6 +107,12 @@ impl<'a> Node<'a> {
                 value.inwards().any(|part| part.text() == item.text() && part.kind() == item.kind());
             return match value.form() {
                 Form::Subscript(object) if object.text() == self.text() => Use::Evicted,
+                // As in `best = sorted(best)[:3]`.
+                Form::Subscript(object)
+                    if reads_itself && value.is_an_end() && object.is_call_of("sorted") =>
+                {
+                    Use::Evicted
+                }
                 _ if assignment.is("augmented_assignment") => store(How::Augmented, value),
                 _ if reads_itself => store(How::Derived, value),
                 _ if is_item => store(How::Added, value),
@@ -120,6 +129,14 @@ impl<'a> Node<'a> {
         if let Some(usage) = item.method_call().and_then(|call| self.usage_by_method(call)) {
             return usage;
         }
+        if let Some(call) = item.calls_around().next().filter(|call| call.arguments().first() == Some(&item))
+        {
+            match (call.name().unwrap_or_default(), &call.arguments()[..]) {
+                (name, &[_, value]) if ADDING_FUNCTIONS.contains(&name) => return store(How::Added, value),
+                (name, _) if EVICTING_FUNCTIONS.contains(&name) => return Use::Evicted,
+                _ => (),
+            }
+        }
         let is_tested = |parent: Node| {
             matches!(parent.kind(), "comparison_operator" | "not_operator" | "boolean_operator")
                 || parent.field("condition") == Some(self)
@@ -133,11 +150,73 @@ impl<'a> Node<'a> {
         // In a dict of lists, `log["loss"]` is the container.
         let picks_one = is_item
             && item.field("subscript").is_some_and(|index| !matches!(index.kind(), "slice" | "string"));
-        if picks_one || is_measured || self.parent().is_some_and(is_tested) {
+        if picks_one
+            || (is_item && matches!(item.slice_bounds(), Some((Some(start), None)) if start.is_negated()))
+            || is_measured
+            || self.parent().is_some_and(is_tested)
+        {
             Use::Glanced
         } else {
             Use::Whole
         }
+    }
+
+    /// Whether it is a slice such as `log[:5]` or `log[-n:]`, whose length does not grow with the container's.
+    fn is_an_end(self) -> bool {
+        match self.slice_bounds() {
+            Some((Some(start), None)) => start.is_negated(),
+            Some((None, Some(stop))) => !stop.is_negated(),
+            _ => false,
+        }
+    }
+
+    /// Whether this reference's statement cuts it to a set length, as `log = log[-n:]` and `del log[:-n]` do.
+    pub fn is_trimmed(self) -> bool {
+        let deleted = self.parent().and_then(Node::slice_bounds).is_some_and(|bounds| match bounds {
+            (Some(start), None) => !start.is_negated(),
+            (None, Some(stop)) => stop.is_negated(),
+            _ => false,
+        });
+        matches!(self.usage(), Use::Evicted)
+            && self.assigned_by().and_then(Node::assigned_value).map_or(deleted, Node::is_an_end)
+    }
+
+    /// The start and stop of `x[start:stop]`, if it has no stride.
+    fn slice_bounds(self) -> Option<(Option<Node<'a>>, Option<Node<'a>>)> {
+        let slice = self.field("subscript").filter(|index| index.is("slice"))?;
+        let text = slice.text().trim();
+        match slice.children()[..] {
+            [stop] if text.strip_suffix(stop.text()).is_some_and(|rest| rest.trim() == ":") => {
+                Some((None, Some(stop)))
+            }
+            [start] if text.ends_with(':') => Some((Some(start), None)),
+            _ => None,
+        }
+    }
+
+    fn is_negated(self) -> bool {
+        self.is("unary_operator") && self.field("operator").is_some_and(|operator| operator.is("-"))
+    }
+
+    fn is_call_of(self, function: &str) -> bool {
+        matches!(self.form(), Form::Call(call) if call.name() == Some(function))
+    }
+
+    /// Whether it is `a % b`, or a variable or attribute that is somewhere given such a value.
+    pub fn wraps_around(self) -> bool {
+        let is_remainder = |node: Node| {
+            node.unbracketed().field("operator").is_some_and(|operator| matches!(operator.kind(), "%" | "%="))
+                && node.unbracketed().field("left").is_some_and(|left| !left.is("string"))
+        };
+        let references = match self.form() {
+            Form::Name(name) => self.source.variable(name, self).references,
+            Form::Attribute(_, name) => self.source.references(name),
+            _ => Vec::new(),
+        };
+        let mut assignments =
+            references.into_iter().filter(|it| it.text() == self.text()).filter_map(Node::assigned_by);
+        is_remainder(self)
+            || assignments.any(|it| is_remainder(it) || it.assigned_value().is_some_and(is_remainder))
     }
 
     /// The call in `self.method(...)`.
@@ -232,6 +311,25 @@ mod tests {
     }
 
     #[test]
+    fn a_bound_shows_in_a_slice_or_a_remainder() {
+        let trims = |text| Source::parse(text).references("log")[0].is_trimmed();
+        assert!(
+            ["log = log[-n:]", "del log[:-9]", "del log[k:]", "log = sorted(log)[:3]"].into_iter().all(trims)
+        );
+        assert!(!["log = log[1:]", "del log[0]", "del log[:2]", "x = log[-9:]"].into_iter().any(trims));
+        let wraps = |text| {
+            let source = Source::parse(text);
+            source.references("log")[0].parent().unwrap().field("subscript").unwrap().wraps_around()
+        };
+        assert!(
+            ["log[i % n] = x", "log[s.at] = x; s.at = (s.at + 1) % n", "log[i] = x; i %= n"]
+                .into_iter()
+                .all(wraps)
+        );
+        assert!(!["log[i] = x; i += 1", "log['step%d' % i] = x"].into_iter().any(wraps));
+    }
+
+    #[test]
     fn each_use_is_told_from_the_others() {
         for (text, expected) in [
             ("self.log['a'].append((1, f(x)))", "Added (1, f(x))"),
@@ -253,6 +351,13 @@ mod tests {
             ("del log[0]", "evicted"),
             ("log = log[-9:]", "evicted"),
             ("print(log.pop())", "evicted"),
+            ("heapq.heappush(log, (score, x))", "Added (score, x)"),
+            ("heapq.heappop(log)", "evicted"),
+            ("log = sorted(log, key=f)[:3]", "evicted"),
+            ("torch.stack(log[-n:])", "glanced"),
+            ("torch.stack(log[1:])", "whole"),
+            ("torch.stack(log[:-1])", "whole"),
+            ("torch.stack(log[::10])", "whole"),
             ("log.clear()", "emptied"),
             ("x = log[-1]", "glanced"),
             ("print(len(log))", "glanced"),

@@ -144,6 +144,12 @@ impl<'a> Node<'a> {
         })
     }
 
+    /// What a function's own `return` statements give.
+    pub fn results(self) -> Vec<Node<'a>> {
+        let returns = self.inwards().filter(|node| node.is("return_statement") && node.scope() == self);
+        returns.filter_map(|statement| statement.children().pop()).collect()
+    }
+
     /// Whether it is in a `return` or a `yield`.
     pub fn is_returned(self) -> bool {
         self.outwards_in_scope().any(|node| matches!(node.kind(), "return_statement" | "yield"))

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use vramscope_diagnose::postmortem::{self, Replayed, Source};
+use vramscope_diagnose::postmortem::{self, Log, Replayed};
 use vramscope_import::Input;
 use vramscope_ledger::Ledger;
 use vramscope_recording::Entry;
@@ -38,7 +38,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     for path in &args.files {
         let name = if path == Path::new("-") { "stdin".into() } else { path.display().to_string() };
         match read(path, &name, &mut progress).with_context(|| format!("cannot read {name}"))? {
-            Input::Text(text) => texts.push(Source { name, text }),
+            Input::Text(text) => texts.push(Log { name, text }),
             Input::Snapshot(snapshot) => {
                 progress.begin("replaying", &name, Some(snapshot.events() as u64));
                 snapshots.push(Replayed::new(name, &snapshot, |events| progress.advance(events)));

@@ -9,18 +9,18 @@ use vramscope_wire::census::Step;
 use super::Patch;
 use crate::case::Case;
 use crate::growth::leak::Leak;
-use crate::keeper::Keeper;
 use crate::libraries::torch::{BACKWARD_CALLS, Cut, TENSOR_RESULTS, may_reach_backward};
+use crate::retainer::Retainer;
 
 pub fn patch<'a>(
     case: &'a Case,
     leak: &Leak,
-    keeper: &Keeper<'a>,
+    retainer: &Retainer<'a>,
     stores: &[Store<'a>],
     cut: Cut,
     is_safe: bool,
 ) -> Option<Patch<'a>> {
-    let (before, within) = keeper.steps?;
+    let (before, within) = retainer.steps?;
     let is_array = |step: &Step| matches!(step, Step::Attribute { class, .. } if class == "numpy.ndarray");
     let (depth, method) = match within.iter().position(is_array) {
         Some(depth) => (depth, "copy"),
@@ -46,11 +46,16 @@ pub fn patch<'a>(
         let depth = depth.max(store.subscripts().len()).checked_sub(store.depth())?;
         let mut values = Vec::new();
         for value in tensors_in(case, new_part(store)?, depth, cut)? {
-            values.extend(at_callers(case, value, object.or(keeper.root), cut).unwrap_or(vec![value]));
+            values.extend(at_callers(case, value, object.or(retainer.root), cut).unwrap_or(vec![value]));
         }
         for &value in &values {
             let is_sure =
                 (was_seen && values.len() == 1 && !may_be_anything(value, cut)) || derived.is_tensor(value);
+            let value = if is_sure || cut != Cut::Detach {
+                value
+            } else {
+                only_operand(value, store).unwrap_or(value)
+            };
             changes.push((value, if is_sure { value.call_method(method) } else { tested(value, method)? }));
         }
     }
@@ -160,6 +165,18 @@ fn tensors_in<'a>(case: &Case, value: Node<'a>, depth: usize, cut: Cut) -> Optio
     };
     let found: Option<Vec<_>> = parts.into_iter().map(|part| tensors_in(case, part, depth, cut)).collect();
     Some(found?.concat())
+}
+
+/// The `x` in `0.9 * mean + 0.1 * x`, if nothing else in it can bring new history.
+fn only_operand<'a>(value: Node<'a>, store: &Store) -> Option<Node<'a>> {
+    let Form::Arithmetic(sides) = value.form() else { return None };
+    let is_new = |side: &Node| {
+        let is_old = |part: Node| part.text() == store.target.text() || Cut::Detach.is_needless_for(part);
+        !is_old(*side)
+            && !matches!(side.form(), Form::Arithmetic(parts) if parts.iter().all(|&part| is_old(part)))
+    };
+    let [side] = sides.into_iter().filter(is_new).collect::<Vec<_>>()[..] else { return None };
+    Some(only_operand(side, store).unwrap_or(side))
 }
 
 fn names_in(value: Node<'_>) -> Vec<Node<'_>> {

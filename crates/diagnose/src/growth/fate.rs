@@ -6,8 +6,8 @@ use vramscope_wire::census::Root;
 use super::leak::Part;
 use super::trend::Trend;
 use crate::case::Case;
-use crate::keeper::Keeper;
 use crate::libraries::torch::Cut;
+use crate::retainer::Retainer;
 
 #[derive(Clone, Copy)]
 pub enum Fate<'a> {
@@ -21,29 +21,37 @@ pub enum Fate<'a> {
     Kept,
 }
 
-pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, keeper: Option<&Keeper<'a>>) -> Fate<'a> {
+pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, retainer: Option<&Retainer<'a>>) -> Fate<'a> {
     let longest = part.holder.and_then(|holder| holder.lengths.iter().max_by_key(|length| length.items));
     if let Some(bound) = longest.and_then(|length| length.bound) {
         return Fate::Bounded(Some(bound));
     }
-    if let Some(collection) = collecting_expression(case, part, keeper) {
+    if let Some(collection) = collecting_expression(case, part, retainer) {
         return Fate::Gathered(collection);
     }
-    let Some(keeper) = keeper else { return Fate::Kept };
-    let stores = keeper.stores(case, part.site.stack, Cut::Drop);
+    let Some(retainer) = retainer else { return Fate::Kept };
+    let stores = retainer.stores(case, part.site.stack, Cut::Drop);
     let mut whole =
-        keeper.uses().filter(|(_, usage)| matches!(usage, Use::Whole)).map(|(reference, _)| reference);
+        retainer.uses().filter(|(_, usage)| matches!(usage, Use::Whole)).map(|(reference, _)| reference);
     let whole: Vec<Node> = whole
         .by_ref()
         .filter(|&read| !is_in_store(read, &stores) && !is_handed_down(case, read, part))
         .collect();
     let runs_with_store = |other: Node| stores.iter().any(|store| runs_with(store, other));
     let evicts = |(reference, usage): (Node, Use)| {
-        matches!(usage, Use::Evicted) && is_at_its_limit(reference, keeper, &stores, trend)
+        matches!(usage, Use::Evicted)
+            && (is_at_its_limit(reference, retainer, &stores, trend)
+                || (reference.is_trimmed() && runs_with_store(reference)))
     };
-    let is_rationed = |store: &Store| store.target.guards().any(|test| is_limit(test, keeper, trend));
+    let is_rationed = |store: &Store| store.target.guards().any(|test| is_limit(test, retainer, trend));
     let mut appends = stores.iter().filter(|store| store.subscripts().is_empty()).peekable();
-    if keeper.uses().any(evicts) || (appends.peek().is_some() && appends.all(is_rationed)) {
+    let is_a_ring = |store: &Store| {
+        matches!(store.subscripts()[..], [index] if index.wraps_around()) && store.depth() == 1
+    };
+    if retainer.uses().any(evicts)
+        || (appends.peek().is_some() && appends.all(is_rationed))
+        || (!stores.is_empty() && stores.iter().all(is_a_ring))
+    {
         return Fate::Bounded(None);
     }
     if let Some(&read) = whole.iter().find(|&&read| trend.backwards() == 0 && runs_with_store(read)) {
@@ -53,7 +61,7 @@ pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, keeper: Option<&Ke
     let grew_after_use =
         first_runs.iter().flatten().any(|&tick| (trend.start.tick..trend.top.tick).contains(&tick));
     let comes_after = |(&read, first_run): (&Node<'a>, &Option<u64>)| {
-        (first_run.is_some_and(|tick| tick > trend.top.tick) || follows_the_loop(case, part, keeper, read))
+        (first_run.is_some_and(|tick| tick > trend.top.tick) || follows_the_loop(case, part, retainer, read))
             .then_some(read)
     };
     whole
@@ -65,7 +73,11 @@ pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, keeper: Option<&Ke
 }
 
 /// A comprehension around the line, if what holds the tensors is its result and that is put to use.
-fn collecting_expression<'a>(case: &'a Case, part: &Part, keeper: Option<&Keeper<'a>>) -> Option<Node<'a>> {
+fn collecting_expression<'a>(
+    case: &'a Case,
+    part: &Part,
+    retainer: Option<&Retainer<'a>>,
+) -> Option<Node<'a>> {
     let loops = case
         .ledger
         .code
@@ -75,7 +87,7 @@ fn collecting_expression<'a>(case: &'a Case, part: &Part, keeper: Option<&Keeper
     let target = outermost.statement()?.assignment().map(|(target, _)| target);
     let is_being_built = part.holder.is_none_or(|holder| matches!(holder.path.root, Root::Unnamed { .. }));
     let is_its_result = is_being_built
-        || keeper.zip(target).is_some_and(|(keeper, target)| keeper.references.contains(&target));
+        || retainer.zip(target).is_some_and(|(retainer, target)| retainer.references.contains(&target));
     is_its_result.then_some(outermost)
 }
 
@@ -98,16 +110,16 @@ fn runs_with(store: &Store, other: Node) -> bool {
 }
 
 /// Whether nothing but the container's length decides if this eviction runs, and the length is not past it.
-fn is_at_its_limit(eviction: Node, keeper: &Keeper, stores: &[Store], trend: &Trend) -> bool {
+fn is_at_its_limit(eviction: Node, retainer: &Retainer, stores: &[Store], trend: &Trend) -> bool {
     let shared: Vec<Node> = stores.iter().flat_map(|store| store.target.guards()).collect();
     let own: Vec<Node> = eviction.guards().filter(|guard| !shared.contains(guard)).collect();
-    !own.is_empty() && own.into_iter().all(|test| is_limit(test, keeper, trend))
+    !own.is_empty() && own.into_iter().all(|test| is_limit(test, retainer, trend))
 }
 
 /// Whether a test compares the container's length with something that it has not been seen to pass.
-fn is_limit(test: Node, keeper: &Keeper, trend: &Trend) -> bool {
+fn is_limit(test: Node, retainer: &Retainer, trend: &Trend) -> bool {
     let is_length = |side: &Node| {
-        matches!(side.form(), Form::Call(call) if call.name() == Some("len")) && side.mentions(keeper.name)
+        matches!(side.form(), Form::Call(call) if call.name() == Some("len")) && side.mentions(retainer.name)
     };
     let is_not_passed =
         |side: &Node| side.text().parse::<u64>().map_or(true, |limit| limit >= trend.run.rises);
@@ -126,9 +138,9 @@ fn first_run(case: &Case, part: &Part, read: Node) -> Option<u64> {
 }
 
 /// Whether a read stands after the loop that fills the container, in a function that runs once for each filling.
-fn follows_the_loop(case: &Case, part: &Part, keeper: &Keeper, read: Node) -> bool {
+fn follows_the_loop(case: &Case, part: &Part, retainer: &Retainer, read: Node) -> bool {
     let frames: Vec<Node> = case.statements_on(part.site.stack).collect();
-    let stores = keeper.uses().filter_map(|(reference, usage)| {
+    let stores = retainer.uses().filter_map(|(reference, usage)| {
         matches!(usage, Use::Filled(Store { how: How::Added | How::Extended, .. })).then_some(reference)
     });
     let depth = frames.iter().position(|frame| frame.scope() == read.scope());
@@ -137,7 +149,7 @@ fn follows_the_loop(case: &Case, part: &Part, keeper: &Keeper, read: Node) -> bo
     else {
         return false;
     };
-    let renewals = keeper.uses().filter(|(reference, usage)| {
+    let renewals = retainer.uses().filter(|(reference, usage)| {
         matches!(usage, Use::Bound | Use::Emptied) && reference.precedes(filling)
     });
     let renewals: Vec<Node> =

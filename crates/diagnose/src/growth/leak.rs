@@ -10,9 +10,10 @@ use vramscope_wire::census::{Path, Root};
 use super::rate;
 use super::trend::{Course, Trend};
 use crate::case::{Case, alarm_if, distinct, pids};
-use crate::holders::{describe_holder, has_graph, names_on};
-use crate::keeper::Keeper;
+use crate::holders::{describe_holder, names_on};
 use crate::libraries::{self, Known};
+use crate::paths::{has_graph, starts_in_passing};
+use crate::retainer::Retainer;
 
 /// The latest block or two are usually still in a loop variable, which is not the holder.
 pub const IN_LOOP_VARIABLES: u64 = 2;
@@ -44,6 +45,11 @@ impl<'a> Part<'a> {
         libraries::recognise(case, self.holder.map(|holder| &*holder.path), self.site.stack)
     }
 
+    /// Whether the two grew at the same time.
+    fn is_beside(&self, other: &Part) -> bool {
+        self.trend.zip(other.trend).is_none_or(|(one, other)| one.overlaps(&other))
+    }
+
     /// A census sees one block's shape, which stands for the rest only if all are of one size.
     fn shape(&self) -> Option<&'a String> {
         let is_uniform = self.site.smallest_block == self.site.largest_block;
@@ -73,7 +79,7 @@ fn cause(case: &Case, part: &Part) -> Option<Cause> {
     if let Some(cure) = part.known(case).and_then(|known| known.cure.as_ref()) {
         return Some(Cause::Library(cure.fix));
     }
-    let path = &part.holder?.path;
+    let path = &part.holder.filter(|holder| !starts_in_passing(&holder.path))?.path;
     if let Root::Garbage { class, .. } = &path.root {
         return Some(Cause::Container(class.clone()));
     }
@@ -89,8 +95,9 @@ pub fn group<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Vec<Leak<'a>> {
     for (part, own) in parts.iter().zip(&causes) {
         // What a census missed of a graph, or saw too early, goes with the rest of that process's leak.
         let is_comparable = |other: &Part| {
-            let together = part.trend.zip(other.trend).is_none_or(|(one, other)| one.overlaps(&other));
-            together && std::ptr::eq(other.heap, part.heap) && other.bytes * COMPARABLE >= part.bytes
+            part.is_beside(other)
+                && std::ptr::eq(other.heap, part.heap)
+                && other.bytes * COMPARABLE >= part.bytes
         };
         let traced = || {
             parts
@@ -124,8 +131,17 @@ pub fn held<'a>(case: &Case<'a>, test: impl Fn(&Site, &Holder) -> bool) -> Vec<L
     group(case, parts)
 }
 
-/// Makes one leak of these parts.
+/// Makes one leak of these parts, which come largest first.
 fn gather<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Option<Leak<'a>> {
+    // Parts that add up to more than the heap ever held were there at different times, and the largest speaks for them.
+    let mut in_heaps = BTreeMap::<*const Heap, (Part, u64)>::new();
+    for part in &parts {
+        in_heaps.entry(part.heap).or_insert((*part, 0)).1 += part.bytes;
+    }
+    parts.retain(|part| {
+        let (largest, sum) = &in_heaps[&std::ptr::from_ref(part.heap)];
+        *sum <= part.heap.peak || part.is_beside(largest)
+    });
     let mut by_device = BTreeMap::<Reverse<Device>, u64>::new();
     parts
         .iter()
@@ -154,16 +170,19 @@ impl<'a> Leak<'a> {
     }
 
     /// What keeps it in the user's code: by this holder, or by the source alone if no census looked.
-    pub fn keeper(&self, case: &'a Case, holder: Option<&'a Holder>) -> Option<Keeper<'a>> {
+    pub fn retainer(&self, case: &'a Case, holder: Option<&'a Holder>) -> Option<Retainer<'a>> {
         match holder {
-            Some(holder) => Some(Keeper::on(case, &holder.path)?.or_its_source(case, self.lead().site.stack)),
-            None => Keeper::from_source(case, self.lead().site.stack).filter(|_| !self.is_beyond_python()),
+            Some(holder) => {
+                Some(Retainer::on(case, &holder.path)?.or_its_source(case, self.lead().site.stack))
+            }
+            None => Retainer::from_source(case, self.lead().site.stack).filter(|_| !self.is_beyond_python()),
         }
     }
 
     /// The holder of its largest part that has one whose path passes `test`.
     pub fn holder(&self, test: impl Fn(&Path) -> bool) -> Option<&'a Holder> {
-        self.parts.iter().filter_map(|part| part.holder).find(|holder| test(&holder.path))
+        let holders = self.parts.iter().filter_map(|part| part.holder).filter(|holder| test(&holder.path));
+        holders.min_by_key(|holder| starts_in_passing(&holder.path))
     }
 
     /// A whole census looked for it, and no Python object held it.

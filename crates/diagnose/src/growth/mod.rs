@@ -14,10 +14,11 @@ use vramscope_wire::census::{Root, Usage};
 use self::leak::{IN_LOOP_VARIABLES, Leak, Part};
 use self::trend::{Course, RISES_TO_MENTION, Trend};
 use crate::case::Case;
-use crate::holders::{growing_container, has_graph, is_cycle, is_one_of_many};
-use crate::keeper::Keeper;
+use crate::holders::{is_cycle, is_one_of_many};
 use crate::libraries::Purpose;
 use crate::libraries::torch::{Cut, MODEL_PARTS};
+use crate::paths::{growing_container, has_graph, starts_in_passing};
+use crate::retainer::Retainer;
 
 /// One call into C++ may have this many temporaries at once.
 const MOST_TEMPORARIES: u64 = 16;
@@ -45,7 +46,10 @@ fn holder(site: &Site) -> Option<&Holder> {
     // What became garbage only as the program ended is better known by the name that it had before.
     let has_died =
         |holder: &&Holder| matches!(holder.path.root, Root::Garbage { .. }) && !is_cycle(site, holder);
-    site.holders.iter().filter(explains).min_by_key(has_died)
+    site.holders
+        .iter()
+        .filter(explains)
+        .min_by_key(|holder| (has_died(holder), starts_in_passing(&holder.path)))
 }
 
 fn outlives_its_turn(case: &Case, part: &Part, trend: &Trend) -> bool {
@@ -95,9 +99,9 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
     let Part { site, holder, .. } = *part;
     let code = &case.ledger.code;
     let is_in_users_container = holder.is_some_and(|holder| {
-        let is_filled = |keeper: Keeper| !keeper.stores(case, site.stack, Cut::Drop).is_empty();
+        let is_filled = |retainer: Retainer| !retainer.stores(case, site.stack, Cut::Drop).is_empty();
         holder.path.steps.iter().any(|step| growing_container(step).is_some())
-            && Keeper::on(case, &holder.path).is_some_and(is_filled)
+            && Retainer::on(case, &holder.path).is_some_and(is_filled)
     });
     let loops_on = |stack| -> Vec<Loop> {
         code.places(stack)
@@ -135,7 +139,7 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
         && site.sent == 0
         && site.most_blocks <= MOST_TEMPORARIES;
     match &loops[..] {
-        _ if is_one_call && !trend.is_resizing && Keeper::from_source(case, site.stack).is_none() => false,
+        _ if is_one_call && !trend.is_resizing && Retainer::from_source(case, site.stack).is_none() => false,
         [] => users_first.any(may_loop) || (is_in_users_container && code.places(site.stack).any(may_loop)),
         [only] => !is_over_a_model(only),
         _ => true,

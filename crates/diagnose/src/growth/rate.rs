@@ -26,22 +26,34 @@ pub fn of(case: &Case, process: &Process, heap: &Heap, trend: &Trend, bytes: u64
         (total.saturating_sub(device.peak.split.used) + heap.peak_reserved.saturating_sub(heap.peak)) as f64
     });
     let until_full = |rate: Option<f64>| Some(room.filter(|_| process.failures.is_empty())? / rate?);
+    let accumulated = process.passes_per_optimizer_step().filter(|_| trend.backwards() > 1);
     Growth {
         bytes_per_step,
+        bytes_per_optimizer_step: accumulated.and_then(|passes| per(trend.backwards() as f64 / passes)),
         bytes_per_second,
         steps_until_full: until_full(bytes_per_step).map(|steps| steps as u64),
         seconds_until_full: until_full(bytes_per_second),
     }
 }
 
+/// The growth in one step as the user counts them, and the name of such a step.
+fn per_step(growth: &Growth) -> Option<(f64, &'static str)> {
+    let accumulated = growth.bytes_per_optimizer_step.map(|bytes| (bytes, "optimizer step"));
+    accumulated.or(growth.bytes_per_step.map(|bytes| (bytes, "step")))
+}
+
 pub fn pace(growth: &Growth) -> String {
-    growth
-        .bytes_per_step
-        .map_or(", and growing".into(), |bytes| format!(", growing {} per step", Bytes(bytes as u64)))
+    per_step(growth).map_or(", and growing".into(), |(bytes, step)| {
+        format!(", growing {} per {step}", Bytes(bytes as u64))
+    })
 }
 
 pub fn forecast(device: Device, growth: &Growth) -> Option<String> {
-    let steps = growth.steps_until_full?;
+    let (bytes, step) = per_step(growth)?;
+    let steps = (growth.steps_until_full? as f64 * (growth.bytes_per_step? / bytes)) as u64;
     let unit = 10u64.pow(steps.max(1).ilog10().saturating_sub(1));
-    Some(format!("at this rate {device} is full in about {}", counted(steps / unit * unit, "more step")))
+    Some(format!(
+        "at this rate {device} is full in about {}",
+        counted(steps / unit * unit, &format!("more {step}"))
+    ))
 }

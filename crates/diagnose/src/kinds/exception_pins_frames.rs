@@ -19,13 +19,13 @@ use vramscope_report::{Finding, Kind};
 use vramscope_source::{Form, Store};
 use vramscope_wire::census::{Root, Step};
 
-use crate::CENSUSES_TO_LAST;
 use crate::case::Case;
 use crate::edits::{Patch, with_fix};
 use crate::growth::leak::{self, Leak};
-use crate::holders::has_traceback;
-use crate::keeper;
 use crate::libraries::torch::Cut;
+use crate::paths::has_traceback;
+use crate::retainer;
+use crate::thresholds::CENSUSES_TO_LAST;
 
 pub fn claims(leak: &Leak) -> bool {
     leak.is_mostly(|part| part.holder.is_some_and(|holder| has_traceback(&holder.path)))
@@ -41,12 +41,13 @@ pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
 
 pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Finding {
     let holder = leak.holder(has_traceback);
-    let keeper = leak.keeper(case, holder);
-    let stores =
-        keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, leak.lead().site.stack, Cut::Drop));
+    let retainer = leak.retainer(case, holder);
+    let stores = retainer
+        .as_ref()
+        .map_or(Vec::new(), |retainer| retainer.stores(case, leak.lead().site.stack, Cut::Drop));
     let is_log_record = |step: &Step| matches!(step, Step::Attribute { name, .. } if name == "exc_info");
     let is_being_handled = holder.is_some_and(|holder| holder.path.root == Root::Handling);
-    let fix = match keeper.map(|keeper| keeper.name) {
+    let fix = match retainer.map(|retainer| retainer.name) {
         _ if holder.is_some_and(|holder| holder.path.steps.iter().any(is_log_record)) => {
             "a log record that is kept keeps its exc_info: log traceback.format_exc() as text in its place, or use a handler that keeps no records".into()
         }
@@ -58,7 +59,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Finding {
     };
     let what = "is kept by the frames in an exception's traceback";
     let finding =
-        leak.finding(case, Kind::ExceptionPinsFrames, what, holder, keeper::locations(case, &stores));
+        leak.finding(case, Kind::ExceptionPinsFrames, what, holder, retainer::locations(case, &stores));
     with_fix(case, finding, fix, without_tracebacks(&stores))
 }
 

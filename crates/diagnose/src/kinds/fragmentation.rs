@@ -22,7 +22,7 @@ use vramscope_wire::Space;
 use vramscope_wire::allocator::Settings;
 
 use crate::case::{Case, alarm_if, distinct, pids};
-use crate::failure::Scene;
+use crate::scene::Scene;
 
 /// For evidence that does not show which variable the job reads.
 pub const SET_EXPANDABLE: &str = "add expandable_segments:True to PYTORCH_ALLOC_CONF (to PYTORCH_CUDA_ALLOC_CONF if you \

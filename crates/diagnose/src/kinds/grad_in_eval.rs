@@ -18,10 +18,10 @@ use vramscope_ledger::{Heap, Process, Site};
 use vramscope_report::{Bytes, Finding, Kind, Location, Role, Severity};
 use vramscope_wire::census::Module;
 
-use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, distinct, pids};
 use crate::edits::{no_grad, with_fix};
-use crate::failure::Scene;
+use crate::scene::Scene;
+use crate::thresholds::WORTH_AN_ALARM;
 
 const FIX: &str = "run this forward pass under `with torch.no_grad():` or torch.inference_mode(); model.eval() alone does not turn gradients off";
 const FIX_BESIDE_TRAINING: &str = "this line also trains: run it under `with torch.set_grad_enabled(training):`, which is no_grad for \

@@ -21,15 +21,15 @@ use vramscope_report::{Bytes, Finding, Kind, Severity};
 use vramscope_source::{Form, How, Node, Store};
 use vramscope_wire::census::Step;
 
-use crate::WORTH_AN_ALARM;
 use crate::case::{Case, inserted};
 use crate::edits::{Patch, cut, no_grad, with_fix};
 use crate::growth::fate::{self, Fate};
 use crate::growth::leak::{Leak, Part};
 use crate::growth::trend::{Course, RISES_TO_JUDGE, Trend};
-use crate::holders::has_graph;
-use crate::keeper::{self, Keeper};
 use crate::libraries::torch::Cut;
+use crate::paths::has_graph;
+use crate::retainer::{self, Retainer};
+use crate::thresholds::WORTH_AN_ALARM;
 
 /// The tensors that keep the graph are part of the leak too, and may be the larger part.
 const GRAPHS_SHARE: f64 = 0.25;
@@ -50,17 +50,17 @@ struct Graph<'a> {
     lead: &'a Part<'a>,
     trend: Trend<'a>,
     holder: Option<&'a Holder>,
-    keeper: Option<Keeper<'a>>,
+    retainer: Option<Retainer<'a>>,
     stores: Vec<Store<'a>>,
 }
 
 pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     let lead = leak.parts.iter().find(|part| is_graph(part)).unwrap_or(leak.lead());
     let holder = leak.holder(has_graph);
-    let keeper = leak.keeper(case, holder);
+    let retainer = leak.retainer(case, holder);
     let stores =
-        keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, lead.site.stack, Cut::Detach));
-    let graph = Graph { leak, lead, trend: lead.trend?, holder, keeper, stores };
+        retainer.as_ref().map_or(Vec::new(), |retainer| retainer.stores(case, lead.site.stack, Cut::Detach));
+    let graph = Graph { leak, lead, trend: lead.trend?, holder, retainer, stores };
     if graph.is_used() || (graph.trend.course != Course::Growing && graph.is_one_forward_pass()) {
         return None;
     }
@@ -69,7 +69,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
         Kind::GraphRetained,
         "is kept by an autograd graph",
         holder,
-        keeper::locations(case, &graph.stores),
+        retainer::locations(case, &graph.stores),
     );
     if graph.awaits_its_pass(case) {
         let fix = "this graph is kept for a backward pass that is still to come, so .detach() would break it. Call \
@@ -112,9 +112,9 @@ impl<'a> Graph<'a> {
             arguments.any(|argument| store.target.last_name().is_some_and(|name| argument.mentions(name)))
         };
         let is_collected = self
-            .keeper
+            .retainer
             .as_ref()
-            .and_then(|keeper| keeper.steps)
+            .and_then(|retainer| retainer.steps)
             .is_some_and(|(_, within)| !within.is_empty());
         self.trend.backwards() == 0
             && self.stores.iter().all(feeds_a_call)
@@ -126,7 +126,7 @@ impl<'a> Graph<'a> {
         let process = self.lead.process;
         let will_train = !process.census.optimizers.is_empty() && !process.census.in_eval_mode;
         let leads_to_one =
-            self.keeper.as_ref().map_or(will_train, |keeper| keeper.may_reach_backward(will_train));
+            self.retainer.as_ref().map_or(will_train, |retainer| retainer.may_reach_backward(will_train));
         process.backwards == self.trend.start.backwards && !case.has_finished(process) && leads_to_one
     }
 
@@ -156,7 +156,7 @@ impl<'a> Graph<'a> {
         if let Some((stack, _)) =
             self.passes().find(|&(stack, pass)| pass.create_graph && is_carried && is_beside_store(stack))
         {
-            let name = self.keeper.as_ref().map_or("the result", |keeper| keeper.name);
+            let name = self.retainer.as_ref().map_or("the result", |retainer| retainer.name);
             let fix = format!(
                 "no outer backward pass follows these updates, so they need not be differentiable: pass create_graph=False \
                  here when not training, and start each turn from .detach().requires_grad_() of each tensor in {name}. \
@@ -188,7 +188,7 @@ impl<'a> Graph<'a> {
         let statement = case.statement(pass)?;
         let call = statement.calls().find(|call| call.name() == Some("backward"))?;
         let state = self.stores.iter().find(|store| store.target.scope() == statement.scope())?.target;
-        let cut = match self.keeper.as_ref()?.steps?.1 {
+        let cut = match self.retainer.as_ref()?.steps?.1 {
             [] => format!("{0} = {0}.detach()", state.text()),
             [Step::Item { container }] if container == "tuple" => {
                 format!("{0} = tuple(part.detach() for part in {0})", state.text())
@@ -208,47 +208,50 @@ impl<'a> Graph<'a> {
         let (process, never_trains) = (self.lead.process, self.trend.backwards() == 0);
         let is_proved = self.passes().all(|(_, pass)| !pass.retain_graph)
             && (case.has_finished(process) || !never_trains);
-        let detach = self.keeper.as_ref().and_then(|keeper| {
-            let is_safe = is_proved || !keeper.may_reach_backward(true);
-            cut::patch(case, self.leak, keeper, &self.stores, Cut::Detach, is_safe)
+        let detach = self.retainer.as_ref().and_then(|retainer| {
+            let is_safe = is_proved || !retainer.may_reach_backward(true);
+            cut::patch(case, self.leak, retainer, &self.stores, Cut::Detach, is_safe)
         });
         let mut fix = match (
             self.stores.first().map(|store| store.how),
             detach.as_ref().and_then(Patch::quote),
             name,
         ) {
-            (Some(How::InPlace(_)), Some(edited), _) => format!("copy without history: {edited}"),
+            (Some(How::InPlace(_)), Some(edited), _) => format!("copy without history: `{edited}`"),
             (Some(How::InPlace(method)), None, _) => {
                 format!(
                     "autograd records {method}, so write without history: .detach() its argument, or call it under torch.no_grad()"
                 )
             }
             (_, Some(edited), _) => {
-                format!("keep the value without its history: {edited} (or .item() for a single number)")
+                format!("keep the value without its history: `{edited}` (or .item() for a single number)")
             }
             (.., name) => format!(
                 "call .detach() on each tensor that goes into {} (or .item() for a single number)",
-                self.keeper
+                self.retainer
                     .as_ref()
-                    .map(|keeper| keeper.name)
+                    .map(|retainer| retainer.name)
                     .or(name)
                     .unwrap_or("whatever outlives the step")
             ),
         };
-        let mut patch = detach;
+        // Detached, each turn would still build a graph that is worth an alarm of its own.
+        let is_large = never_trains && self.leak.bytes / (self.trend.run.rises + 1) >= WORTH_AN_ALARM;
+        let without_gradients =
+            no_grad::patch(case, process, self.lead.site).filter(|_| is_large || detach.is_none());
         if never_trains {
             fix += ". No backward pass ran meanwhile: if none should, put the loop under torch.no_grad()";
-            // Detached, each turn would still build a graph that is worth an alarm of its own.
-            if self.leak.bytes / (self.trend.run.rises + 1) >= WORTH_AN_ALARM {
-                patch = no_grad::patch(case, process, self.lead.site).or(patch);
-            }
+        } else if without_gradients.is_some() {
+            fix += ". No backward pass uses this call of the model, so it can run under torch.no_grad()";
         }
+        let mut patch = without_gradients.or(detach);
         let is_kept = |part: &&Part| {
             let trend = part
                 .trend
                 .filter(|trend| trend.course == Course::Growing && part.holder.is_some() && !is_graph(part));
-            trend
-                .is_some_and(|trend| matches!(fate::of(case, part, &trend, self.keeper.as_ref()), Fate::Kept))
+            trend.is_some_and(|trend| {
+                matches!(fate::of(case, part, &trend, self.retainer.as_ref()), Fate::Kept)
+            })
         };
         let left: u64 = self.leak.parts.iter().filter(is_kept).map(|part| part.bytes).sum();
         if left >= WORTH_AN_ALARM {

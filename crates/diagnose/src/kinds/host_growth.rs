@@ -19,11 +19,11 @@ use vramscope_source::{Form, Node, Use};
 use vramscope_wire::Space;
 use vramscope_wire::census::Container;
 
-use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, distinct, pids};
 use crate::growth::leak::Leak;
-use crate::keeper::{self, Keeper};
 use crate::libraries::torch::Cut;
+use crate::retainer::{self, Retainer};
+use crate::thresholds::WORTH_AN_ALARM;
 
 /// The interpreter's own pages, which every forked worker copies.
 const INTERPRETERS_PAGES: u64 = WORTH_AN_ALARM / 2;
@@ -43,10 +43,11 @@ pub fn claims(leak: &Leak) -> bool {
 /// Shared or pinned memory that piles up.
 pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Finding {
     let holder = leak.holder(|_| true);
-    let keeper = leak.keeper(case, holder);
-    let stores =
-        keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, leak.lead().site.stack, Cut::Copy));
-    let name = keeper.map_or(String::new(), |keeper| format!(" in {}", keeper.name));
+    let retainer = leak.retainer(case, holder);
+    let stores = retainer
+        .as_ref()
+        .map_or(Vec::new(), |retainer| retainer.stores(case, leak.lead().site.stack, Cut::Copy));
+    let name = retainer.map_or(String::new(), |retainer| format!(" in {}", retainer.name));
     let (what, fix) = match leak.lead().heap.kind {
         HeapKind::Pinned => (
             "is pinned memory",
@@ -63,7 +64,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Finding {
     };
     Finding {
         fix: Some(fix),
-        ..leak.finding(case, Kind::HostGrowth, what, holder, keeper::locations(case, &stores))
+        ..leak.finding(case, Kind::HostGrowth, what, holder, retainer::locations(case, &stores))
     }
 }
 
@@ -85,8 +86,8 @@ pub fn check(case: &Case) -> Option<Finding> {
         .max_by_key(|group| group.iter().map(|worker| worker.2).sum::<u64>())?;
     let (processes, bytes): (Vec<&Process>, u64) =
         (together.iter().map(|worker| worker.0).collect(), together.iter().map(|worker| worker.2).sum());
-    let keeper = Keeper::on(case, &container.path)?;
-    let name = keeper.name;
+    let retainer = Retainer::on(case, &container.path)?;
+    let name = retainer.name;
     let contents = format!(
         "a {} of {} Python objects, about {}",
         container.class,
@@ -95,7 +96,7 @@ pub fn check(case: &Case) -> Option<Finding> {
     );
     let is_array = |value: Node| ["np", "numpy", "torch"].iter().any(|package| value.mentions(package));
     let bindings =
-        keeper.uses().filter(|(_, usage)| matches!(usage, Use::Bound)).filter_map(|(it, _)| it.statement());
+        retainer.uses().filter(|(_, usage)| matches!(usage, Use::Bound)).filter_map(|(it, _)| it.statement());
     let made = case
         .only(bindings.filter(|it| it.assignment().is_some_and(|(_, value)| !is_array(value))), &contents);
     let is_indexed = |reference: &Node| {
@@ -109,7 +110,7 @@ pub fn check(case: &Case) -> Option<Finding> {
                 case.who(&processes),
                 Bytes(bytes)
             ),
-            keeper::lines(case, &container.path, Default::default(), Cut::Drop).pop(),
+            retainer::lines(case, &container.path, Default::default(), Cut::Drop).pop(),
             format!(
                 "each worker has its own copy of the dataset, so a cache in it is neither shared nor bounded: bound {name}, or remove it"
             ),
@@ -121,7 +122,7 @@ pub fn check(case: &Case) -> Option<Finding> {
                 Bytes(bytes)
             ),
             case.only(
-                keeper.references.iter().copied().filter(is_indexed),
+                retainer.references.iter().copied().filter(is_indexed),
                 "reading an object writes its reference count, which copies its page",
             ),
             format!(

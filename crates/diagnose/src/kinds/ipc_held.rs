@@ -16,8 +16,8 @@ use vramscope_report::{Finding, Kind, Role, Severity};
 
 use crate::case::{Case, counted, distinct, imported_holder, pids};
 use crate::growth::leak::{IN_LOOP_VARIABLES, Leak};
-use crate::keeper::{self, Keeper};
 use crate::libraries::torch::{Cut, MODEL_PARTS};
+use crate::retainer::{self, Retainer};
 
 pub fn claims(leak: &Leak) -> bool {
     leak.is_mostly(|part| part.site.sent > 0 && part.holder.is_none())
@@ -96,10 +96,10 @@ pub fn finding(case: &Case, leak: &Leak) -> Finding {
         };
     };
     let received = receiver.driver.exporters.values().next().copied().unwrap_or_default();
-    let keeping = keeper::lines(case, &holder.path, received, Cut::Copy);
+    let keeping = retainer::lines(case, &holder.path, received, Cut::Copy);
     let what = format!("was sent to {}, which keeps it", case.role(receiver));
     let finding = leak.finding(case, Kind::IpcHeld, &what, None, keeping);
-    let name = Keeper::on(case, &holder.path).map_or("the receiver", |keeper| keeper.name);
+    let name = Retainer::on(case, &holder.path).map_or("the receiver", |retainer| retainer.name);
     let first = finding.locations.iter().take(2).cloned().map(Some);
     Finding {
         holder: Some(holder.path.to_string()),

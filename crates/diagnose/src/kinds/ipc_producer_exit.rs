@@ -18,8 +18,8 @@ use vramscope_ledger::{Process, Stranded};
 use vramscope_report::{Bytes, Finding, Kind, Role, Severity};
 
 use crate::case::{Case, alarm_if, distinct, imported_holder, pids};
-use crate::keeper;
 use crate::libraries::torch::Cut;
+use crate::retainer;
 
 /// Holding for this long is no accident of the order in which processes end.
 const LINGERING_SECONDS: f64 = 5.0;
@@ -106,8 +106,8 @@ fn in_receiver(case: &Case, receiver: &Process) -> Option<Finding> {
         .flat_map(|heap| &heap.sites)
         .filter(|site| site.sent > 0)
         .max_by_key(|site| site.largest_block);
-    let keeper =
-        holder.and_then(|holder| keeper::lines(case, &holder.path, site(first).stack, Cut::Copy).pop());
+    let retainer =
+        holder.and_then(|holder| retainer::lines(case, &holder.path, site(first).stack, Cut::Copy).pop());
     let summary = format!(
         "{} exited while {} still held {} of what was sent, on {device}",
         case.who(&senders),
@@ -121,7 +121,7 @@ fn in_receiver(case: &Case, receiver: &Process) -> Option<Finding> {
         holder: holder.map(|holder| holder.path.to_string()),
         locations: distinct([
             case.blame(site(first).stack, "received here"),
-            keeper,
+            retainer,
             sent.and_then(|site| case.blame(site.stack, "allocated here, in the sender")),
         ]),
         details: vec!["a received CUDA tensor is the sender's memory, and using it after the sender has gone is undefined".into()],

@@ -11,7 +11,7 @@ use vramscope_capacity::{Analysis, Saving};
 use vramscope_report::{Bytes, Finding, Kind, Location, Part, PartGroup, Role};
 
 use crate::case::{Case, distinct, listed};
-use crate::failure::Scene;
+use crate::scene::Scene;
 
 /// Optimizer state explains nothing if it is less than a fiftieth of what was live.
 const LEAST_STATE: u64 = 50;

@@ -13,7 +13,7 @@ use vramscope_report::{Bytes, Finding, Kind};
 
 use super::oom_capacity::Advice;
 use crate::case::Case;
-use crate::failure::Scene;
+use crate::scene::Scene;
 
 /// `whole` is all that the GPU could give the process.
 pub fn finding(case: &Case, scene: &Scene, whole: Option<u64>) -> Finding {

@@ -9,7 +9,7 @@
 use vramscope_report::{Bytes, Finding, Kind};
 
 use crate::case::Case;
-use crate::failure::Scene;
+use crate::scene::Scene;
 
 pub fn finding(case: &Case, scene: &Scene) -> Finding {
     let why = format!(

@@ -10,7 +10,7 @@ use vramscope_report::{Bytes, Finding, Kind};
 
 use super::oom_capacity;
 use crate::case::{Case, inserted};
-use crate::failure::Scene;
+use crate::scene::Scene;
 
 pub fn finding(case: &Case, scene: &Scene) -> Finding {
     let finding = oom_capacity::breakdown(case, scene, Kind::OomMemoryCap, "its memory cap allows");

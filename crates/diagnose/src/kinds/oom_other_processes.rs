@@ -15,7 +15,7 @@ use vramscope_ledger::{DeviceState, Neighbour};
 use vramscope_report::{Bytes, Device, Finding, Kind};
 
 use crate::case::{Case, distinct, pids};
-use crate::failure::Scene;
+use crate::scene::Scene;
 
 pub fn finding(case: &Case, scene: &Scene) -> Finding {
     let others = scene.others();

@@ -17,9 +17,9 @@ use vramscope_ledger::{Climb, Heap, HeapKind, Process, Site};
 use vramscope_report::{Bytes, Finding, Kind, MIB, Severity};
 
 use crate::case::{Case, alarm_if, distinct, pids};
-use crate::failure::Scene;
 use crate::growth::rate::{self, forecast, pace};
 use crate::growth::trend::{Course, Trend};
+use crate::scene::Scene;
 
 const WORTH_A_NOTE: u64 = 8 * MIB;
 

@@ -17,9 +17,9 @@ use std::collections::BTreeMap;
 use vramscope_ledger::{Heap, Place, Process};
 use vramscope_report::{Bytes, Finding, Kind, Role, Severity};
 
-use crate::WORTH_AN_ALARM;
 use crate::case::{Case, alarm_if, distinct, pids};
 use crate::holders::describe_holder;
+use crate::thresholds::WORTH_AN_ALARM;
 
 /// The heavy rank's peak, and its usual level, are at least this many times a typical peer's.
 const HEAVIER: f64 = 1.5;

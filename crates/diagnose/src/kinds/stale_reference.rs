@@ -23,10 +23,10 @@ use vramscope_wire::census::Step;
 use crate::case::{Case, alarm_if, distinct, listed, pids};
 use crate::edits::{Patch, load, release, with_fix};
 use crate::growth::leak::{self, Leak};
-use crate::holders::has_graph;
 use crate::libraries::torch::Cut;
+use crate::paths::has_graph;
+use crate::thresholds::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
 use crate::unused::{self, Unused};
-use crate::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
 
 /// It must stay for one part in this many of the run, and be one part in this many of the peak.
 const LINGERING: usize = 4;
@@ -199,9 +199,11 @@ fn weights_in_graphs<'a>(case: &'a Case<'a>) -> Vec<Finding> {
         let holder = leak.holder(|_| true)?;
         let (name, _) = holder.path.expression();
         let name = name.split('[').next()?;
-        let keeper = leak.keeper(case, Some(holder));
-        let bindings =
-            keeper.iter().flat_map(|keeper| keeper.uses()).filter(|(_, usage)| matches!(usage, Use::Bound));
+        let retainer = leak.retainer(case, Some(holder));
+        let bindings = retainer
+            .iter()
+            .flat_map(|retainer| retainer.uses())
+            .filter(|(_, usage)| matches!(usage, Use::Bound));
         let bindings = bindings
             .filter_map(|(binding, _)| binding.statement()?.assignment())
             .filter(|&(_, value)| !Cut::Detach.is_needless_for(value));

@@ -28,10 +28,10 @@ use crate::case::{Case, alarm_if, inserted};
 use crate::growth::fate::{self, Fate};
 use crate::growth::leak::Leak;
 use crate::growth::trend::{Course, Trend};
-use crate::holders::{growing_container, is_a_chain};
-use crate::keeper::{self, Keeper};
 use crate::libraries::torch::Cut;
 use crate::libraries::{Cure, Purpose};
+use crate::paths::{growing_container, is_a_chain};
+use crate::retainer::{self, Retainer};
 
 /// Host memory is plentiful beside a GPU's, and moving results there is the usual cure.
 const WORTH_AN_ALARM_ON_THE_HOST: u64 = GIB;
@@ -39,22 +39,23 @@ const WORTH_AN_ALARM_ON_THE_HOST: u64 = GIB;
 pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     let (lead, holder) =
         (leak.parts.iter().find(|part| part.holder.is_some()).unwrap_or(leak.lead()), leak.holder(|_| true));
-    let (trend, keeper) = (lead.trend?, leak.keeper(case, holder));
-    let stores = keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, lead.site.stack, Cut::Drop));
+    let (trend, retainer) = (lead.trend?, leak.retainer(case, holder));
+    let stores =
+        retainer.as_ref().map_or(Vec::new(), |retainer| retainer.stores(case, lead.site.stack, Cut::Drop));
     if let Some(cure) = lead.known(case).and_then(|known| known.cure.as_ref()) {
-        return Some(in_a_library(case, leak, cure, keeper.as_ref(), &stores));
+        return Some(in_a_library(case, leak, cure, retainer.as_ref(), &stores));
     }
     if trend.course != Course::Growing || (holder.is_none() && awaits_first_pass(case, leak)) {
         return None;
     }
-    let name = keeper.as_ref().map(|keeper| keeper.name);
+    let name = retainer.as_ref().map(|retainer| retainer.name);
     let what = name.map_or("is tensors that are never freed".into(), |name| {
         format!("is tensors that pile up in {name}")
     });
     let mut finding =
-        leak.finding(case, Kind::TensorAccumulation, &what, holder, keeper::locations(case, &stores));
+        leak.finding(case, Kind::TensorAccumulation, &what, holder, retainer::locations(case, &stores));
     finding.holder = finding.holder.or(name.map(|name| format!("{name}[*] (by the source alone)")));
-    finding.fix = Some(fix(case, leak, &trend, holder, keeper.as_ref()));
+    finding.fix = Some(fix(case, leak, &trend, holder, retainer.as_ref()));
     let is_on_the_host = leak.device == Device::Cpu && !lead.process.driver.contexts.is_empty();
     let note = |finding: Finding, why: String, place: Option<Location>| Finding {
         severity: Severity::Note,
@@ -71,7 +72,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
         let whole = u128::from(leak.bytes / (trend.run.rises + 1)) * u128::from(bound);
         case.ledger.device_of(lead.heap).total.is_some_and(|total| whole > total.into())
     };
-    Some(match fate::of(case, lead, &trend, keeper.as_ref()) {
+    Some(match fate::of(case, lead, &trend, retainer.as_ref()) {
         Fate::Gathered(used) => {
             let why =
                 "they are gathered in order to be used together, so this matters only if memory is short";
@@ -108,7 +109,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
         Fate::Kept
             if holder.is_some()
                 && !stores.is_empty()
-                && keeper.as_ref().is_some_and(|it| !is_ever_relieved(it)) =>
+                && retainer.as_ref().is_some_and(|it| !is_ever_relieved(it)) =>
         {
             Finding { severity: alarm_if(true, leak.bytes, Severity::Error), doubt: None, ..finding }
         }
@@ -116,11 +117,11 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     })
 }
 
-fn is_ever_relieved(keeper: &Keeper) -> bool {
-    let bindings = keeper.uses().filter(|(reference, usage)| {
+fn is_ever_relieved(retainer: &Retainer) -> bool {
+    let bindings = retainer.uses().filter(|(reference, usage)| {
         matches!(usage, Use::Bound) && reference.loop_statements().next().is_some()
     });
-    bindings.count() > 0 || keeper.uses().any(|(_, usage)| matches!(usage, Use::Evicted))
+    bindings.count() > 0 || retainer.uses().any(|(_, usage)| matches!(usage, Use::Evicted))
 }
 
 /// Activations that no census saw, in a job that stopped before the backward pass that would have freed them.
@@ -131,15 +132,22 @@ fn awaits_first_pass(case: &Case, leak: &Leak) -> bool {
     has_had_none && leak.is_mostly(|part| part.site.saved > 0) && (is_used || !case.has_finished(process))
 }
 
-fn in_a_library(case: &Case, leak: &Leak, cure: &Cure, keeper: Option<&Keeper>, stores: &[Store]) -> Finding {
-    let named = |text: &str| text.replace("{name}", keeper.map_or("the container", |keeper| keeper.name));
+fn in_a_library(
+    case: &Case,
+    leak: &Leak,
+    cure: &Cure,
+    retainer: Option<&Retainer>,
+    stores: &[Store],
+) -> Finding {
+    let named =
+        |text: &str| text.replace("{name}", retainer.map_or("the container", |retainer| retainer.name));
     let what = format!("is tensors that pile up in {}", named(cure.holder));
     let finding = leak.finding(
         case,
         Kind::TensorAccumulation,
         &what,
         leak.holder(|_| true),
-        keeper::locations(case, stores),
+        retainer::locations(case, stores),
     );
     let calls: Vec<Node> =
         cure.calls.iter().flat_map(|name| case.calls(name)).map(|call| call.node).collect();
@@ -160,8 +168,14 @@ fn in_a_library(case: &Case, leak: &Leak, cure: &Cure, keeper: Option<&Keeper>, 
     }
 }
 
-fn fix(case: &Case, leak: &Leak, trend: &Trend, holder: Option<&Holder>, keeper: Option<&Keeper>) -> String {
-    let Some(keeper @ Keeper { name, .. }) = keeper else {
+fn fix(
+    case: &Case,
+    leak: &Leak,
+    trend: &Trend,
+    holder: Option<&Holder>,
+    retainer: Option<&Retainer>,
+) -> String {
+    let Some(retainer @ Retainer { name, .. }) = retainer else {
         let tool = if case.ledger.job.is_some() {
             "vramscope.holders(), called in the loop,"
         } else {
@@ -187,7 +201,7 @@ fn fix(case: &Case, leak: &Leak, trend: &Trend, holder: Option<&Holder>, keeper:
     let fix = format!(
         "empty {name} once its contents are used, or bound it ({bound}), or store less: .item() for a single number{off_gpu}"
     );
-    match clearing_test(case, leak, keeper) {
+    match clearing_test(case, leak, retainer) {
         Some(test) => format!(
             "{name} is cleared only under `if {}`: clear it in every process that fills it. Otherwise, {fix}",
             test.text()
@@ -197,9 +211,9 @@ fn fix(case: &Case, leak: &Leak, trend: &Trend, holder: Option<&Holder>, keeper:
 }
 
 /// The test around a `clear()`, if some ranks are spared: those are the ones that pass it.
-fn clearing_test<'a>(case: &Case, leak: &Leak, keeper: &Keeper<'a>) -> Option<Node<'a>> {
+fn clearing_test<'a>(case: &Case, leak: &Leak, retainer: &Retainer<'a>) -> Option<Node<'a>> {
     let ranks = case.ledger.processes.iter().filter(|process| case.ledger.rank_of(process).is_some());
-    let mut clearings = keeper.uses().filter(|(_, usage)| matches!(usage, Use::Emptied));
+    let mut clearings = retainer.uses().filter(|(_, usage)| matches!(usage, Use::Emptied));
     clearings
         .find_map(|(reference, _)| reference.guards().next())
         .filter(|_| ranks.count() > leak.processes.len())

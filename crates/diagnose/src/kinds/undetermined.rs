@@ -5,18 +5,10 @@
 //! container quotas do that, as does a neighbour that let go just afterwards. In a log it is a message
 //! without figures, or one that has several possible causes.
 
-use vramscope_ledger::Process;
 use vramscope_report::{Bytes, Finding, Kind};
 
 use crate::case::Case;
-use crate::failure::Scene;
-
-/// From PyTorch 2.16 this setting bounds the addresses that an expandable segment may grow into.
-const ADDRESSES_LIMIT: &str = "expandable_segments_reserve";
-
-pub fn limits_addresses(process: &Process) -> bool {
-    process.allocator.settings.as_ref().is_some_and(|settings| settings.value.contains(ADDRESSES_LIMIT))
-}
+use crate::scene::{ADDRESSES_LIMIT, Scene, limits_addresses};
 
 pub fn finding(case: &Case, scene: &Scene) -> Finding {
     let why = format!(", though {} reported {} free", scene.device, Bytes(scene.free.unwrap_or(0)));

@@ -20,9 +20,9 @@ use vramscope_source::{Form, How, Node, Store, Use};
 use crate::case::Case;
 use crate::edits::{Patch, cut, with_fix};
 use crate::growth::leak::{self, Leak};
-use crate::keeper;
 use crate::libraries::torch::Cut;
-use crate::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
+use crate::retainer;
+use crate::thresholds::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
 
 /// The views cover at most one part in this many of memory that grows, and of memory that only lasts.
 const SMALL_IF_GROWING: u64 = 4;
@@ -50,20 +50,21 @@ pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
 
 pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     let holder = leak.parts.iter().filter_map(|part| part.holder).find(|holder| is_small(holder))?;
-    let keeper = leak.keeper(case, Some(holder));
-    let stores =
-        keeper.as_ref().map_or(Vec::new(), |keeper| keeper.stores(case, leak.lead().site.stack, Cut::Copy));
+    let retainer = leak.retainer(case, Some(holder));
+    let stores = retainer
+        .as_ref()
+        .map_or(Vec::new(), |retainer| retainer.stores(case, leak.lead().site.stack, Cut::Copy));
     let viewed = (leak.bytes as f64 * holder.viewed as f64 / holder.bytes as f64) as u64;
-    let patch = keeper.and_then(|keeper| {
-        cut::patch(case, leak, &keeper, &stores, Cut::Copy, !stores.iter().any(is_written_later))
+    let patch = retainer.and_then(|retainer| {
+        cut::patch(case, leak, &retainer, &stores, Cut::Copy, !stores.iter().any(is_written_later))
     });
     let fix = match patch.as_ref().and_then(Patch::quote) {
-        Some(edited) => format!("copy the slice, so that the rest can be freed: {edited}"),
+        Some(edited) => format!("copy the slice, so that the rest can be freed: `{edited}`"),
         None => "call .clone() on each slice that is kept, so that the rest can be freed".into(),
     };
     let what = format!("is pinned by views that use only {} of it", Bytes(viewed));
     let finding =
-        leak.finding(case, Kind::ViewPinsStorage, &what, Some(holder), keeper::locations(case, &stores));
+        leak.finding(case, Kind::ViewPinsStorage, &what, Some(holder), retainer::locations(case, &stores));
     // Copies that are worth an alarm of their own are no cure.
     let patch = patch.filter(|_| viewed < WORTH_AN_ALARM);
     Some(with_fix(case, Finding { saves_bytes: Some(leak.bytes - viewed), ..finding }, fix, patch))

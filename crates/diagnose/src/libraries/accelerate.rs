@@ -1,4 +1,4 @@
-use super::{Cure, Known, Sign};
+use super::table::{Cure, Known, Sign};
 
 pub const HOLDERS: &[Known] = &[Known {
     signs: &[

@@ -1,4 +1,4 @@
-use super::{Cure, Known, Purpose, Sign};
+use super::table::{Cure, Known, Purpose, Sign};
 
 pub const HOLDERS: &[Known] = &[Known {
     signs: &[Sign::Attribute("_PredictionLoop", "_predictions")],

@@ -1,6 +1,6 @@
 //! The standard library.
 
-use super::{Cure, Known, Sign};
+use super::table::{Cure, Known, Sign};
 
 pub const HOLDERS: &[Known] = &[
     Known {

@@ -2,7 +2,7 @@
 
 use vramscope_source::{Form, Node, Use};
 
-use super::{Cure, Known, Sign};
+use super::table::{Cure, Known, Sign};
 
 /// The dicts in which a module keeps what reads as its attributes.
 pub const MODULE_TABLES: [&str; 3] = ["_modules", "_parameters", "_buffers"];
@@ -152,6 +152,7 @@ impl Cut {
             _ if self.is_made_by(value) => true,
             Form::Sequence(parts) | Form::Dict(parts) | Form::Arithmetic(parts) => all(parts),
             Form::Either(one, other) => all(vec![one, other]),
+            Form::Comprehension => value.element().is_some_and(|element| all(vec![element])),
             Form::Subscript(object) => self == Cut::Detach && all(vec![object]),
             Form::Call(call) => self == Cut::Detach && call.receiver().is_some_and(|it| all(vec![it])) && all(call.arguments()),
             Form::Name(_) => value.variable().is_some_and(|variable| {

@@ -1,4 +1,4 @@
-use super::{Cure, Known, Purpose, Sign};
+use super::table::{Cure, Known, Purpose, Sign};
 
 const CONCATENATING: Sign = Sign::Frame("transformers/trainer_pt_utils.py", "nested_concat");
 

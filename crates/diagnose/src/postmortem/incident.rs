@@ -9,8 +9,15 @@ use vramscope_import::text::{Failure, Message, Refusal, Text};
 use vramscope_report::{Count, Finding, Kind, Severity};
 
 use crate::postmortem::advice::Advice;
+use crate::postmortem::messages;
 use crate::postmortem::words::{listed, locations, who};
-use crate::postmortem::{Source, messages};
+
+/// A text and the name of its file.
+#[derive(Clone, Debug)]
+pub struct Log {
+    pub name: String,
+    pub text: Text,
+}
 
 /// Failures that are further apart than this many lines, with none between, are separate incidents.
 const INCIDENT_LINES: u64 = 1000;
@@ -82,7 +89,7 @@ fn clarity(failure: &Failure) -> u8 {
     }
 }
 
-pub(super) fn findings(source: &Source, name_file: bool) -> Vec<Finding> {
+pub(super) fn findings(source: &Log, name_file: bool) -> Vec<Finding> {
     let all = &source.text.failures;
     let crashes: Vec<&Failure> =
         all.iter().filter(|failure| !matches!(sort(failure), Sort::Warning | Sort::Unknown)).collect();
@@ -151,7 +158,7 @@ fn choose<'a>(crashes: &[&'a Failure]) -> Option<(usize, &'a Failure)> {
     Some((start, rivals.fold(first, |best, later| if clarity(later) > clarity(best) { later } else { best })))
 }
 
-fn describe(lead: &Failure, incident: &[&Failure], source: &Source, name_file: bool) -> Finding {
+fn describe(lead: &Failure, incident: &[&Failure], source: &Log, name_file: bool) -> Finding {
     // One error is often printed twice: by a library as it happens, and with a traceback as it is raised.
     let is_retelling = |other: &Failure| match (&lead.message, &other.message) {
         (Message::Allocator(one), Message::Allocator(other)) => {
@@ -208,7 +215,7 @@ fn aftermath(lead: &Failure, incident: &[&Failure]) -> Vec<String> {
 }
 
 /// Warnings are findings of their own, unless a crash accounts for them.
-fn warnings(source: &Source, name_file: bool, findings: &mut Vec<Finding>) {
+fn warnings(source: &Log, name_file: bool, findings: &mut Vec<Finding>) {
     let all = &source.text.failures;
     let first = |wanted: fn(&Message) -> bool| all.iter().find(|failure| wanted(&failure.message));
     let alone = |failure| {
@@ -242,7 +249,7 @@ fn warnings(source: &Source, name_file: bool, findings: &mut Vec<Finding>) {
 }
 
 /// An extension can turn the allocator's error into one of its own, which leaves only the warning before it.
-fn hidden_failure(source: &Source, name_file: bool) -> Option<Finding> {
+fn hidden_failure(source: &Log, name_file: bool) -> Option<Finding> {
     let all = &source.text.failures;
     let (index, exception) =
         all.iter().enumerate().find(|(_, failure)| matches!(failure.message, Message::Exception { .. }))?;

@@ -15,20 +15,13 @@ mod words;
 
 use std::cmp::Reverse;
 
-use vramscope_import::text::Text;
 use vramscope_report::{Finding, Kind, Report, Severity};
 
+pub use crate::postmortem::incident::Log;
 pub use crate::postmortem::snapshots::Replayed;
 
-/// A text and the name of its file.
-#[derive(Clone, Debug)]
-pub struct Source {
-    pub name: String,
-    pub text: Text,
-}
-
 /// The verdict on some texts and snapshots, taken as evidence about one job.
-pub fn report(sources: &[Source], snapshots: Vec<Replayed>) -> Report {
+pub fn report(sources: &[Log], snapshots: Vec<Replayed>) -> Report {
     let (mut report, mut replayed) = (of_texts(sources), snapshots::report(snapshots));
     // A log has the card's size and the other processes, so its account of a failure is the better one.
     let is_explained = |finding: &Finding| finding.figures.is_some() && finding.kind != Kind::Undetermined;
@@ -46,11 +39,11 @@ pub fn report(sources: &[Source], snapshots: Vec<Replayed>) -> Report {
     report
 }
 
-fn of_texts(sources: &[Source]) -> Report {
+fn of_texts(sources: &[Log]) -> Report {
     let mut report = Report::default();
     for source in sources {
         let findings = incident::findings(source, sources.len() > 1);
-        let Source { name, text } = source;
+        let Log { name, text } = source;
         let has_tables = !text.smi.is_empty() || !text.summaries.is_empty();
         let notice = match (has_tables, incident::other_failure(text)) {
             (true, None) => None,
@@ -85,12 +78,13 @@ fn one_for_each_cause(mut findings: Vec<Finding>) -> Vec<Finding> {
     findings.sort_by_key(|finding| (Reverse(finding.severity), finding.kind == Kind::Undetermined));
     let mut kept: Vec<(Finding, Vec<String>)> = Vec::new();
     for finding in findings {
-        let is_echo = finding.severity == Severity::Error && finding.kind == Kind::Undetermined;
+        let is_consequence = finding.severity == Severity::Error && finding.kind == Kind::Undetermined;
         let absorbs = |cause: &Finding| {
             let is_alike = cause.kind == finding.kind
                 && (cause.kind != Kind::Undetermined || cause.summary == finding.summary);
             is_alike
-                || (cause.severity == Severity::Error && (is_echo || finding.kind == Kind::IpcProducerExit))
+                || (cause.severity == Severity::Error
+                    && (is_consequence || finding.kind == Kind::IpcProducerExit))
         };
         match kept.iter_mut().find(|(cause, _)| absorbs(cause)) {
             Some((cause, others)) => {

@@ -61,7 +61,7 @@ pub(super) fn report(mut snapshots: Vec<Replayed>) -> Report {
     }
     let expandable = snapshots.iter().all(|snapshot| snapshot.expandable);
     let ledgers: Vec<Ledger> = snapshots.into_iter().map(|snapshot| snapshot.ledger).collect();
-    let mut report = crate::report(&ledgers);
+    let mut report = crate::verdict::report(&ledgers);
     if names.len() > 1 {
         let used = |ledger: &Ledger| ledger.devices.iter().filter(|device| device.was_used()).count();
         let sources =

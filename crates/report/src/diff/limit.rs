@@ -3,9 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::{Bytes, Device, GIB, KIB, MIB};
-
 use crate::diff::{Change, Diff, Limits, Status};
+use crate::{Bytes, Device};
 
 /// How far a peak may rise.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,19 +18,13 @@ impl FromStr for Limit {
 
     fn from_str(text: &str) -> Result<Limit, Self::Err> {
         const USAGE: &str = "give a percentage such as 5%, or a size such as 200MiB (B, KiB, MiB or GiB)";
-        let (number, unit) =
-            text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-        let number: f64 = number.parse().map_err(|_| USAGE)?;
-        let unit = match unit.trim().to_lowercase().as_str() {
-            "%" => return Ok(Limit::Percent(number)),
-            "" if number == 0.0 => 1,
-            "b" => 1,
-            "kib" => KIB,
-            "mib" => MIB,
-            "gib" => GIB,
-            _ => return Err(USAGE),
-        };
-        Ok(Limit::Bytes((number * unit as f64) as u64))
+        if let Some(number) = text.strip_suffix('%') {
+            let percent = number.trim().parse().ok().filter(|percent| (0.0..f64::INFINITY).contains(percent));
+            return percent.map(Limit::Percent).ok_or(USAGE);
+        }
+        // A bare 5 is more likely a percentage without its sign than five bytes.
+        let is_bare = text.trim().parse::<f64>().is_ok_and(|number| number != 0.0);
+        text.parse().ok().filter(|_| !is_bare).map(|Bytes(bytes)| Limit::Bytes(bytes)).ok_or(USAGE)
     }
 }
 
@@ -77,6 +70,7 @@ pub(crate) fn failures(diff: &Diff, limits: Limits) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::MIB;
 
     #[test]
     fn a_limit_may_be_reached_but_not_passed() {
@@ -85,7 +79,7 @@ mod tests {
         assert!(!passes("5%", 105 * MIB) && passes("5%", 105 * MIB + 1));
         assert!(!passes("0.5 GiB", 612 * MIB) && passes("0.5GiB", 613 * MIB));
         assert!(!passes("0", MIB) && passes("0", 100 * MIB + 1));
-        for text in ["", "5", "-5%", "nan%", "5MB", "1.2.3MiB"] {
+        for text in ["", "5", "-5%", "nan%", "5 cards", "1.2.3MiB"] {
             assert!(text.parse::<Limit>().is_err(), "{text}");
         }
     }

@@ -3,39 +3,35 @@
 use crate::diff::{Change, Diff, FindingChange, LineChange, RoleChange, Status};
 use crate::{Bytes, Count};
 
-use crate::render::page::Page;
+use crate::render::writer::Writer;
 use crate::render::{Style, finding};
 
 const ROWS_SHOWN: usize = 10;
 
 pub fn diff_text(diff: &Diff, style: &Style) -> String {
-    let mut page = Page::new(style);
+    let mut out = Writer::new(style);
     if let Some((first, others)) = diff.devices.split_first() {
-        page.strong(&format!("peak on {}: {}", first.name(), from_to(first.change)));
+        out.strong(&format!("peak on {}: {}", first.name(), from_to(first.change)));
+        section(&mut out, "by role", diff.roles.iter().map(|role| (role.change, role_label(role))).collect());
+        let lines = diff.lines.iter().map(|line| (line.change, line_label(&out, line))).collect();
+        section(&mut out, "by line", lines);
         section(
-            &mut page,
-            "by role",
-            diff.roles.iter().map(|role| (role.change, role_label(role))).collect(),
-        );
-        let lines = diff.lines.iter().map(|line| (line.change, line_label(&page, line))).collect();
-        section(&mut page, "by line", lines);
-        section(
-            &mut page,
+            &mut out,
             "other devices",
             others.iter().map(|device| (device.change, device.name())).collect(),
         );
-        page.blank();
+        out.blank();
     }
     let growth = [("step", diff.growth_per_step), ("second", diff.growth_per_second)];
     if let Some((unit, growth)) = growth.into_iter().find(|(_, growth)| *growth != Change::default()) {
-        page.strong(&format!("growth per {unit}: {}", from_to(growth)));
-        page.blank();
+        out.strong(&format!("growth per {unit}: {}", from_to(growth)));
+        out.blank();
     }
-    diff.findings.iter().for_each(|change| finding_change(&mut page, change));
-    diff.notices.iter().for_each(|notice| page.paragraph("vramscope: ", notice));
-    page.strong(&format!("vramscope: {}", tally(diff)));
-    diff.failures.iter().for_each(|failure| page.strong(&format!("vramscope: failed: {failure}")));
-    page.finish()
+    diff.findings.iter().for_each(|change| finding_change(&mut out, change));
+    diff.notices.iter().for_each(|notice| out.paragraph("vramscope: ", notice));
+    out.strong(&format!("vramscope: {}", tally(diff)));
+    diff.failures.iter().for_each(|failure| out.strong(&format!("vramscope: failed: {failure}")));
+    out.finish()
 }
 
 fn signed(change: Change) -> String {
@@ -57,7 +53,7 @@ fn from_to(change: Change) -> String {
     }
 }
 
-fn section(page: &mut Page, title: &str, mut rows: Vec<(Change, String)>) {
+fn section(out: &mut Writer, title: &str, mut rows: Vec<(Change, String)>) {
     rows.retain(|(change, _)| change.change_bytes != 0);
     if rows.is_empty() {
         return;
@@ -72,10 +68,10 @@ fn section(page: &mut Page, title: &str, mut rows: Vec<(Change, String)>) {
             label,
         ]
     };
-    page.line(&format!("  {title}:"));
-    page.table(4, &[], &rows.into_iter().map(cells).collect::<Vec<_>>());
+    out.line(&format!("  {title}:"));
+    out.table(4, &[], &rows.into_iter().map(cells).collect::<Vec<_>>());
     if rest > 0 {
-        page.line(&format!("    and {} smaller changes; --json has them", Count(rest)));
+        out.line(&format!("    and {} smaller changes; --json has them", Count(rest)));
     }
 }
 
@@ -83,7 +79,7 @@ fn role_label(RoleChange { category, role, name, .. }: &RoleChange) -> String {
     name.clone().or(role.map(|role| role.to_string())).unwrap_or(category.to_string())
 }
 
-fn line_label(page: &Page, line: &LineChange) -> String {
+fn line_label(out: &Writer, line: &LineChange) -> String {
     let (at, aside) = match (&line.before, &line.after) {
         (None, None) => return "all else: cache, context, libraries and unnamed lines".into(),
         (Some(old), Some(new)) if old.line != new.line => (new, format!(" (was {})", old.line)),
@@ -91,10 +87,10 @@ fn line_label(page: &Page, line: &LineChange) -> String {
         (_, Some(new)) => (new, String::new()),
     };
     let source: String = at.source.as_deref().unwrap_or("").trim().chars().take(80).collect();
-    format!("{}{aside}  {source}", page.place(at))
+    format!("{}{aside}  {source}", out.place(at))
 }
 
-fn finding_change(page: &mut Page, change: &FindingChange) {
+fn finding_change(out: &mut Writer, change: &FindingChange) {
     let Some(shown) = change.after.as_ref().or(change.before.as_ref()) else { return };
     let was = change
         .before
@@ -102,19 +98,19 @@ fn finding_change(page: &mut Page, change: &FindingChange) {
         .filter(|before| before.summary != shown.summary || before.severity != shown.severity);
     let status = status_word(change.status);
     if shown.is_alarm() && matches!(change.status, Status::New | Status::Worse) {
-        page.strong(&format!("{status}:"));
-        finding::write(page, shown);
+        out.strong(&format!("{status}:"));
+        finding::write(out, shown);
     } else {
-        page.headline(
+        out.headline(
             shown.severity,
             &format!("{status}: {}[{}]", shown.severity, shown.kind),
             &shown.summary,
         );
     }
     if let Some(was) = was {
-        page.paragraph("   = ", &format!("was {}: {}", was.severity, was.summary));
+        out.paragraph("   = ", &format!("was {}: {}", was.severity, was.summary));
     }
-    page.blank();
+    out.blank();
 }
 
 fn status_word(status: Status) -> &'static str {

@@ -2,17 +2,17 @@
 
 use annotate_snippets::{Annotation, AnnotationKind, Group, Level, Snippet};
 
-use crate::render::page::Page;
+use crate::render::writer::Writer;
 use crate::{Applicability, Finding, Location, Severity, printable};
 
-pub(crate) fn write(page: &mut Page, finding: &Finding) {
+pub(crate) fn write(out: &mut Writer, finding: &Finding) {
     let accepted = if finding.accepted { " (accepted)" } else { "" };
     let tag = format!("{}[{}]{accepted}", finding.severity, finding.kind);
-    page.headline(finding.severity, &tag, &finding.summary);
+    out.headline(finding.severity, &tag, &finding.summary);
     let quoted_lines = finding.locations.iter().filter(|at| at.source.is_some()).map(|at| at.line);
     let gutter = quoted_lines.max().map_or(2, |line| line.to_string().len());
     if let Some(table) = &finding.table {
-        page.table(gutter + 2, &table.header, &table.rows);
+        out.table(gutter + 2, &table.header, &table.rows);
     }
     let (quoted, unquoted): (Vec<_>, Vec<_>) = finding.locations.iter().partition(|at| at.source.is_some());
     if !quoted.is_empty() {
@@ -24,32 +24,39 @@ pub(crate) fn write(page: &mut Page, finding: &Finding) {
         let groups = quoted.iter().enumerate().map(|(index, location)| {
             let is_new_file = index == 0 || quoted[index - 1].file != location.file;
             let snippet =
-                excerpt(location, index == 0).path(is_new_file.then(|| page.shorten(&location.file)));
+                excerpt(location, index == 0).path(is_new_file.then(|| out.shorten(&location.file)));
             Group::with_level(level.clone()).element(snippet)
         });
-        page.snippets(&groups.collect::<Vec<_>>());
+        let columnless: Vec<String> =
+            quoted.iter().filter(|at| !has_column(at)).map(|at| out.place(at)).collect();
+        out.snippets(&groups.collect::<Vec<_>>(), &columnless);
     }
     for location in unquoted {
         let label = location.label.as_ref().map_or(String::new(), |label| format!(", {label}"));
-        page.line(&format!("{:gutter$}--> {}{label}", "", page.place(location)));
+        out.line(&format!("{:gutter$}--> {}{label}", "", out.place(location)));
     }
     let lead = format!("{:gutter$} = ", "");
     if let Some(holder) = &finding.holder {
-        page.paragraph(&lead, &format!("held by: {holder}"));
+        out.paragraph(&lead, &format!("held by: {holder}"));
     }
     for detail in &finding.details {
-        page.paragraph(&lead, detail);
+        out.paragraph(&lead, detail);
     }
     if let Some(fix) = &finding.fix {
-        page.paragraph(&lead, &format!("fix: {fix}"));
+        out.paragraph(&lead, &format!("fix: {fix}"));
     }
     match finding.applicability {
-        Some(Applicability::Safe) => page.paragraph(&lead, "`vramscope fix` makes this edit"),
+        Some(Applicability::Safe) => out.paragraph(&lead, "`vramscope fix` makes this edit"),
         Some(Applicability::Unsafe) => {
-            page.paragraph(&lead, "`vramscope fix --unsafe` makes an edit, which may change the results")
+            out.paragraph(&lead, "`vramscope fix --unsafe` makes an edit, which may change the results")
         }
         None => (),
     }
+}
+
+/// A traceback prints each line without its indentation, so a line that has none may start at any column.
+fn has_column(location: &Location) -> bool {
+    location.columns.is_some() || location.source.as_ref().is_some_and(|line| line.starts_with([' ', '\t']))
 }
 
 fn excerpt(location: &Location, is_primary: bool) -> Snippet<'_, Annotation<'_>> {

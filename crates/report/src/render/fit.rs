@@ -1,16 +1,16 @@
 //! Whether a simulated job fits.
 
-use crate::render::page::{Page, Style};
+use crate::render::writer::{Style, Writer};
 use crate::{Bytes, Count, Device, Ending, Fit, GpuNeed, Numbered, Part, Report, Verdict};
 
 const GUESSES_SHOWN: usize = 8;
 const PARTS_SHOWN: usize = 5;
 
-pub(super) fn write(page: &mut Page, report: &Report, fit: &Fit, style: &Style) {
+pub(super) fn write(out: &mut Writer, report: &Report, fit: &Fit, style: &Style) {
     if !fit.fits {
-        write_remedies(page, report, fit);
+        write_remedies(out, report, fit);
     }
-    page.blank();
+    out.blank();
     let row = |gpu: &GpuNeed| {
         let place = match gpu.ranks.as_slice() {
             [_, _, ..] if gpu.device != Device::Gpu(0) => Numbered("rank", &gpu.ranks).to_string(),
@@ -20,17 +20,17 @@ pub(super) fn write(page: &mut Page, report: &Report, fit: &Fit, style: &Style) 
         [place].into_iter().chain(sizes.map(|bytes| Bytes(bytes).to_string())).collect()
     };
     let header = ["", "simulated", "estimated", "in all", "without cache"].map(String::from);
-    page.table(2, &header, &fit.gpus.iter().map(row).collect::<Vec<_>>());
+    out.table(2, &header, &fit.gpus.iter().map(row).collect::<Vec<_>>());
     let source = if fit.card_measured { "this card" } else { "an H100, and scaled to this card" };
-    page.paragraph(
+    out.paragraph(
         "  = ",
         &format!(
             "simulated: PyTorch's tensors and cache. Estimated: contexts and libraries, measured on {source}."
         ),
     );
-    page.paragraph("  = ", &ending(fit));
+    out.paragraph("  = ", &ending(fit));
     if !fit.guessed.is_empty() {
-        page.paragraph(
+        out.paragraph(
             "  = ",
             "these lines read values that were made up. If they decide sizes, the real job differs:",
         );
@@ -39,10 +39,10 @@ pub(super) fn write(page: &mut Page, report: &Report, fit: &Fit, style: &Style) 
                 .read_in
                 .as_ref()
                 .map_or(String::new(), |inner| format!(", in {}", style.shorten(inner)));
-            page.line(&format!("      {}:{}{inner}", style.shorten(&guess.file), guess.line));
+            out.line(&format!("      {}:{}{inner}", style.shorten(&guess.file), guess.line));
         }
         if fit.guessed.len() > GUESSES_SHOWN {
-            page.line(&format!("      and {} more, which --json lists", fit.guessed.len() - GUESSES_SHOWN));
+            out.line(&format!("      and {} more, which --json lists", fit.guessed.len() - GUESSES_SHOWN));
         }
     }
     let prefix = match (&fit.searched, fit.largest, fit.trials.first()) {
@@ -51,37 +51,37 @@ pub(super) fn write(page: &mut Page, report: &Report, fit: &Fit, style: &Style) 
         _ => "the job ".into(),
     };
     let mark = if fit.guessed.is_empty() { "" } else { " (with made-up values)" };
-    page.strong(&format!("vramscope: {prefix}{}{mark}", fit_sentence(fit)));
+    out.strong(&format!("vramscope: {prefix}{}{mark}", fit_sentence(fit)));
 }
 
 /// Of the fullest process. No allocation has failed, so no finding gives these.
-fn write_remedies(page: &mut Page, report: &Report, fit: &Fit) {
+fn write_remedies(out: &mut Writer, report: &Report, fit: &Fit) {
     let uses = report.processes.iter().flat_map(|process| &process.devices);
     let fullest = uses.filter(|used| used.device != Device::Cpu).max_by_key(|used| used.peak_allocated_bytes);
     let Some(used) = fullest.filter(|used| !used.capacity.peak_parts.is_empty()) else { return };
-    page.blank();
-    page.strong(&format!("The largest of the {} of tensors at the peak", Bytes(used.peak_allocated_bytes)));
+    out.blank();
+    out.strong(&format!("The largest of the {} of tensors at the peak", Bytes(used.peak_allocated_bytes)));
     let row = |part: &Part| {
         let shape = part.shape.as_ref().map(|shape| format!("{} x {shape}", Count(part.count)));
-        let place = part.location.as_ref().map(|location| page.place(location));
+        let place = part.location.as_ref().map(|location| out.place(location));
         let facts = [Some(part.what()), shape, part.operation.clone(), part.module.clone(), place];
         vec![Bytes(part.bytes).to_string(), facts.into_iter().flatten().collect::<Vec<_>>().join(", ")]
     };
     let rows: Vec<_> = used.capacity.peak_parts.iter().take(PARTS_SHOWN).map(row).collect();
-    page.table(2, &[], &rows);
+    out.table(2, &[], &rows);
     if !used.capacity.already_on.is_empty() {
-        page.paragraph("  = ", &format!("already on: {}", used.capacity.already_on.join(", ")));
+        out.paragraph("  = ", &format!("already on: {}", used.capacity.already_on.join(", ")));
     }
     let remedies =
         used.capacity.remedies.iter().filter_map(|remedy| Some((remedy, remedy.peak_allocated_bytes?)));
     for (index, (remedy, peak)) in remedies.enumerate() {
         if index == 0 {
-            page.paragraph("  = ", "what the job would need with each change:");
+            out.paragraph("  = ", "what the job would need with each change:");
         }
         let need = (fit.least_bytes + peak).saturating_sub(used.peak_allocated_bytes);
         let fits = if need + fit.margin_bytes <= fit.total_bytes { "fits" } else { "" };
         let caution = if remedy.changes_results { " (changes the results)" } else { "" };
-        page.paragraph(&format!("    {:>10} {fits:4}  ", Bytes(need)), &format!("{}{caution}", remedy.how));
+        out.paragraph(&format!("    {:>10} {fits:4}  ", Bytes(need)), &format!("{}{caution}", remedy.how));
     }
 }
 

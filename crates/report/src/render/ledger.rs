@@ -7,14 +7,14 @@ use crate::{
 };
 
 use crate::render::RankGroup;
-use crate::render::page::Page;
+use crate::render::writer::Writer;
 
 const DEVICES_SHOWN: usize = 8;
 const PROCESSES_SHOWN: usize = 8;
 const LINES_SHOWN: usize = 5;
 const WORTH_SHOWING: u64 = 32 * MIB;
 
-pub(crate) fn write(page: &mut Page, report: &Report, groups: &[RankGroup]) {
+pub(crate) fn write(out: &mut Writer, report: &Report, groups: &[RankGroup]) {
     let mut devices: Vec<&DeviceReport> = report.devices.iter().filter(|d| d.peak.used_bytes > 0).collect();
     if devices.iter().any(|device| device.device != Device::Cpu) {
         let has_a_finding = report.findings.iter().any(|finding| finding.device == Some(Device::Cpu));
@@ -31,18 +31,18 @@ pub(crate) fn write(page: &mut Page, report: &Report, groups: &[RankGroup]) {
     let left_out = all - devices.len();
     let several_hosts = report.devices.iter().any(|device| device.host != report.devices[0].host);
     for device in devices {
-        page.strong(&heading(device, several_hosts, report.approximate));
+        out.strong(&heading(device, several_hosts, report.approximate));
         let processes = report.processes.iter().filter(|p| (&p.host, p.node) == (&device.host, device.node));
         let by_pid = processes.filter_map(|process| Some((process.pid?, process))).collect();
-        let rows = rows(page, device, &by_pid);
-        page.table(2, &[], &rows);
+        let rows = rows(out, device, &by_pid);
+        out.table(2, &[], &rows);
         if let Some(sentence) = cards_peak(device) {
-            page.paragraph("  ", &sentence);
+            out.paragraph("  ", &sentence);
         }
-        page.blank();
+        out.blank();
     }
     if left_out > 0 {
-        page.line(&format!(
+        out.line(&format!(
             "{} devices with lower peaks are left out; --json has them.",
             Count(left_out as u64)
         ));
@@ -102,7 +102,7 @@ fn cards_peak(device: &DeviceReport) -> Option<String> {
     })
 }
 
-fn rows(page: &Page, device: &DeviceReport, processes: &HashMap<u32, &ProcessReport>) -> Vec<Vec<String>> {
+fn rows(out: &Writer, device: &DeviceReport, processes: &HashMap<u32, &ProcessReport>) -> Vec<Vec<String>> {
     let moment = device.jobs_peak();
     // In a pasted table every process is another's, and each is worth its row.
     let is_neighbour = |row: &Row| row.category == Category::OtherProcesses && moment.seconds.is_some();
@@ -125,7 +125,7 @@ fn rows(page: &Page, device: &DeviceReport, processes: &HashMap<u32, &ProcessRep
         for row in rows {
             add(row.bytes, depth, label(row));
             for line in row.lines.iter().take(LINES_SHOWN).filter(|line| line.bytes * 100 >= row.bytes) {
-                add(line.bytes, depth + 1, line_label(page, line));
+                add(line.bytes, depth + 1, line_label(out, line));
             }
         }
         for absent in
@@ -173,7 +173,7 @@ fn label(row: &Row) -> String {
     }
 }
 
-fn line_label(page: &Page, line: &LineUse) -> String {
-    let place = line.location.as_ref().map_or("no Python line".into(), |location| page.place(location));
+fn line_label(out: &Writer, line: &LineUse) -> String {
+    let place = line.location.as_ref().map_or("no Python line".into(), |location| out.place(location));
     format!("{:22}{place}", line.role.to_string())
 }

@@ -4,43 +4,43 @@ mod diff;
 mod finding;
 mod fit;
 mod ledger;
-mod page;
 mod ranks;
 mod remedies;
+mod writer;
 
 use crate::{Finding, Job, Report};
 
 pub use crate::render::diff::diff_text;
 pub use crate::render::fit::fit_sentence;
-use crate::render::page::Page;
-pub use crate::render::page::Style;
 pub use crate::render::ranks::{RankGroup, differing_ranks, rank_groups, rank_sentence};
 pub use crate::render::remedies::remedies_text;
+pub use crate::render::writer::Style;
+use crate::render::writer::Writer;
 
 /// The verdict first, then where the memory was.
 pub fn text(report: &Report, style: &Style) -> String {
-    let mut page = Page::new(style);
+    let mut out = Writer::new(style);
     for finding in &report.findings {
-        finding::write(&mut page, finding);
-        page.blank();
+        finding::write(&mut out, finding);
+        out.blank();
     }
     let groups = rank_groups(report);
-    ranks::write(&mut page, &groups);
-    ledger::write(&mut page, report, &groups);
+    ranks::write(&mut out, &groups);
+    ledger::write(&mut out, report, &groups);
     for notice in &report.notices {
-        page.paragraph("vramscope: ", notice);
+        out.paragraph("vramscope: ", notice);
     }
     match &report.fit {
-        Some(fit) => fit::write(&mut page, report, fit, style),
-        None => page.strong(&format!("vramscope: {}", tally(report))),
+        Some(fit) => fit::write(&mut out, report, fit, style),
+        None => out.strong(&format!("vramscope: {}", tally(report))),
     }
-    page.finish()
+    out.finish()
 }
 
 pub fn finding_text(finding: &Finding, style: &Style) -> String {
-    let mut page = Page::new(style);
-    finding::write(&mut page, finding);
-    page.finish()
+    let mut out = Writer::new(style);
+    finding::write(&mut out, finding);
+    out.finish()
 }
 
 /// Such as "2 problems found". It never reads as an all-clear for a job that failed, or has not ended.

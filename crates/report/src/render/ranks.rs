@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use crate::{Bytes, Count, Device, Kind, MIB, Numbered, ProcessReport, Report};
 
-use crate::render::page::Page;
+use crate::render::writer::Writer;
 
 const FEWEST_RANKS: usize = 3;
 const GROUPS_SHOWN: usize = 8;
@@ -111,9 +111,9 @@ pub fn rank_sentence(groups: &[RankGroup]) -> Option<String> {
     })
 }
 
-pub(crate) fn write(page: &mut Page, groups: &[RankGroup]) {
+pub(crate) fn write(out: &mut Writer, groups: &[RankGroup]) {
     let Some(sentence) = rank_sentence(groups) else { return };
-    page.strong(&sentence);
+    out.strong(&sentence);
     let row = |group: &RankGroup| {
         let [least, most] =
             [0, group.members.len() - 1].map(|end| Bytes(peak(group.members[end])).to_string());
@@ -128,11 +128,11 @@ pub(crate) fn write(page: &mut Page, groups: &[RankGroup]) {
             remarks.join(", "),
         ]
     };
-    page.table(2, &[], &groups.iter().take(GROUPS_SHOWN).map(row).collect::<Vec<_>>());
+    out.table(2, &[], &groups.iter().take(GROUPS_SHOWN).map(row).collect::<Vec<_>>());
     if groups.len() > GROUPS_SHOWN {
-        page.line(&format!("  and {} smaller groups", groups.len() - GROUPS_SHOWN));
+        out.line(&format!("  and {} smaller groups", groups.len() - GROUPS_SHOWN));
     }
-    page.blank();
+    out.blank();
 }
 
 #[cfg(test)]

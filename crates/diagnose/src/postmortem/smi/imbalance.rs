@@ -6,7 +6,7 @@ use vramscope_import::text::Smi;
 use vramscope_report::{Bytes, Device, Finding, GIB, Kind, Severity};
 
 use crate::occupancy::LARGEST_CONTEXT;
-use crate::postmortem::smi::working;
+use crate::postmortem::smi::processes::working;
 use crate::postmortem::words::RECORD;
 
 /// A launcher starts its ranks one after another, so their PIDs are close.

@@ -2,6 +2,7 @@
 
 mod growth;
 mod imbalance;
+mod processes;
 mod stray;
 mod unnumbered;
 
@@ -55,14 +56,6 @@ fn setting(table: &Smi) -> Setting {
         .filter_map(|process| process.name.as_ref())
         .any(|name| name.ends_with(".exe"));
     Setting { system: if is_windows { System::Windows } else { System::Linux }, ..Setting::default() }
-}
-
-/// The processes that compute, with what they hold. A row of 0 MiB is a mapping of a peer, not a context.
-fn working(table: &Smi) -> impl Iterator<Item = (&SmiProcess, u64)> {
-    let is_server =
-        |process: &SmiProcess| process.name.as_ref().is_some_and(|name| name.ends_with("mps-server"));
-    let computing = table.processes().iter().filter(move |process| process.computes && !is_server(process));
-    computing.filter_map(|process| Some((process, process.bytes.filter(|&bytes| bytes > 0)?)))
 }
 
 fn on_gpu(table: &Smi, index: u32) -> impl Iterator<Item = &SmiProcess> {

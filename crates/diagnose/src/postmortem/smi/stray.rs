@@ -7,7 +7,7 @@ use vramscope_report::{Bytes, Device, Finding, Kind, MIB, Severity, Table};
 
 use crate::occupancy::{LARGEST_CONTEXT, SMALLEST_CONTEXT};
 use crate::postmortem::card::like_sized_contexts;
-use crate::postmortem::smi::working;
+use crate::postmortem::smi::processes::working;
 use crate::postmortem::words::{ONE_GPU_EACH, WORKERS_OFF_GPU, listed};
 
 const MOST_TABLE_ROWS: usize = 16;

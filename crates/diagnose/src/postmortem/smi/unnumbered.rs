@@ -5,7 +5,7 @@ use vramscope_report::{Bytes, Device, Finding, Kind, Severity};
 
 use crate::occupancy::{LARGEST_CONTEXT, SMALLEST_CONTEXT};
 use crate::postmortem::card::are_alike;
-use crate::postmortem::smi::working;
+use crate::postmortem::smi::processes::working;
 use crate::postmortem::words::{ONE_GPU_EACH, WORKERS_OFF_GPU};
 
 pub(super) fn finding(table: &Smi) -> Option<Finding> {

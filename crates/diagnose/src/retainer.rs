@@ -15,7 +15,7 @@ use crate::libraries::torch::{Cut, may_reach_backward};
 const STORES_SHOWN: usize = 2;
 
 #[derive(Clone)]
-pub struct Keeper<'a> {
+pub struct Retainer<'a> {
     pub name: &'a str,
     /// The variable that the holder's path starts at.
     pub root: Option<&'a str>,
@@ -25,31 +25,32 @@ pub struct Keeper<'a> {
     pub steps: Option<(&'a [Step], &'a [Step])>,
 }
 
-impl<'a> Keeper<'a> {
+impl<'a> Retainer<'a> {
     /// Of the names on a path, the nearest to the memory that the user's code fills or binds.
-    pub fn on(case: &'a Case, path: &'a Path) -> Option<Keeper<'a>> {
-        let keepers = names_on(path).into_iter().map(|name| Keeper {
+    pub fn on(case: &'a Case, path: &'a Path) -> Option<Retainer<'a>> {
+        let retainers = names_on(path).into_iter().map(|name| Retainer {
             name: name.text,
             root: path.root.variable(),
             references: references(case, path, name),
             steps: plain_steps(path).split_at_checked(name.steps),
         });
-        let mut keepers: Vec<Keeper> = keepers.collect();
-        let has = |keeper: &Keeper, test: fn(Use) -> bool| keeper.uses().any(|(_, usage)| test(usage));
-        let is_bound = |keeper: &Keeper| has(keeper, |usage| matches!(usage, Use::Bound));
+        let mut retainers: Vec<Retainer> = retainers.collect();
+        let has = |retainer: &Retainer, test: fn(Use) -> bool| retainer.uses().any(|(_, usage)| test(usage));
+        let is_bound = |retainer: &Retainer| has(retainer, |usage| matches!(usage, Use::Bound));
         // An attribute of a library's object may share its name with one that the user sets on another.
-        let is_users = |keeper: &Keeper| keeper.class().is_none_or(|class| case.defines_class(class));
-        let is_own = |keeper: &Keeper| {
-            has(keeper, |usage| matches!(usage, Use::Filled(_))) || (is_bound(keeper) && is_users(keeper))
+        let is_users = |retainer: &Retainer| retainer.class().is_none_or(|class| case.defines_class(class));
+        let is_own = |retainer: &Retainer| {
+            has(retainer, |usage| matches!(usage, Use::Filled(_)))
+                || (is_bound(retainer) && is_users(retainer))
         };
         let nearest =
-            keepers.iter().position(is_own).or_else(|| keepers.iter().position(is_bound)).unwrap_or(0);
-        (!keepers.is_empty()).then(|| keepers.swap_remove(nearest))
+            retainers.iter().position(is_own).or_else(|| retainers.iter().position(is_bound)).unwrap_or(0);
+        (!retainers.is_empty()).then(|| retainers.swap_remove(nearest))
     }
 
     /// For a job too short for a census: the one container that the line's result is put in, there or later
     /// in the same loop.
-    pub fn from_source(case: &'a Case, allocated: Stack) -> Option<Keeper<'a>> {
+    pub fn from_source(case: &'a Case, allocated: Stack) -> Option<Retainer<'a>> {
         let is_filled = |target: &Node| match target.usage() {
             Use::Filled(Store { how: How::Added | How::Augmented, value, .. }) => {
                 !Cut::Drop.is_needless_for(value)
@@ -72,21 +73,45 @@ impl<'a> Keeper<'a> {
         let [target] = target?;
         let name = target.last_name()?;
         let references = target.variable().map_or_else(|| case.attributes(name), |it| with_aliases(case, it));
-        Some(Keeper { name, root: None, references, steps: None })
+        Some(Retainer { name, root: None, references, steps: None })
     }
 
     /// Where nothing fills this variable, the one that was filled in a function and returned to it.
-    pub fn or_its_source(self, case: &'a Case, allocated: Stack) -> Keeper<'a> {
+    pub fn or_its_source(self, case: &'a Case, allocated: Stack) -> Retainer<'a> {
         let is_only_a_result = self.steps.is_some_and(|(before, _)| before.is_empty())
             && !self.uses().any(|(_, usage)| matches!(usage, Use::Filled(_)));
-        let is_returned = |source: &Keeper| source.references.iter().any(|reference| reference.is_returned());
-        match is_only_a_result.then(|| Keeper::from_source(case, allocated)).flatten().filter(is_returned) {
+        let is_returned =
+            |source: &Retainer| source.references.iter().any(|reference| reference.is_returned());
+        match is_only_a_result.then(|| Retainer::from_source(case, allocated)).flatten().filter(is_returned) {
             Some(source) => {
                 let inside = source.references.into_iter().filter(|reference| !reference.is_returned());
-                Keeper { name: source.name, references: inside.chain(self.references).collect(), ..self }
+                Retainer { name: source.name, references: inside.chain(self.references).collect(), ..self }
             }
+            None if is_only_a_result => self.running_value(case).unwrap_or(self),
             None => self,
         }
+    }
+
+    /// The running sum or average that this variable is only another name for, as in `shown = meter.update(x)`.
+    fn running_value(&self, case: &'a Case) -> Option<Retainer<'a>> {
+        let bindings = self.uses().filter(|(_, usage)| matches!(usage, Use::Bound));
+        let values = bindings.filter_map(|(reference, _)| Some(reference.statement()?.assignment()?.1));
+        let origins = values.flat_map(|value| match value.form() {
+            Form::Call(call) => case.callees(call).into_iter().flat_map(Node::results).collect(),
+            _ => vec![value],
+        });
+        origins.into_iter().find_map(|origin| {
+            let (name, references) = match origin.form() {
+                Form::Name(name) => (name, origin.variable()?.references),
+                Form::Attribute(_, name) => (name, case.attributes(name)),
+                _ => return None,
+            };
+            let runs_on = |reference: &Node| {
+                matches!(reference.usage(), Use::Filled(Store { how: How::Derived | How::Augmented, .. }))
+                    && (origin.variable().is_none() || reference.loop_statements().next().is_some())
+            };
+            references.iter().any(runs_on).then(|| Retainer { name, references, root: None, ..self.clone() })
+        })
     }
 
     pub fn uses(&self) -> impl Iterator<Item = (Node<'a>, Use<'a>)> {
@@ -134,7 +159,8 @@ pub fn locations(case: &Case, stores: &[Store]) -> Vec<Location> {
 
 /// The keeping lines of what a path leads to.
 pub fn lines(case: &Case, path: &Path, allocated: Stack, cut: Cut) -> Vec<Location> {
-    Keeper::on(case, path).map_or(Vec::new(), |keeper| locations(case, &keeper.stores(case, allocated, cut)))
+    Retainer::on(case, path)
+        .map_or(Vec::new(), |retainer| locations(case, &retainer.stores(case, allocated, cut)))
 }
 
 fn class_of(step: &Step) -> Option<&str> {

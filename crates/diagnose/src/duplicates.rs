@@ -25,19 +25,19 @@ pub fn fold(findings: Vec<Finding>) -> Vec<Finding> {
     let mut kept: Vec<(Finding, Vec<Affected>)> = Vec::new();
     for finding in findings {
         match kept.iter_mut().find(|(first, _)| have_one_cause(first, &finding)) {
-            Some((first, echoes)) => {
+            Some((first, others)) => {
                 let is_new = |other: &Affected| other.pid.is_none() || !first.processes.contains(other);
-                echoes.extend(finding.processes.into_iter().filter(is_new));
+                others.extend(finding.processes.into_iter().filter(is_new));
                 first.pids.extend(finding.pids);
             }
             None => kept.push((finding, Vec::new())),
         }
     }
-    let finish = |(mut finding, mut echoes): (Finding, Vec<Affected>)| {
-        echoes.sort();
-        echoes.dedup_by(|one, other| one == other && one.pid.is_some());
-        finding.details.extend((!echoes.is_empty()).then(|| sentence(&echoes)));
-        finding.processes.append(&mut echoes);
+    let finish = |(mut finding, mut others): (Finding, Vec<Affected>)| {
+        others.sort();
+        others.dedup_by(|one, other| one == other && one.pid.is_some());
+        finding.details.extend((!others.is_empty()).then(|| sentence(&others)));
+        finding.processes.append(&mut others);
         finding.processes.sort();
         finding.pids.sort();
         finding.pids.dedup();
@@ -59,15 +59,15 @@ fn have_one_cause(one: &Finding, other: &Finding) -> bool {
     one.kind == other.kind && (same_edit || (one.holder == other.holder && same_place))
 }
 
-fn sentence(echoes: &[Affected]) -> String {
+fn sentence(others: &[Affected]) -> String {
     let distinct = |number: fn(&Affected) -> Option<u32>| {
-        let mut numbers: Vec<u32> = echoes.iter().map(number).collect::<Option<_>>()?;
+        let mut numbers: Vec<u32> = others.iter().map(number).collect::<Option<_>>()?;
         numbers.sort();
         numbers.dedup();
         Some(numbers)
     };
-    let count = counted(echoes.len() as u64, "more process");
-    match (distinct(|echo| echo.node), distinct(|echo| echo.rank)) {
+    let count = counted(others.len() as u64, "more process");
+    match (distinct(|other| other.node), distinct(|other| other.rank)) {
         (Some(nodes), Some(ranks)) => {
             format!("the same happens in {}, on {}", Numbered("rank", &ranks), Numbered("node", &nodes))
         }

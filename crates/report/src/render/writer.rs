@@ -26,14 +26,14 @@ impl Style {
     }
 }
 
-pub(crate) struct Page<'a> {
+pub(crate) struct Writer<'a> {
     style: &'a Style,
     text: String,
 }
 
-impl<'a> Page<'a> {
+impl<'a> Writer<'a> {
     pub fn new(style: &'a Style) -> Self {
-        Page { style, text: String::new() }
+        Writer { style, text: String::new() }
     }
 
     pub fn finish(self) -> String {
@@ -49,14 +49,18 @@ impl<'a> Page<'a> {
         self.blank();
     }
 
-    /// Lines that annotate-snippets lays out, from text that has been made [`printable`].
-    pub fn snippets(&mut self, groups: &[Group]) {
+    /// Lines that annotate-snippets lays out, from text that has been made [`printable`]. It gives every place a
+    /// column, so that is taken off again for the `columnless` ones.
+    pub fn snippets(&mut self, groups: &[Group], columnless: &[String]) {
         let renderer = if self.style.colour { Renderer::styled() } else { Renderer::plain() };
         let rendered = renderer.term_width(WIDEST_SOURCE).render(groups);
         // The first group ends with an empty margin, and the next begins with one.
         let mut lines: Vec<&str> = rendered.lines().collect();
         lines.dedup();
-        lines.into_iter().for_each(|line| self.text.extend([line, "\n"]));
+        for line in lines {
+            let is_columnless = |rest: &&str| columnless.iter().any(|place| rest.ends_with(place));
+            self.text.extend([line.strip_suffix(":1").filter(is_columnless).unwrap_or(line), "\n"]);
+        }
     }
 
     pub fn shorten<'f>(&self, file: &'f str) -> Cow<'f, str> {

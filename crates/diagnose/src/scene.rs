@@ -1,0 +1,232 @@
+//! How things stood when an allocation failed.
+
+use vramscope_capacity::Analysis;
+use vramscope_ledger::{Failure, Heap, Ledger, Process, Share};
+use vramscope_report::{Bytes, Device, Figures, Finding, Kind, Location, Role, Severity};
+
+use crate::case::{Case, distinct, pids};
+use crate::occupancy::{Occupancy, SEGMENT_ROUNDING};
+
+/// A process that makes this many more allocations has recovered.
+const ALLOCATIONS_TO_RECOVER: u64 = 200;
+/// One that makes no more than these was only unwinding.
+const ALLOCATIONS_WHILE_DYING: u64 = 2;
+/// A job that fails this often after it has begun to train is skipping its batches, not searching for their size.
+const FAILURES_OF_A_HABIT: u64 = 8;
+/// From PyTorch 2.16 this setting bounds the addresses that an expandable segment may grow into.
+pub const ADDRESSES_LIMIT: &str = "expandable_segments_reserve";
+
+pub fn limits_addresses(process: &Process) -> bool {
+    process.allocator.settings.as_ref().is_some_and(|settings| settings.value.contains(ADDRESSES_LIMIT))
+}
+
+/// A failure, with its arithmetic.
+pub struct Scene<'a> {
+    pub process: &'a Process,
+    pub failure: &'a Failure,
+    pub heap: &'a Heap,
+    pub device: Device,
+    pub requested: u64,
+    pub total: Option<u64>,
+    pub free: Option<u64>,
+    pub is_capped: bool,
+    /// The cap, where that is what refused it and its size is known.
+    pub cap: Option<u64>,
+    /// The failing process's part of the device.
+    pub own: Share,
+    pub analysis: Analysis<'a>,
+}
+
+/// Programs catch failures on purpose: to find a batch size, or to try a faster algorithm.
+pub fn was_fatal(ledger: &Ledger, process: &Process, failure: &Failure) -> bool {
+    let went_on = process.backwards > failure.backwards + 1
+        || process.clock.ticks > failure.tick + ALLOCATIONS_TO_RECOVER;
+    let keeps_failing = process.failure_count >= FAILURES_OF_A_HABIT && process.failures[0].backwards > 1;
+    // A child's failure need not fail the job.
+    let died_of_it = process.about.parent.is_some()
+        && process.ended.is_some()
+        && process.clock.ticks <= failure.tick + ALLOCATIONS_WHILE_DYING;
+    keeps_failing || died_of_it || (!went_on && ledger.exit_status != Some(0))
+}
+
+impl<'a> Scene<'a> {
+    pub fn new(case: &Case<'a>, process: &'a Process) -> Option<Scene<'a>> {
+        let failure = process.failures.last()?;
+        let heap = &process.heaps[failure.heap];
+        let device = case.ledger.device_of(heap);
+        let total = failure.oom.total.or(device.total);
+        let own = failure
+            .split
+            .shares
+            .iter()
+            .find(|share| share.process == process.id)
+            .cloned()
+            .unwrap_or_default();
+        // The allocator also refuses by itself when it runs out of addresses, or a custom pool does. A cap
+        // that had room for the request was then not the reason.
+        let has_addresses_limit = limits_addresses(process);
+        let was_at_cap = |cap: u64| {
+            failure.reserved + failure.oom.requested + SEGMENT_ROUNDING > cap
+                && total.is_none_or(|total| cap < total)
+        };
+        let is_capped = failure.oom.capped && failure.allowed.map_or(!has_addresses_limit, was_at_cap);
+        Some(Scene {
+            process,
+            failure,
+            heap,
+            device: device.device,
+            requested: failure.oom.requested,
+            total,
+            free: failure.oom.free.or(total.map(|total| total.saturating_sub(failure.split.used))),
+            is_capped,
+            cap: failure.allowed.filter(|_| is_capped),
+            analysis: Analysis::new(case.ledger, process, failure.heap, Some(failure)),
+            own,
+        })
+    }
+
+    pub fn was_fatal(&self, case: &Case) -> bool {
+        was_fatal(case.ledger, self.process, self.failure)
+    }
+
+    /// The peak of live tensors that the job was heading for from here.
+    pub fn needs(&self) -> u64 {
+        self.failure.live + self.analysis.still_to_come().max(self.requested)
+    }
+
+    /// The most that the allocator could have had, with everything else where it was.
+    pub fn room(&self) -> u64 {
+        let within_reach = self.failure.reserved + self.free.unwrap_or(0);
+        // Of a cap whose size was not seen, it is known only that this request passed it.
+        let cap = self
+            .cap
+            .or(self.is_capped.then_some(self.failure.reserved + self.requested - self.requested.min(1)));
+        cap.map_or(within_reach, |cap| cap.min(within_reach))
+    }
+
+    pub fn occupancy(&self) -> Occupancy {
+        Occupancy {
+            request: self.requested,
+            total: self.total,
+            free: self.free,
+            live: self.failure.live,
+            needs: Some(self.needs()),
+            idle: Some(self.idle()),
+            limit: self.cap,
+            was_capped: Some(self.is_capped),
+            context: Some(self.own.context),
+            outside: Some(self.own.libraries.values().sum::<u64>() + self.own.unexplained),
+            others: self.others(),
+            ..Occupancy::default()
+        }
+    }
+
+    /// How much more room it needed.
+    pub fn shortfall(&self) -> u64 {
+        let room = if self.is_capped {
+            self.cap.map(|cap| cap.saturating_sub(self.failure.reserved))
+        } else {
+            self.free
+        };
+        self.requested.saturating_sub(room.unwrap_or(0)).max(1)
+    }
+
+    pub fn idle(&self) -> u64 {
+        self.failure.reserved.saturating_sub(self.failure.live)
+    }
+
+    /// What other processes held. They are no part of a cap's refusal.
+    pub fn others(&self) -> u64 {
+        let split = &self.failure.split;
+        let recorded: u64 = self.failure.neighbours.iter().map(|neighbour| neighbour.share.total()).sum();
+        let all = recorded + split.others.iter().filter_map(|other| other.bytes).sum::<u64>() + split.hidden;
+        if self.is_capped { 0 } else { all }
+    }
+
+    pub fn live_as(&self, role: Role) -> u64 {
+        self.failure.accounts.iter().filter(|account| account.role == role).map(|account| account.bytes).sum()
+    }
+
+    /// Such as "rank 0 ran out of memory in step 2".
+    pub fn headline(&self, case: &Case) -> String {
+        format!("{} ran out of memory{}", case.role(self.process), self.when(case))
+    }
+
+    fn when(&self, case: &Case) -> String {
+        let (process, passes) = (self.process, self.failure.backwards);
+        let is_after_backward = self.failure.oom.in_backward
+            || case.ledger.code.passes_through(self.failure.stack, "torch/optim/");
+        let begun = passes + u64::from(!is_after_backward);
+        if let Some(step) = process.optimizer_step_of(begun) {
+            return format!(" in step {step}");
+        }
+        if passes > 1 && process.optimizer_steps == 0 && !process.census.optimizers.is_empty() {
+            return format!(" in batch {begun}, before its optimizer was seen to step");
+        }
+        let steps = process.steps(&case.ledger.code).filter(|_| process.backwards > 1);
+        let done = (passes * steps.unwrap_or(process.backwards)).checked_div(process.backwards);
+        done.map_or(String::new(), |done| {
+            format!(" in step {}", (done + u64::from(!is_after_backward)).max(1))
+        })
+    }
+
+    pub fn location(&self, case: &Case) -> Option<Location> {
+        let asker =
+            self.failure.oom.library.as_ref().map_or("asked".into(), |library| format!("{library} asked"));
+        let what = if self.requested == 0 { "a context".into() } else { Bytes(self.requested).to_string() };
+        let pass = if self.failure.oom.in_backward { ", in the backward pass" } else { "" };
+        case.blame(self.failure.stack, format!("{asker} for {what} here{pass}, and failed"))
+    }
+
+    pub fn arithmetic(&self) -> String {
+        let libraries = self.own.libraries.values().sum::<u64>();
+        let in_job =
+            self.failure.neighbours.iter().map(|other| other.share.total()).sum::<u64>().min(self.others());
+        let tensors = [(self.failure.live, "live"), (self.idle(), "idle cache")];
+        let outside = [
+            (self.own.context, "context"),
+            (libraries, "libraries"),
+            (self.own.unexplained, "unexplained"),
+            (in_job, "the job's other processes"),
+            (self.others() - in_job, "other processes"),
+        ];
+        let (whole, parts) = match (self.cap, self.total) {
+            (Some(cap), _) => (format!("of the {} allowed", Bytes(cap)), tensors.to_vec()),
+            (None, Some(total)) => (
+                format!("of {}", Bytes(total)),
+                [&tensors[..], &outside, &[(self.free.unwrap_or(0), "free")]].concat(),
+            ),
+            (None, None) => ("at the failure".into(), tensors.to_vec()),
+        };
+        let parts: Vec<String> = parts
+            .iter()
+            .filter(|(bytes, name)| *bytes > 0 || *name == "live")
+            .map(|(bytes, name)| format!("{} {name}", Bytes(*bytes)))
+            .collect();
+        format!("{whole}: {}", parts.join(", "))
+    }
+
+    pub fn figures(&self) -> Figures {
+        Figures {
+            requested_bytes: Some(self.requested).filter(|&bytes| bytes > 0),
+            total_bytes: self.total,
+            allocated_bytes: Some(self.failure.live),
+            reserved_bytes: Some(self.failure.reserved).filter(|_| self.device != Device::Cpu),
+            free_bytes: self.free,
+            limit_bytes: self.cap,
+        }
+    }
+
+    /// What every out-of-memory finding has. `why` follows the headline, and `bytes` is what was in the way.
+    pub fn finding(&self, case: &Case, kind: Kind, why: &str, bytes: u64) -> Finding {
+        Finding {
+            device: Some(self.device),
+            bytes: Some(bytes),
+            locations: distinct([self.location(case), case.caller(self.failure.stack)]),
+            figures: Some(self.figures()),
+            details: vec![self.arithmetic()],
+            pids: pids(&[self.process]),
+            ..Finding::new(kind, Severity::Error, format!("{}{why}", self.headline(case)))
+        }
+    }
+}
