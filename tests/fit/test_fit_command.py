@@ -34,7 +34,7 @@ def test_the_need_is_exact_on_either_side_of_the_limit(fit, gib, status, verdict
         ("take(1)", ["--gpu", "t4", "--search", "batch=1..4"], "put {batch} in the command"),
         ("take(100); 1 / 0", ["--gpu", "t4"], "failed with status 1, and not for want of GPU memory"),
         ("pass", ["--gpu", "t4"], "without using a GPU"),
-        ("take(1); cuda.cufftCreate()", ["--gpu", "t4"], "no stand-in for cufftCreate"),
+        ("take(1); cuda.cusparseLtInit()", ["--gpu", "t4"], "no stand-in for cusparseLtInit"),
         ("take(1); time.sleep(600)", ["--gpu", "t4", "--timeout", "1"], "had not shown its peak after 1 s"),
     ],
 )

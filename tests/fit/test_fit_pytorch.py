@@ -84,7 +84,14 @@ def test_libraries_take_what_they_did_on_an_h100(fit):
         filters.erfinv_()
 
         lstm, sequence = torch.nn.LSTM(1024, 1024, 3).cuda(), empty(128, 64, 1024)
-        assert 300 < scratch_mib(lambda: lstm(sequence))[1] < 340
+        assert 315 < scratch_mib(lambda: lstm(sequence))[1] < 325
+
+        signals = empty(64, 131072)
+        assert scratch_mib(lambda: torch.fft.rfft(signals))[1] == 32
+        square = empty(2048, 2048)
+        assert scratch_mib(lambda: torch.linalg.eigh(square))[1] == 65
+        torch.linalg.qr(empty(64, 32, 32))
+        assert (torch.eye(64).to_sparse().cuda() @ empty(64, 8)).shape == (64, 8)
 
         inputs = [empty(4, heads, 2048, 64).bfloat16().requires_grad_() for heads in (32, 8, 8)]
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
@@ -111,6 +118,18 @@ def test_the_cache_is_given_back_before_the_card_is_overdrawn(fit):
     answer = fit(script, "--gpu", "h100", "--memory", "8GiB")
     assert (answer.status, answer.fit["needs_bytes"]) == (0, 7 * GIB + 630 * MIB)
     assert answer.fit["least_bytes"] == 5 * GIB + 630 * MIB
+
+
+def test_a_convolution_does_without_a_workspace_that_has_no_room(fit):
+    script = """
+        import torch
+        images, filters = torch.empty(512, 64, 64, 64, device="cuda"), torch.empty(64, 64, 3, 3, device="cuda")
+        torch.conv2d(images, filters, padding=1)
+    """
+    answer = fit(script, "--gpu", "h100", "--memory", "2GiB")
+    assert (answer.status, answer.fit["least_bytes"] // MIB) == (0, 630 + 1024 + 2)
+    assert (answer.report["findings"], "slower kernels" in answer.stderr) == ([], True)
+    assert "out of memory" not in answer.stderr
 
 
 def test_a_job_that_ran_out_is_given_a_command_that_says_by_how_much(record, tmp_path):

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use vramscope_report::Guess;
-use vramscope_sim_machine::notes::{MISSING, NEEDS_ALL_RANKS};
+use vramscope_sim_machine::notes::{MISSING, NEEDS_ALL_RANKS, NO_WORKSPACE};
 
 /// Written by the process that contains the job, with the name of what it did.
 pub const CONTAINED: &str = "contained";
@@ -16,6 +16,7 @@ pub struct Notes {
     pub containment: Option<String>,
     pub missing: BTreeSet<String>,
     pub needs_all_ranks: Option<String>,
+    pub lacked_workspace: bool,
     /// The version of a PyTorch that was built without CUDA.
     pub cpu_only: Option<String>,
     /// The processes in which values are followed.
@@ -46,6 +47,7 @@ impl Notes {
             [CONTAINED, how] => self.containment = Some(how.into()),
             [MISSING, function] => _ = self.missing.insert(function.into()),
             [NEEDS_ALL_RANKS, reason] => self.needs_all_ranks = Some(reason.into()),
+            [NO_WORKSPACE, _] => self.lacked_workspace = true,
             ["cpu-only", version] => self.cpu_only = Some(version.into()),
             ["followed"] => _ = self.followed.insert(pid),
             ["folded", rank] => _ = self.folded.insert(rank.parse().ok()?),

@@ -99,6 +99,11 @@ impl Trial {
         self.ending != Ok(Ending::Finished)
     }
 
+    /// Whether a convolution was refused its workspace, which PyTorch reports as a failure and then survives.
+    pub fn lacked_workspace(&self) -> bool {
+        self.notes.lacked_workspace
+    }
+
     pub fn ran_every_rank(&self) -> bool {
         self.notes.folded.is_empty()
     }
@@ -230,6 +235,7 @@ fn settings(plan: &Plan) -> Settings {
         context_bytes: plan.card.context_bytes,
         quota: u64::MAX,
         overdraft: OVERDRAFT * plan.card.usable_bytes,
+        margin: plan.card.usable_bytes - plan.card.room(),
         chip: plan.card.chip,
         gpus: plan.gpus,
         pid_offset: 0,

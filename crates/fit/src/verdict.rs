@@ -56,6 +56,11 @@ pub fn judge(plan: &Plan, trial: &Trial, report: &mut Report) -> anyhow::Result<
             Numbered("rank", &folded)
         ));
     }
+    if notes.lacked_workspace && verdict != Verdict::DoesNotFit {
+        let notice =
+            "the card is too full for some convolutions' workspaces, so they will run on slower kernels";
+        report.notices.push(notice.into());
+    }
     if notes.steps() > 0 && notes.awaits_state() {
         report
             .notices

@@ -68,6 +68,7 @@ impl Cli {
             context_bytes: self.context << 20,
             quota: self.quota << 20,
             overdraft: 0,
+            margin: 0,
             chip: Chip::default(),
             quirk: match self.like {
                 None => Quirk::None,

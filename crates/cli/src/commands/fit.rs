@@ -125,6 +125,11 @@ fn simulate(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::Resul
         for ledger in recording.ledgers.iter_mut().filter(|_| trial.was_stopped()) {
             ledger.exit_status = Some(0);
         }
+        for ledger in &mut recording.ledgers {
+            if trial.lacked_workspace() && ledger.exit_status == Some(0) {
+                ledger.processes.iter_mut().for_each(|process| process.failures.clear());
+            }
+        }
         // The ranks that did not run would be said to be missing.
         if !trial.ran_every_rank() {
             recording.notices.clear();

@@ -27,7 +27,9 @@ pub struct Alerts {
 
 impl Alerts {
     pub fn new() -> Alerts {
-        let (first_seen, announced, announced_oom, censuses) = Default::default();
+        let (first_seen, announced, censuses) = Default::default();
+        // Under `fit` only a workspace is refused, which the job does without.
+        let announced_oom = vramscope_fit::is_simulated();
         Alerts { due: Instant::now() + INTERVAL, first_seen, announced, announced_oom, censuses }
     }
 

@@ -55,6 +55,8 @@ PICKING = {
 }
 # Of a mask that has no values, these mostly ask whether anything is amiss.
 REASSURING = {"any": False, "all": True}
+# On the CPU these write wherever their input says, which is not safe with made-up values.
+TRUSTING = {"_convert_indices_from_coo_to_csr", "_convert_indices_from_csr_to_coo"}
 # A gradient scaler goes on from these as if nothing had overflowed.
 UNCHANGING = {"_amp_foreach_non_finite_check_and_unscale_"}
 
@@ -191,6 +193,9 @@ class Operator:
                 set_following(False)
                 if may_use_gpu:
                     self.compute(args, kwargs, result, has_read)
+                elif has_read:
+                    # An operator on sparse tensors has counted their values.
+                    notes.guess()
         finally:
             set_following(True)
         yield result
@@ -243,7 +248,7 @@ class Operator:
             return
         if memory.blank:
             memory.blank.difference_update(memory.address_of(tensor) for tensor in [*inputs, *changed])
-        if all(map(memory.is_small, outputs)):
+        if all(map(memory.is_small, outputs)) and (level == KNOWN or self.name not in TRUSTING):
             try:
                 if self.fill(args, kwargs, inputs, outputs, level):
                     return

@@ -1,10 +1,14 @@
-//! Preloaded in front of cuBLAS. It computes nothing, but takes its memory as the real one does: straight
-//! from the driver, through a loader of its own.
+//! Preloaded in front of cuBLAS and the other maths libraries. It computes nothing, but takes its memory as
+//! the real ones do: straight from the driver, through a loader of its own.
 
 #![allow(non_snake_case)]
 
+mod fft;
+mod solver;
+mod sparse;
+
 use vramscope_sim_machine::abi::{Code, Out, Status, code};
-use vramscope_sim_machine::{export_alike, export_missing, library};
+use vramscope_sim_machine::{export_alike, library};
 
 const NOT_INITIALIZED: Code = code(1);
 const ALLOC_FAILED: Code = code(3);
@@ -49,20 +53,35 @@ extern "C" fn cublasLtMatmulAlgoGetHeuristic(
     found.give(1)
 }
 
-export_alike! { Ok(()) =>
-    cublasCdotc_v2, cublasCdotu_v2, cublasCgelsBatched, cublasCgemmBatched, cublasCgemmStridedBatched,
-    cublasCgemm_v2, cublasCgemv_v2, cublasCgeqrfBatched, cublasCgetrfBatched, cublasCgetrsBatched,
-    cublasCtrsmBatched, cublasCtrsm_v2, cublasDdot_v2, cublasDgelsBatched, cublasDgemmBatched,
-    cublasDgemmStridedBatched, cublasDgemm_v2, cublasDgemv_v2, cublasDgeqrfBatched, cublasDgetrfBatched,
-    cublasDgetrsBatched, cublasDotEx, cublasDtrsmBatched, cublasDtrsm_v2, cublasGemmBatchedEx, cublasGemmEx,
-    cublasGemmStridedBatchedEx, cublasLtMatmul, cublasSdot_v2, cublasSetMathMode, cublasSetPointerMode_v2,
-    cublasSetSmCountTarget, cublasSetStream_v2, cublasSetWorkspace_v2, cublasSgelsBatched, cublasSgemmBatched,
-    cublasSgemmEx, cublasSgemmStridedBatched, cublasSgemm_v2, cublasSgemv_v2, cublasSgeqrfBatched,
-    cublasSgetrfBatched, cublasSgetrsBatched, cublasStrsmBatched, cublasStrsm_v2, cublasZdotc_v2,
-    cublasZdotu_v2, cublasZgelsBatched, cublasZgemmBatched, cublasZgemmStridedBatched, cublasZgemm_v2,
-    cublasZgemv_v2, cublasZgeqrfBatched, cublasZgetrfBatched, cublasZgetrsBatched, cublasZtrsmBatched,
-    cublasZtrsm_v2,
+/// Exports functions that say in the host's memory that their arguments were sound. Each argument before that
+/// takes one register or stack slot.
+macro_rules! export_checked {
+    ($([$($name:ident),+] $arguments:tt;)+) => { $($(export_checked! { $name $arguments })+)+ };
+    ($name:ident($($argument:ident),+)) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: usize),+, info: Out<i32>) -> Status {
+            info.give(0)
+        }
+    };
 }
 
-// The other maths libraries give up before they ask the driver for anything that would name them.
-export_missing! { NOT_INITIALIZED => cufftCreate, cusolverDnCreate, cusparseCreate, cusparseLtInit }
+export_checked! {
+    [cublasSgelsBatched, cublasDgelsBatched, cublasCgelsBatched, cublasZgelsBatched]
+        (_h, _transposed, _m, _n, _columns, _a, _lda, _c, _ldc);
+    [cublasSgeqrfBatched, cublasDgeqrfBatched, cublasCgeqrfBatched, cublasZgeqrfBatched]
+        (_h, _m, _n, _a, _lda, _tau);
+    [cublasSgetrsBatched, cublasDgetrsBatched, cublasCgetrsBatched, cublasZgetrsBatched]
+        (_h, _transposed, _n, _columns, _a, _lda, _pivots, _b, _ldb);
+}
+
+export_alike! { Ok(()) =>
+    cublasCdotc_v2, cublasCdotu_v2, cublasCgemmBatched, cublasCgemmStridedBatched, cublasCgemm_v2,
+    cublasCgemv_v2, cublasCgetrfBatched, cublasCtrsmBatched, cublasCtrsm_v2, cublasDdot_v2,
+    cublasDgemmBatched, cublasDgemmStridedBatched, cublasDgemm_v2, cublasDgemv_v2, cublasDgetrfBatched,
+    cublasDotEx, cublasDtrsmBatched, cublasDtrsm_v2, cublasGemmBatchedEx, cublasGemmEx,
+    cublasGemmStridedBatchedEx, cublasLtMatmul, cublasSdot_v2, cublasSetMathMode, cublasSetPointerMode_v2,
+    cublasSetSmCountTarget, cublasSetStream_v2, cublasSetWorkspace_v2, cublasSgemmBatched, cublasSgemmEx,
+    cublasSgemmStridedBatched, cublasSgemm_v2, cublasSgemv_v2, cublasSgetrfBatched, cublasStrsmBatched,
+    cublasStrsm_v2, cublasZdotc_v2, cublasZdotu_v2, cublasZgemmBatched, cublasZgemmStridedBatched,
+    cublasZgemm_v2, cublasZgemv_v2, cublasZgetrfBatched, cublasZtrsmBatched, cublasZtrsm_v2,
+}

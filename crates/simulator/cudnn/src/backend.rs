@@ -40,9 +40,9 @@ const CONVOLUTIONS: [(Pass, [i32; 3]); 3] = [
     (Pass::FilterGradient, [716, 715, 717]),
 ];
 
-/// The second engine stands for the hungriest of those that `cudnn.benchmark` tries.
-const ENGINES: i64 = 2;
-/// What that one takes, in copies of a convolution's tensors. Measurements ran from one to five.
+/// The heuristics' choice, a slow engine that needs no workspace, and the hungriest that `cudnn.benchmark` tries.
+const ENGINES: i64 = 3;
+/// What that last one takes, in copies of a convolution's tensors. Measurements ran from one to five.
 const HUNGRIEST: usize = 3;
 
 #[derive(Clone, Default)]
@@ -86,8 +86,11 @@ impl Bag {
                 Some((pass, Convolution { input: input?, filter: filter?, output: output? }))
             })
         })?;
-        let is_first = engine.number(ENGINE_INDEX)? == 0;
-        Some(if is_first { convolution.workspace(pass) } else { HUNGRIEST * convolution.copies() })
+        Some(match engine.number(ENGINE_INDEX)? {
+            0 => convolution.workspace(pass),
+            1 => 0,
+            _ => HUNGRIEST * convolution.copies(),
+        })
     }
 }
 

@@ -2,7 +2,7 @@
 
 use vramscope_sim_machine::abi::{Array, Out, Status};
 
-use crate::rnn::Network;
+use crate::rnn::{Network, Sequences};
 use crate::workspace::Tensor;
 
 /// One type serves for every kind, each of which fills its own part.
@@ -10,6 +10,7 @@ use crate::workspace::Tensor;
 pub struct Descriptor {
     pub tensor: Tensor,
     pub network: Network,
+    pub sequences: Sequences,
     pub drops_out: bool,
 }
 

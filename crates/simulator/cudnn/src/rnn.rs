@@ -8,6 +8,10 @@ use crate::workspace::{Tensor, item_size};
 // `cudnnRNNMode_t`
 const LSTM: i32 = 2;
 const GRU: i32 = 3;
+// `cudnnRNNAlgo_t`, `cudnnRNNDataLayout_t` and `cudnnDataType_t`
+const STANDARD: i32 = 0;
+const PACKED: i32 = 1;
+const BFLOAT16: i32 = 9;
 
 #[derive(Default)]
 pub struct Network {
@@ -20,6 +24,17 @@ pub struct Network {
     /// Less than `hidden` in an LSTM with a projection.
     output: usize,
     drops_out: bool,
+    /// PyTorch asks for kernels that keep the weights on the chip where the network is small.
+    is_persistent: bool,
+}
+
+/// The input of a pass.
+#[derive(Clone, Copy, Default)]
+pub struct Sequences {
+    longest: usize,
+    batch: usize,
+    /// A `PackedSequence`, which cuDNN can use where it lies.
+    is_packed: bool,
 }
 
 impl Network {
@@ -60,23 +75,35 @@ impl Network {
         (kept_per_layer * self.layers + between) * items * item_size(self.data_type) + masks
     }
 
-    /// A copy of the weights and of the input, one layer's gates, and buffers that are fitted to measurements.
-    fn workspace(&self, positions: usize, batch: usize) -> usize {
-        let buffers = match (self.directions, self.hidden) {
-            (2, hidden) => (8 * hidden).max(2200),
-            (_, ..1024) => 2200,
-            (_, hidden) => hidden * (1 + usize::from(self.drops_out)),
+    /// The larger of what the forward pass and the weights' gradients need, beside a copy of the weights.
+    fn workspace(&self, input: Sequences, is_training: bool) -> usize {
+        let (&Network { gates, directions, layers, hidden, .. }, steps) = (self, input.longest);
+        let widest = self.input.max(hidden);
+        let is_deep = layers > 1;
+        // The rest counts items for each sequence of the batch.
+        let repacked = if input.is_packed { 0 } else { steps * (self.input + directions * hidden) };
+        let states = layers * directions * hidden * if gates == 4 { 10 } else { gates + 2 };
+        let (forward, backward) = if directions == 2 {
+            let outputs = if is_deep { 4 } else { 2 } * hidden;
+            (steps * (2 * gates + 4) * hidden + 4 * layers * hidden, steps * (4 * widest + outputs))
+        } else {
+            let dropped = usize::from(self.drops_out) * steps;
+            let outputs = if is_deep { 0 } else { hidden };
+            ((gates * steps.min(256) + dropped) * hidden, steps * (widest + outputs))
         };
-        let per_position = self.input + self.directions * self.gates.max(3) * self.hidden + buffers;
-        let items = positions * per_position + 20 * self.layers * batch * self.hidden;
-        (16 << 20) + self.weight_bytes() + items * item_size(self.data_type)
+        let forward = repacked + forward + states;
+        let backward = if is_training { 2 * repacked + backward + 14 * layers * hidden } else { 0 };
+        let persistent =
+            usize::from(self.is_persistent) * steps * hidden * (2 * gates + 8 + usize::from(is_deep));
+        let items = input.batch * (forward.max(backward) + persistent);
+        layers * directions * (8 << 20) + self.weight_bytes() + items * item_size(self.data_type)
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cudnnSetRNNDescriptor_v8(
     descriptor: &mut Descriptor,
-    _algorithm: i32,
+    algorithm: i32,
     cell: i32,
     _bias: i32,
     is_bidirectional: u32,
@@ -103,6 +130,7 @@ extern "C" fn cudnnSetRNNDescriptor_v8(
         hidden: hidden as usize,
         output: if projection == 0 { hidden } else { projection } as usize,
         drops_out: dropout.is_some_and(|dropout| dropout.drops_out),
+        is_persistent: algorithm != STANDARD && data_type != BFLOAT16,
     };
     Ok(())
 }
@@ -111,11 +139,12 @@ extern "C" fn cudnnSetRNNDescriptor_v8(
 extern "C" fn cudnnSetRNNDataDescriptor(
     data: &mut Descriptor,
     _type: i32,
-    _layout: i32,
+    layout: i32,
     steps: u32,
     batch: u32,
 ) -> Status {
-    data.tensor.dimensions = vec![steps as usize, batch as usize];
+    data.sequences =
+        Sequences { longest: steps as usize, batch: batch as usize, is_packed: layout == PACKED };
     Ok(())
 }
 
@@ -137,9 +166,9 @@ extern "C" fn cudnnGetRNNTempSpaceSizes(
     workspace: Out<usize>,
     reserve: Out<usize>,
 ) -> Status {
-    let (network, positions) = (&descriptor.network, data.tensor.items());
-    workspace.give(network.workspace(positions, data.tensor.dimension(1)))?;
-    reserve.give(if is_training == 0 { 0 } else { network.reserve(positions) })
+    let (network, input, is_training) = (&descriptor.network, data.sequences, is_training != 0);
+    workspace.give(network.workspace(input, is_training))?;
+    reserve.give(if is_training { network.reserve(input.longest * input.batch) } else { 0 })
 }
 
 #[unsafe(no_mangle)]
@@ -174,19 +203,39 @@ mod tests {
 
     #[test]
     fn sizes_are_those_measured_on_an_h100() {
-        // Gates, input, hidden, layers, directions, steps and batch; then the workspace and reserve in MiB.
-        for ([gates, input, hidden, layers, directions, steps, batch], workspace, reserve) in [
-            ([4, 1024, 1024, 3, 1, 128, 64], 319.5, 544),
-            ([4, 128, 128, 2, 1, 1000, 256], 2769.0, 1375),
-            ([3, 1024, 1024, 3, 1, 128, 512], 1470.0, 5120),
-            ([3, 512, 512, 2, 2, 200, 32], 238.75, 325),
-            ([1, 1024, 1024, 3, 1, 256, 64], 379.75, 320),
+        // The last two figures are the workspace and the reserve, in MiB.
+        for (sizes, [drops_out, is_packed, is_training], workspace, reserve) in [
+            ([3, 128, 650, 3, 1, 256, 1100], [true, true, true], 2866, 14008),
+            ([3, 40, 650, 1, 2, 1000, 256], [false, true, true], 6380, 7617),
+            ([1, 256, 2048, 4, 2, 400, 256], [true, true, true], 6836, 11500),
+            ([3, 256, 128, 3, 1, 256, 128], [false, false, false], 122, 0),
+            ([3, 40, 768, 3, 2, 1000, 1100], [false, false, true], 39286, 128906),
+            ([3, 1024, 200, 1, 2, 400, 500], [true, false, false], 2639, 0),
+            ([4, 40, 650, 3, 2, 128, 64], [true, true, false], 390, 0),
+            ([4, 300, 1024, 2, 1, 128, 500], [true, false, true], 1680, 2757),
+            ([3, 512, 320, 4, 2, 256, 128], [true, false, false], 643, 0),
+            ([3, 1024, 512, 1, 1, 400, 1100], [false, false, true], 7762, 5156),
+            ([3, 256, 1024, 1, 1, 1000, 256], [false, false, false], 2046, 0),
+            ([1, 80, 256, 1, 1, 1000, 1100], [true, true, true], 2157, 1074),
+            ([1, 256, 650, 4, 1, 100, 1100], [false, true, false], 327, 0),
+            ([3, 1024, 200, 1, 1, 400, 500], [false, true, false], 304, 0),
+            ([3, 300, 650, 1, 2, 1000, 64], [true, false, true], 2009, 1904),
+            ([4, 128, 768, 1, 2, 100, 128], [true, true, false], 493, 0),
         ] {
-            let network =
-                Network { gates, input, hidden, output: hidden, layers, directions, ..Network::default() };
-            assert_eq!(network.reserve(steps * batch), reserve << 20);
-            let error = (network.workspace(steps * batch, batch) >> 20) as f64 / workspace - 1.0;
-            assert!(error.abs() < 0.17, "{error} for {workspace}");
+            let [gates, input, hidden, layers, directions, longest, batch] = sizes;
+            let network = Network {
+                gates,
+                input,
+                hidden,
+                output: hidden,
+                layers,
+                directions,
+                drops_out,
+                ..Network::default()
+            };
+            let modelled = network.workspace(Sequences { longest, batch, is_packed }, is_training) >> 20;
+            assert!(modelled.abs_diff(workspace) * 25 < workspace, "{modelled} for {sizes:?}");
+            assert!(!is_training || network.reserve(longest * batch) >> 20 == reserve, "{sizes:?}");
         }
     }
 }

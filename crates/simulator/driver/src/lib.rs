@@ -4,6 +4,7 @@
 
 #![allow(non_snake_case)]
 
+mod callers;
 mod device;
 mod kernels;
 mod linear;

@@ -7,8 +7,9 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use vramscope_sim_machine::abi::{
     Code, INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, OUT_OF_MEMORY, Status,
 };
-use vramscope_sim_machine::{Board, Seat, uuid_text};
+use vramscope_sim_machine::{Board, Seat, notes, uuid_text};
 
+use crate::callers::wants_workspace;
 use crate::linear::Block;
 use crate::pool::Pool;
 use crate::vmm::Virtual;
@@ -108,7 +109,18 @@ impl Driver {
 
     /// A full GPU refuses once, so that the caller gives back its cache. The retry may use the overdraft.
     pub fn charge(&mut self, ordinal: usize, bytes: usize) -> Status {
-        if self.seat.charge(self.devices[ordinal].gpu, bytes as u64, RETRYING.get()) {
+        let (gpu, settings) = (self.devices[ordinal].gpu, self.board.settings());
+        // PyTorch can do without a workspace, by a slower engine. So that is never part of what a job needs.
+        if settings.overdraft > 0
+            && self.board.free(gpu) < bytes as u64 + settings.margin
+            && wants_workspace()
+        {
+            if RETRYING.replace(!RETRYING.get()) {
+                notes::write(notes::NO_WORKSPACE, "");
+            }
+            return Err(OUT_OF_MEMORY);
+        }
+        if self.seat.charge(gpu, bytes as u64, RETRYING.get()) {
             return Ok(());
         }
         RETRYING.set(true);

@@ -32,6 +32,8 @@ pub struct Settings {
     pub quota: u64,
     /// How far past its capacity a GPU can be filled, by those who insist.
     pub overdraft: u64,
+    /// With an overdraft: the end of the capacity that is kept from memory which the job can do without.
+    pub margin: u64,
     pub chip: Chip,
     pub gpus: u32,
     pub pid_offset: u32,
