@@ -182,6 +182,7 @@ def test_a_pool_that_sleeps_is_shown_as_asleep(record, tmp_path):
         assert engine.doze() == engine.wake() == engine.doze() == 0
         work = torch.empty(1000 << 20, dtype=torch.uint8, device="cuda")
         await_agreement("recording-0")
+        assert any("[800 MiB asleep]" in os.popen("vramscope top --once").read() for _ in range(100))
         os._exit(0)
     """
     run = record(job, **ON_A_GPU)

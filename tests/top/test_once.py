@@ -87,6 +87,9 @@ def test_what_the_driver_does_not_say_is_unknown(machine, platform, used, listed
     (gpu,) = machine.json("top", "--once")["devices"]
     figures = [gpu["used_bytes"], gpu["unlisted_bytes"], *(process["bytes"] for process in gpu["processes"])]
     assert figures == [mib and mib * MIB for mib in (used, unlisted, *listed)]
+    if platform == "mig":
+        assert [(part["number"], part["used_bytes"]) for part in gpu["instances"]] == [(0, 700 * MIB)]
+        assert gpu["processes"][0]["instance"] == 0
     assert said in machine.run("top")
     assert machine.json("release", "--gpu", 0)["returned_bytes"] == 0
 

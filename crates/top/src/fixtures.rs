@@ -43,6 +43,7 @@ pub fn gpu(index: u32, processes: Vec<ProcessUse>) -> GpuUse {
         free_bytes: total.checked_sub(used),
         unlisted_bytes: Some(0),
         processes,
+        instances: Vec::new(),
     }
 }
 

@@ -14,5 +14,5 @@ mod snapshot;
 mod view;
 
 pub use observe::Observer;
-pub use snapshot::{GpuUse, Mark, ProcessUse, Snapshot};
+pub use snapshot::{GpuUse, Instance, Mark, ProcessUse, Snapshot};
 pub use view::text;

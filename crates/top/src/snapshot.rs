@@ -31,6 +31,17 @@ pub struct GpuUse {
     pub unlisted_bytes: Option<u64>,
     /// Largest first.
     pub processes: Vec<ProcessUse>,
+    /// A MIG card's instances, which share no memory. Any other card has none.
+    pub instances: Vec<Instance>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Instance {
+    /// nvidia-smi's "MIG Dev".
+    pub number: u32,
+    pub total_bytes: Option<u64>,
+    pub used_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
 }
 
 /// One process on one GPU.
@@ -45,12 +56,16 @@ pub struct ProcessUse {
     pub rank: Option<u32>,
     pub role: Option<String>,
     pub bytes: Option<u64>,
+    /// The MIG instance that it is on.
+    pub instance: Option<u32>,
     pub marks: Vec<Mark>,
     pub recorded: bool,
     /// What a recorded process's memory is, at its supervisor's last sample.
     pub rows: Vec<Row>,
     /// Mapped from other processes by IPC, and charged to them.
     pub imported_bytes: Option<u64>,
+    /// PyTorch counts it, but its pages are unmapped, so it is no part of `bytes`.
+    pub asleep_bytes: Option<u64>,
     #[serde(skip)]
     pub(crate) identity: Option<Arc<Identity>>,
     #[serde(skip)]

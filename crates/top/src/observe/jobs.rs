@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crate::control::Supervisor;
-use vramscope_report::{Category, DeviceReport, ProcessReport, Report, Row};
+use vramscope_report::{Absence, Category, DeviceReport, ProcessReport, Report, Row};
 
 use super::identity::Directory;
 use crate::{GpuUse, Mark, ProcessUse};
@@ -105,6 +105,11 @@ impl Job {
             let rest = unmeasured(&rows, process.bytes);
             process.rows =
                 rows.into_iter().chain(rest).map(|row| Row { pid: Some(process.pid), ..row }).collect();
+            process.asleep_bytes = device.now.as_ref().map(|now| {
+                let own =
+                    now.off_card.iter().filter(|off| off.pid == Some(pid) && off.reason == Absence::Asleep);
+                own.map(|off| off.bytes).sum()
+            });
             process.imported_bytes = recorded
                 .devices
                 .iter()
@@ -141,10 +146,8 @@ fn insert_unlisted(gpu: &mut GpuUse, pid: u32, bytes: u64, directory: &mut Direc
         (0..gpu.processes.len()).filter(|&index| gpu.processes[index].marks.contains(&Mark::NotVisible));
     let distance =
         |&index: &usize| gpu.processes[index].bytes.map_or(u64::MAX, |listed| listed.abs_diff(bytes));
-    if let Some(nearest) = nameless.min_by_key(distance) {
-        gpu.processes.remove(nearest);
-    }
-    gpu.processes.push(super::describe(identity, Some(bytes)));
+    let instance = nameless.min_by_key(distance).and_then(|nearest| gpu.processes.remove(nearest).instance);
+    gpu.processes.push(ProcessUse { instance, ..super::describe(identity, Some(bytes)) });
     Some(gpu.processes.len() - 1)
 }
 

@@ -17,7 +17,7 @@ pub(crate) use self::identity::Identity;
 pub(crate) use self::identity::Lasting;
 use self::jobs::Questions;
 pub(crate) use self::jobs::{Job, Member};
-use crate::{GpuUse, Mark, ProcessUse, Snapshot};
+use crate::{GpuUse, Instance, Mark, ProcessUse, Snapshot};
 
 /// Holds NVML open, and remembers what need not be read twice.
 #[derive(Default)]
@@ -86,7 +86,7 @@ impl Observer {
             return;
         }
         for process in snapshot.devices.iter_mut().flat_map(|gpu| &mut gpu.processes) {
-            *process = nameless(process.pid, process.bytes);
+            *process = ProcessUse { instance: process.instance, ..nameless(process.pid, process.bytes) };
         }
     }
 }
@@ -100,9 +100,18 @@ fn read_gpu(gpus: &Gpus, gpu: &Gpu, directory: &mut Directory, notices: &mut Vec
     if sample.processes.iter().any(|process| identify(process.pid).is_none()) {
         sample = gpus.sample_with_graphics(gpu.index);
     }
-    let processes = sample.processes.iter().map(|process| match identify(process.pid) {
-        Some(identity) => describe(identity, process.bytes),
-        None => nameless(process.pid, process.bytes),
+    let processes = sample.processes.iter().map(|process| {
+        let found = match identify(process.pid) {
+            Some(identity) => describe(identity, process.bytes),
+            None => nameless(process.pid, process.bytes),
+        };
+        ProcessUse { instance: sample.instance_of(process.pid), ..found }
+    });
+    let instances = sample.instances.iter().map(|(number, own)| Instance {
+        number: *number,
+        total_bytes: own.used_bytes.zip(own.free_bytes).and_then(|(used, free)| used.checked_add(free)),
+        used_bytes: own.used_bytes,
+        free_bytes: own.free_bytes,
     });
     let unknowns = [
         (sample.used_bytes.is_none(), "does not say how much memory is used"),
@@ -125,6 +134,7 @@ fn read_gpu(gpus: &Gpus, gpu: &Gpu, directory: &mut Directory, notices: &mut Vec
         free_bytes: sample.free_bytes,
         unlisted_bytes: None,
         processes: processes.collect(),
+        instances: instances.collect(),
     }
 }
 

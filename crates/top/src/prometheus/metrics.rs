@@ -18,6 +18,9 @@ const NAME_KEPT_FOR: Duration = Duration::from_secs(3600);
 const DRIVER_UP: Metric = ("driver_up", "Whether the NVIDIA driver could be queried");
 const CAPACITY: Metric = ("gpu_capacity_bytes", "The GPU's memory");
 const USED: Metric = ("gpu_used_bytes", "The GPU's used memory, as nvidia-smi shows it");
+const MIG_CAPACITY: Metric = ("mig_capacity_bytes", "A MIG instance's memory");
+const MIG_USED: Metric = ("mig_used_bytes", "A MIG instance's used memory");
+const ASLEEP: Metric = ("asleep_bytes", "Memory that is off the card, and comes back when its job wakes");
 const MEMORY: Metric = ("memory_bytes", "Used memory by job, role and category");
 const STRAY: Metric = ("stray_context_bytes", "Memory of processes on a GPU where they do no work");
 const ORPHANED: Metric = ("orphaned_bytes", "Memory of workers that outlived their parent");
@@ -69,6 +72,11 @@ pub(super) fn encode(snapshot: &Snapshot, names: &mut JobNames, now: Instant) ->
         let card = [on, ("uuid", gpu.uuid.as_deref().unwrap_or("unknown")), ("model", &gpu.name)];
         sums.add_bytes(CAPACITY, &card, gpu.total_bytes);
         sums.add_bytes(USED, &card, gpu.used_bytes);
+        for instance in &gpu.instances {
+            let labels = [on, ("mig", &instance.number.to_string())];
+            sums.add_bytes(MIG_CAPACITY, &labels, instance.total_bytes);
+            sums.add_bytes(MIG_USED, &labels, instance.used_bytes);
+        }
         let nobody = [on, ("job_name", "unknown"), ("role", "unknown"), ("category", "unlisted")];
         sums.add_bytes(MEMORY, &nobody, gpu.unlisted_bytes);
         for process in &gpu.processes {
@@ -84,6 +92,7 @@ pub(super) fn encode(snapshot: &Snapshot, names: &mut JobNames, now: Instant) ->
                     Some(row.bytes),
                 );
             }
+            sums.add_bytes(ASLEEP, &[on, job], process.asleep_bytes.filter(|&bytes| bytes > 0));
             for mark in &process.marks {
                 match mark {
                     Mark::StrayContext => {

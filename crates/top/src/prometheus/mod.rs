@@ -21,11 +21,11 @@ const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset
 
 pub struct Exporter {
     listener: TcpListener,
-    source: Mutex<Source>,
+    scrapes: Mutex<Scrapes>,
 }
 
 #[derive(Default)]
-struct Source {
+struct Scrapes {
     observer: Observer,
     names: JobNames,
     latest: Option<(Instant, String)>,
@@ -42,7 +42,7 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
 
 impl Exporter {
     pub fn bind(address: SocketAddr) -> io::Result<Exporter> {
-        Ok(Exporter { listener: TcpListener::bind(address)?, source: Mutex::default() })
+        Ok(Exporter { listener: TcpListener::bind(address)?, scrapes: Mutex::default() })
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -92,13 +92,13 @@ impl Exporter {
     }
 
     fn metrics(&self) -> String {
-        let source = &mut *self.source.lock().unwrap_or_else(PoisonError::into_inner);
-        let fresh = source.latest.take().filter(|(taken, _)| taken.elapsed() < FRESH_FOR);
+        let scrapes = &mut *self.scrapes.lock().unwrap_or_else(PoisonError::into_inner);
+        let fresh = scrapes.latest.take().filter(|(taken, _)| taken.elapsed() < FRESH_FOR);
         let latest = fresh.unwrap_or_else(|| {
-            let snapshot = source.observer.snapshot();
-            (Instant::now(), metrics::encode(&snapshot, &mut source.names, Instant::now()))
+            let snapshot = scrapes.observer.snapshot();
+            (Instant::now(), metrics::encode(&snapshot, &mut scrapes.names, Instant::now()))
         });
-        source.latest.insert(latest).1.clone()
+        scrapes.latest.insert(latest).1.clone()
     }
 }
 

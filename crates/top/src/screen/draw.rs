@@ -6,7 +6,7 @@ use ratatui::text::Line;
 use ratatui::widgets::Paragraph;
 use vramscope_report::{Bytes, Finding, Severity, printable};
 
-use super::state::{Page, Prompt, State};
+use super::state::{Prompt, State, View};
 use crate::Snapshot;
 use crate::view::listing::{Entry, Layout, Subject};
 use crate::view::{HIDDEN_MEANING, detail, hanging};
@@ -32,12 +32,12 @@ Beside each GPU's bar is its history, one second to a cell.";
 pub(super) fn screen(frame: &mut Frame, state: &mut State, colour: bool) {
     let (width, height) = (usize::from(frame.area().width), usize::from(frame.area().height));
     state.height = height.saturating_sub(1);
-    let mut lines = match (&state.page, &state.snapshot) {
+    let mut lines = match (&state.view, &state.snapshot) {
         (_, None) => vec!["Reading the GPUs...".into()],
-        (Page::Listing, _) => listing(state, width),
-        (Page::Detail(subject), Some(snapshot)) => page(&detail::page(snapshot, *subject), state, width),
-        (Page::Outcome(lines), _) => page(&lines.clone(), state, width),
-        (Page::Help, _) => page(&HELP.lines().map(str::to_owned).collect::<Vec<_>>(), state, width),
+        (View::Listing, _) => listing(state, width),
+        (View::Detail(subject), Some(snapshot)) => page(&detail::page(snapshot, *subject), state, width),
+        (View::Outcome(lines), _) => page(&lines.clone(), state, width),
+        (View::Help, _) => page(&HELP.lines().map(str::to_owned).collect::<Vec<_>>(), state, width),
     };
     lines.resize(height.saturating_sub(1), Line::default());
     lines.push(format!("{:width$}", keys(state)).reversed().into());
@@ -102,7 +102,7 @@ fn hint(snapshot: &Snapshot, selected: Option<Subject>) -> String {
                 .filter(|found| found.device == Some(device) && found.pids.contains(&pid));
             mark.map(|mark| mark.meaning().to_owned()).or_else(|| own.next().map(growth_or_summary))
         }
-        Some(Subject::Gpu(_)) | None => None,
+        Some(Subject::Gpu(_) | Subject::Instance(..)) | None => None,
     };
     let notices = || Some(snapshot.notices.join("; ")).filter(|notices| !notices.is_empty());
     let worst = || snapshot.findings.iter().find(|finding| finding.is_alarm()).map(growth_or_summary);
@@ -135,16 +135,16 @@ fn wrap(text: &str, width: usize) -> Vec<Line<'static>> {
 }
 
 fn keys(state: &State) -> String {
-    match (state.prompt, &state.page) {
+    match (state.prompt, &state.view) {
         (Prompt::Confirm(target), _) => {
             format!(" Release the idle memory of {target}? Live tensors stay. [y/N]")
         }
         (Prompt::Releasing(target), _) => format!(" Releasing the idle memory of {target}..."),
-        (Prompt::None, Page::Listing) => {
+        (Prompt::None, View::Listing) => {
             let place = format!("{}/{}", state.subjects.len().min(state.cursor + 1), state.subjects.len());
             format!(" q quit  Enter details  r release  s sort: {:6}  ? help  {place}", state.order.label())
         }
-        (Prompt::None, Page::Detail(_)) => " q quit  Esc back  r release  Up/Down scroll".into(),
+        (Prompt::None, View::Detail(_)) => " q quit  Esc back  r release  Up/Down scroll".into(),
         (Prompt::None, _) => " q quit  Esc back  Up/Down scroll".into(),
     }
 }
@@ -212,7 +212,7 @@ mod tests {
             press(&mut state, keys);
             for (width, height) in [(1, 0), (1, 1), (7, 3), (40, 6), (300, 90)] {
                 let text = paint(&mut state, width, height).to_string();
-                assert!(height < 3 || !matches!(state.page, Page::Listing) || text.contains("\">"), "{text}");
+                assert!(height < 3 || !matches!(state.view, View::Listing) || text.contains("\">"), "{text}");
             }
         }
     }

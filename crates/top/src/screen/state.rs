@@ -15,7 +15,7 @@ pub(super) struct State {
     pub snapshot: Option<Snapshot>,
     pub history: History,
     pub order: Order,
-    pub page: Page,
+    pub view: View,
     pub prompt: Prompt,
     /// The listing as last drawn, and the selected line of it.
     pub subjects: Vec<Subject>,
@@ -27,7 +27,7 @@ pub(super) struct State {
 }
 
 #[derive(Default)]
-pub(super) enum Page {
+pub(super) enum View {
     #[default]
     Listing,
     Detail(Subject),
@@ -57,7 +57,7 @@ impl State {
 
     pub fn show_outcome(&mut self, lines: Vec<String>) {
         self.prompt = Prompt::None;
-        self.open(Page::Outcome(lines));
+        self.open(View::Outcome(lines));
     }
 
     /// The cursor follows its process as the listing changes around it.
@@ -80,7 +80,7 @@ impl State {
             self.prompt = if agreed { Prompt::Releasing(target) } else { Prompt::None };
             return agreed.then_some(Action::Release(target));
         }
-        let is_listing = matches!(self.page, Page::Listing);
+        let is_listing = matches!(self.view, View::Listing);
         match key.code {
             KeyCode::Char('q') => return Some(Action::Quit),
             KeyCode::Up | KeyCode::Char('k') => self.step(-1),
@@ -89,10 +89,10 @@ impl State {
             KeyCode::PageDown | KeyCode::Char(' ') => self.step(self.height as isize),
             KeyCode::Home | KeyCode::Char('g') => self.step(isize::MIN),
             KeyCode::End | KeyCode::Char('G') => self.step(isize::MAX),
-            KeyCode::Enter | KeyCode::Right if is_listing => self.open(Page::Detail(self.selected()?)),
-            KeyCode::Enter | KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => self.open(Page::Listing),
+            KeyCode::Enter | KeyCode::Right if is_listing => self.open(View::Detail(self.selected()?)),
+            KeyCode::Enter | KeyCode::Esc | KeyCode::Left | KeyCode::Backspace => self.open(View::Listing),
             KeyCode::Char('s') => self.order = self.order.next(),
-            KeyCode::Char('?' | 'h') => self.open(Page::Help),
+            KeyCode::Char('?' | 'h') => self.open(View::Help),
             KeyCode::Char('r') if matches!(self.prompt, Prompt::None) => {
                 self.prompt = Prompt::Confirm(self.target()?)
             }
@@ -102,10 +102,10 @@ impl State {
     }
 
     fn target(&self) -> Option<Target> {
-        let subject = match self.page {
-            Page::Listing => self.selected()?,
-            Page::Detail(subject) => subject,
-            Page::Outcome(_) | Page::Help => return None,
+        let subject = match self.view {
+            View::Listing => self.selected()?,
+            View::Detail(subject) => subject,
+            View::Outcome(_) | View::Help => return None,
         };
         match subject {
             Subject::Gpu(Device::Gpu(index)) => Some(Target::Gpu(index)),
@@ -114,13 +114,13 @@ impl State {
         }
     }
 
-    fn open(&mut self, page: Page) {
-        (self.page, self.page_top) = (page, 0);
+    fn open(&mut self, view: View) {
+        (self.view, self.page_top) = (view, 0);
     }
 
     fn step(&mut self, lines: isize) {
-        match self.page {
-            Page::Listing => {
+        match self.view {
+            View::Listing => {
                 self.cursor =
                     self.cursor.saturating_add_signed(lines).min(self.subjects.len().saturating_sub(1));
             }

@@ -15,7 +15,9 @@ const LONGEST_COMMAND: usize = 400;
 pub(crate) fn page(snapshot: &Snapshot, subject: Subject) -> Vec<String> {
     let gpu = |device| snapshot.devices.iter().find(|gpu| gpu.device == device);
     let page = match subject {
-        Subject::Gpu(device) | Subject::Hidden(device) => gpu(device).map(|gpu| gpu_page(snapshot, gpu)),
+        Subject::Gpu(device) | Subject::Instance(device, _) | Subject::Hidden(device) => {
+            gpu(device).map(|gpu| gpu_page(snapshot, gpu))
+        }
         Subject::Process(device, pid) => process_page(snapshot, device, pid),
         Subject::Finding(index) => snapshot.findings.get(index).map(finding_lines),
     };
@@ -26,8 +28,12 @@ fn gpu_page(snapshot: &Snapshot, gpu: &GpuUse) -> Vec<String> {
     let mut page = vec![
         format!("{}: {} {}", gpu.device, gpu.name, gpu.uuid.as_deref().unwrap_or_default()),
         format!("{} is used and {} is free.", size(gpu.used_bytes), size(gpu.free_bytes)),
-        String::new(),
     ];
+    page.extend(gpu.instances.iter().map(|instance| {
+        let (used, free) = (size(instance.used_bytes), size(instance.free_bytes));
+        format!("MIG {} has memory of its own: {used} is used and {free} is free.", instance.number)
+    }));
+    page.push(String::new());
     let mut totals: BTreeMap<Category, u64> = BTreeMap::new();
     for process in &gpu.processes {
         if process.rows.is_empty() {
@@ -74,6 +80,12 @@ fn add_breakdown(page: &mut Vec<String>, process: &ProcessUse) {
         page.push(figure(row.bytes, row_label(row)));
         let lines = row.lines.iter().take(LINES_SHOWN);
         page.extend(lines.map(|line| figure(line.bytes, format!("  {}", line_label(line)))));
+    }
+    if let Some(bytes) = process.asleep_bytes.filter(|&bytes| bytes > 0) {
+        page.push(format!(
+            "  {} more is asleep: it is off the card now, and comes back at waking.",
+            Bytes(bytes)
+        ));
     }
     if let Some(bytes) = process.imported_bytes.filter(|&bytes| bytes > 0) {
         page.push(format!("  It also maps {} by IPC, charged to the sender while that lives.", Bytes(bytes)));

@@ -2,12 +2,12 @@
 
 use ratatui::style::{Color, Stylize};
 use ratatui::text::{Line, Span};
-use vramscope_report::{Category, Device, MIB, printable};
+use vramscope_report::{Bytes, Category, Device, MIB, printable};
 
 use super::history::{History, share};
 use super::mib;
 use super::tree::{self, Branch, Order};
-use crate::{GpuUse, Mark, Snapshot};
+use crate::{GpuUse, Instance, Mark, Snapshot};
 
 pub(crate) const HIDDEN_LABEL: &str = "no listed owner";
 const NARROW: &[(&str, Category)] = &[("TENSORS", Category::Tensors), ("CACHE", Category::IdleCache)];
@@ -24,6 +24,7 @@ const WIDE: &[(&str, Category)] = &[
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Subject {
     Gpu(Device),
+    Instance(Device, u32),
     Process(Device, u32),
     Hidden(Device),
     Finding(usize),
@@ -62,9 +63,11 @@ impl<'a> Layout<'a> {
         let mut entries = Vec::new();
         for gpu in &self.snapshot.devices {
             entries.push(Entry { subject: Subject::Gpu(gpu.device), line: self.gpu_line(gpu) });
-            for branch in tree::branches(gpu, self.order, self.history) {
-                let subject = Subject::Process(gpu.device, branch.process.pid);
-                entries.push(Entry { subject, line: self.process_line(gpu.device, &branch) });
+            entries.extend(self.processes(gpu, None));
+            for instance in &gpu.instances {
+                let subject = Subject::Instance(gpu.device, instance.number);
+                entries.push(Entry { subject, line: self.instance_line(instance) });
+                entries.extend(self.processes(gpu, Some(instance.number)));
             }
             if let Some(bytes) = gpu.hidden_bytes() {
                 let blanks = self.categories.iter().map(|_| String::new());
@@ -74,6 +77,16 @@ impl<'a> Layout<'a> {
             }
         }
         entries
+    }
+
+    fn processes(&self, gpu: &GpuUse, instance: Option<u32>) -> Vec<Entry> {
+        let mut part = gpu.clone();
+        part.processes.retain(|process| process.instance == instance);
+        let entry = |branch: Branch| Entry {
+            subject: Subject::Process(gpu.device, branch.process.pid),
+            line: self.process_line(gpu.device, &branch),
+        };
+        tree::branches(&part, self.order, self.history).into_iter().map(entry).collect()
     }
 
     fn columns(
@@ -96,20 +109,37 @@ impl<'a> Layout<'a> {
 
     fn gpu_line(&self, gpu: &GpuUse) -> Line<'static> {
         let name = printable(gpu.name.trim_start_matches("NVIDIA ").trim_start_matches("GeForce "));
+        self.gauge(&gpu.device.to_string(), &name, (gpu.used_bytes, gpu.total_bytes), Some(gpu.device))
+    }
+
+    fn instance_line(&self, instance: &Instance) -> Line<'static> {
+        let name = format!("MIG {}", instance.number);
+        self.gauge("", &name, (instance.used_bytes, instance.total_bytes), None)
+    }
+
+    /// `past` is the card whose history follows the bar.
+    fn gauge(
+        &self,
+        label: &str,
+        name: &str,
+        (used_bytes, total_bytes): (Option<u64>, Option<u64>),
+        past: Option<Device>,
+    ) -> Line<'static> {
         let name_width = (self.width / 5).clamp(8, 24);
-        let title = format!("{:<6} {name:<name_width$.name_width$} ", gpu.device.to_string());
-        let figures = format!(" {:>6} / {} MiB ", mib(gpu.used_bytes), mib(gpu.total_bytes));
+        let title = format!("{label:<6} {name:<name_width$.name_width$} ");
+        let figures = format!(" {:>6} / {} MiB ", mib(used_bytes), mib(total_bytes));
         let room = self.width.saturating_sub(title.chars().count() + figures.len() + 2);
         let bar_width = (room / 2).min(40);
-        let used = share(gpu.used_bytes, gpu.total_bytes);
+        let used = share(used_bytes, total_bytes);
         let filled = (used * bar_width as f64).ceil() as usize;
         let colour = match used {
             0.9.. => Color::Red,
             0.7.. => Color::Yellow,
             _ => Color::Green,
         };
-        let rest = if gpu.used_bytes.is_some() { "·" } else { "?" };
-        let past = self.history.map(|history| history.sparkline(gpu.device, room - bar_width));
+        let rest = if used_bytes.is_some() { "·" } else { "?" };
+        let past =
+            self.history.zip(past).map(|(history, device)| history.sparkline(device, room - bar_width));
         Line::from(vec![
             title.bold(),
             "[".into(),
@@ -139,6 +169,8 @@ impl<'a> Layout<'a> {
         let mut spans = vec![Span::from(figures + stem)];
         spans.extend(process.role.iter().map(|role| Span::from(format!("{} ", printable(role)))));
         spans.extend(process.marks.iter().map(|&mark| format!("[{}] ", mark.label()).fg(colour_of(mark))));
+        let asleep = process.asleep_bytes.filter(|&bytes| bytes > 0);
+        spans.extend(asleep.map(|bytes| format!("[{} asleep] ", Bytes(bytes)).cyan()));
         spans.extend(process.name.iter().map(|name| Span::from(printable(name).into_owned())));
         if *is_on_gpu { Line::from(spans) } else { Line::from(spans).dim() }
     }

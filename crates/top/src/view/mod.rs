@@ -84,4 +84,21 @@ mod tests {
     fn once() {
         insta::assert_snapshot!(text(&crate::fixtures::busy_machine(), &Style::default()));
     }
+
+    #[test]
+    fn each_mig_instance_has_its_own_figures_and_processes() {
+        use crate::fixtures::{gpu, holding, identity};
+        let on = |number, pid, mib| crate::ProcessUse {
+            instance: Some(number),
+            ..holding(&identity(pid, "python", None), mib)
+        };
+        let mut card = gpu(0, vec![on(1, 11, 9000), on(0, 22, 600)]);
+        for (number, used) in [(0, 600 * MIB), (1, 9000 * MIB)] {
+            let (total_bytes, used_bytes) = (Some(10_000 * MIB), Some(used));
+            card.instances.push(crate::Instance { number, total_bytes, used_bytes, free_bytes: None });
+        }
+        let shown = text(&Snapshot { devices: vec![card], ..Snapshot::default() }, &Style::default());
+        let places = ["MIG 0", " 600 / 10000", " 22 ada", "MIG 1", "9000 / 10000", " 11 ada"];
+        assert!(places.map(|part| shown.find(part).expect(part)).is_sorted(), "{shown}");
+    }
 }
