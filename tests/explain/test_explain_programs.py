@@ -88,6 +88,20 @@ CASES = {
         {"kind": "undetermined"},
         "waking from sleep|lower gpu_memory_utilization",
     ),
+    "vllm-cache-of-a-given-size": (
+        "INFO 01-02 03:04:00 [worker.py:1] reserved 1 GiB for KV Cache as specified by kv_cache_memory_bytes\n"
+        + in_vllm("ValueError: No available memory for the cache blocks."),
+        {"kind": "oom-capacity"},
+        "raise kv_cache_memory_bytes",
+    ),
+    **{
+        f"sglang-wakes-{index}": (
+            f"[torch_memory_saver.cpp] {error} file=csrc/core.cpp func=resume line=1\n",
+            {"kind": "undetermined"},
+            "SGLang|lower --mem-fraction-static",
+        )
+        for index, error in enumerate(["CUresult error result=2", "cudaError error: 2 (out of memory)"])
+    },
     "sglang-no-cache": (
         in_sglang("RuntimeError: Not enough memory. Please try to increase --mem-fraction-static."),
         {"kind": "oom-capacity"},
@@ -148,6 +162,23 @@ CASES = {
         {"kind": "oom-capacity", "requested_bytes": 2 * GIB},
         "held 4.00 GiB",
     ),
+    "cupy-6": (
+        in_script("OutOfMemoryError: out of memory to allocate 2147483648 bytes (total 6442450944 bytes)"),
+        {"kind": "oom-capacity", "requested_bytes": 2 * GIB},
+        "held 4.00 GiB",
+    ),
+    "cupy-without-a-total": (
+        in_script("cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 2,147,483,648 bytes"),
+        {"kind": "oom-capacity", "requested_bytes": 2 * GIB},
+        "CuPy",
+    ),
+    "onnx-runtime": (
+        in_script("RuntimeException: Failed to allocate memory for requested buffer of size 2147483648"),
+        {"kind": "oom-capacity", "requested_bytes": 2 * GIB},
+        "arena_extend_strategy",
+    ),
+    "tensorrt": ("Error Code 1: Cuda Runtime (out of memory)\n", {"kind": "undetermined"}, "no figures"),
+    "llama.cpp": ("ggml: cudaMalloc failed: out of memory\n", {"kind": "undetermined"}, "no figures"),
     "cupy-limit": (
         in_script(CUPY.format("allocated so far: 0 bytes, limit set to: 1,073,741,824 bytes")),
         {"kind": "oom-memory-cap", "bytes": GIB},
@@ -178,6 +209,20 @@ def test_each_program_gets_its_own_figures_and_flags(name):
     finding = alarm(text)
     assert [part for part in expected.split("|") if part not in words(finding)] == []
     assert [word for word in TRAINING if word in finding["fix"]] == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[torch_memory_saver.cpp] cuMemCreate CUDA_ERROR_OUT_OF_MEMORY (may not be an issue)",
+        "Failed to determine best cudnn convolution algorithm: RESOURCE_EXHAUSTED: Out of memory while"
+        " trying to allocate 1000 bytes.",
+        "failed to allocate 2.00G (2147483648 bytes) from device: CUDA_ERROR_OUT_OF_MEMORY: out of memory",
+        "cc1plus: out of memory allocating 65536 bytes after a total of 1000 bytes",
+    ],
+)
+def test_what_is_no_failure_on_a_gpu_raises_no_alarm(line):
+    assert {finding["severity"] for finding in report(line + "\nstep 1\n")["findings"]} <= {"note"}
 
 
 def test_each_is_found_in_the_middle_of_a_long_log():

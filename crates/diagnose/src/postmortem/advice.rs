@@ -42,14 +42,19 @@ impl Advice {
                                        max_new_tokens or num_beams, or quantised weights"
                 .into(),
             Program::Unknown => "need less at once: a smaller batch with gradient accumulation, activation \
-                                 checkpointing, bfloat16, or a sharded model; for inference, torch.inference_mode()"
+                                 checkpointing, mixed precision, or a sharded model; for inference, torch.no_grad()"
                 .into(),
         }
     }
 
+    pub fn flags(self, engine: Engine) -> Flags {
+        let usual = flags(engine);
+        if self.0.has_fixed_cache { Flags { share: "kv_cache_memory_bytes", ..usual } } else { usual }
+    }
+
     /// A server fills its share with the KV cache, so after start-up it is the room outside that share that is short.
     pub fn for_server(self, engine: Engine) -> String {
-        let Flags { share, requests, batch, graphs, .. } = flags(engine);
+        let Flags { share, requests, batch, graphs, .. } = self.flags(engine);
         match self.0.stage {
             Some(Stage::LoadingWeights) => {
                 format!("the weights do not fit, whatever {share} is: {}", smaller_weights(engine))
@@ -114,7 +119,7 @@ pub(super) struct Flags {
     pub parallel: &'static str,
 }
 
-pub(super) fn flags(engine: Engine) -> Flags {
+fn flags(engine: Engine) -> Flags {
     match engine {
         Engine::Vllm => Flags {
             name: "vLLM",

@@ -32,7 +32,7 @@ pub(super) fn finding(failure: &Failure) -> Finding {
         }
         &Message::AllocatorRetry { device, requested, free, total } => {
             let summary = format!(
-                "the driver refused {who} more memory, and the allocator freed its cache to try again"
+                "the driver refused {who} more memory, and its allocator tried again"
             );
             let fix = format!(
                 "the card is nearly full, and each retry stalls the job; to see what fills it, {record}"

@@ -27,6 +27,12 @@ fn words(pool: Pool) -> (&'static str, &'static str, &'static str) {
             "this allocator takes its part of the card as the program starts",
             "use a smaller batch. In JAX, raise XLA_PYTHON_CLIENT_MEM_FRACTION if the rest of the card is free",
         ),
+        Pool::OnnxRuntime => (
+            "ONNX Runtime",
+            "its arena doubles as it grows, and keeps what it has taken. With the CPU provider this is the host's memory",
+            "use a smaller batch or input. Give the CUDA provider arena_extend_strategy=kSameAsRequested, and check \
+             its gpu_mem_limit",
+        ),
         Pool::CuPy => (
             "CuPy",
             "CuPy gives back its idle blocks before it fails, but cannot use those that PyTorch has cached",

@@ -3,14 +3,15 @@
 use vramscope_import::text::{Engine, Failure, Refusal, Setting, Stage};
 use vramscope_report::{Count, Device, Figures, Finding, Kind};
 
-use crate::postmortem::advice::{Advice, Flags, flags, smaller_weights};
+use crate::postmortem::advice::{Advice, Flags, smaller_weights};
 use crate::postmortem::words::{Size, error};
 
 /// Below this share of the card, an engine has too little to be worth starting.
 const LEAST_USEFUL_SHARE: u64 = 10;
 
 pub(super) fn finding(failure: &Failure, engine: Engine, refusal: &Refusal) -> Finding {
-    let (advice, Flags { name, share, requests, batch, .. }) = (Advice(failure.setting), flags(engine));
+    let advice = Advice(failure.setting);
+    let Flags { name, share, requests, batch, .. } = advice.flags(engine);
     let stop_others = format!(
         "see what else is on the GPU in {}, and stop it; an earlier server's workers often outlive it",
         advice.monitor()

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use crate::pickle::source::Source;
+use crate::pickle::bytes::ByteReader;
 use crate::pickle::{
     DEEPEST, LONGEST_STRING, MEMORY_ALLOWANCE, MEMORY_PER_BYTE, MOST_BYTES, Pickle, PickleError,
     TALLEST_STACK, Value,
@@ -79,7 +79,7 @@ mod op {
 }
 
 struct Machine<R> {
-    source: Source<R>,
+    source: ByteReader<R>,
     pickle: Pickle,
     stack: Vec<Value>,
     /// The stack's height at each open mark.
@@ -90,7 +90,8 @@ struct Machine<R> {
 /// Reads one pickle, and gives its values and the outermost of them.
 pub(crate) fn load(source: impl Read) -> Result<(Pickle, Value), PickleError> {
     let (stack, marks, memo) = Default::default();
-    let mut machine = Machine { source: Source::new(source), pickle: Pickle::default(), stack, marks, memo };
+    let mut machine =
+        Machine { source: ByteReader::new(source), pickle: Pickle::default(), stack, marks, memo };
     loop {
         for _ in 0..CHECK_INTERVAL {
             match machine.source.unsigned::<1>()? as u8 {

@@ -4,8 +4,8 @@
 //! stays shared, and nothing here recurses.
 
 mod arena;
+mod bytes;
 mod machine;
-mod source;
 
 use std::io;
 

@@ -10,6 +10,7 @@ pub enum Pool {
     /// The allocator that those two share, where the message does not say whose it is.
     Xla,
     CuPy,
+    OnnxRuntime,
 }
 
 /// In bytes.
@@ -105,7 +106,23 @@ pub(super) fn tensorflow_without_figures(_: &Found) -> Option<Message> {
     Some(Message::Pool(failure(Pool::TensorFlow)))
 }
 
+/// That allocator asks for most of the card at once, and for less each time that the driver refuses.
+pub(super) fn smaller(found: &Found) -> Option<Message> {
+    let requested = found.request(regex!(r"^[a-z]*[0-9.]+[a-z]+\(([0-9]+bytes)\)"));
+    Some(Message::AllocatorRetry { device: None, requested, free: None, total: None })
+}
+
+pub(super) fn onnx(found: &Found) -> Option<Message> {
+    let bytes = found.capture(regex!(r"^[a-z]*([0-9]+)"));
+    let requested = bytes.and_then(|bytes| size::request(&format!("{bytes}b")));
+    Some(Message::Pool(PoolFailure { requested, ..failure(Pool::OnnxRuntime) }))
+}
+
 pub(super) fn cupy(found: &Found) -> Option<Message> {
+    // GCC has the same words, for the host's memory.
+    if found.matched.ends_with("bytes") && !found.lead.contains("outofmemoryerror") {
+        return None;
+    }
     let bytes = |pattern| Some(found.capture(pattern)?.replace(',', "") + "b");
     let requested = bytes(regex!(r"^[a-z]*([0-9,]+)bytes")).and_then(|bytes| size::request(&bytes));
     // Before version 7 the figure in brackets counts the request too.

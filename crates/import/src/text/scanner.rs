@@ -57,6 +57,8 @@ const ANCHORS: &[&str] = &[
     "memory profiling",
     "is unbalanced",
     "fraction-static",
+    "result=2 ",
+    "requested buffer",
     "RESOURCE_EXHAUSTED",
     "ResourceExhausted",
     "OOM when",

@@ -42,6 +42,8 @@ pub struct Setting {
     pub stage: Option<Stage>,
     /// What a serving engine last said that its weights take.
     pub weights: Option<u64>,
+    /// vLLM was given the size of its KV cache, and so ignores its share of the GPU.
+    pub has_fixed_cache: bool,
     /// What DeepSpeed last said of the host's memory, in percent.
     pub host_use: Option<f64>,
 }
@@ -107,6 +109,7 @@ pub(super) fn of(frames: &[Frame], lines: &[Line]) -> Setting {
         program,
         stage: stage.map(|&(_, stage)| stage).filter(|_| matches!(program, Program::Server(_))),
         weights: last(weights).and_then(|weights| size::amount(&weights)),
+        has_fixed_cache: recent().any(|line| line.contains("as specified by kv_cache_memory")),
         host_use: last(regex!(r"CPU Virtual Memory: .*percent = ([0-9.]+)%"))
             .and_then(|used| used.parse().ok()),
     }

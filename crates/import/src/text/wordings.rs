@@ -21,9 +21,16 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
     }),
     (r"cudaoutofmemoryoccurredwhenwarmingup", servers::warm_up),
     (r"cudaerror:outofmemoryat[a-z0-9_./-]{0,200}cumem_allocator", |_| servers::vllm(Refusal::Mapping)),
-    (r"\[torch_memory_saver[a-z.]*\]c[a-z]*error:?(?:result=)?2\(outofmemory\)", |_| {
+    (r"\[torch_memory_saver\.cpp\][a-z_]{1,12}error(?::2\(|result=2file)", |_| {
         servers::sglang(Refusal::Mapping)
     }),
+    // Each of these is a refusal that the program goes on from, with less.
+    (r"memcreate[a-z_]{1,30}\(maynotbeanissue", |_| None),
+    (r"bestcudnnconvolutionalgorithm[a-z_:.]{0,40}outofmemorywhiletryingtoallocate", |_| None),
+    (
+        r"failedtoallocate[0-9.]+[a-z]+\([0-9]+bytes\)fromdevice:[a-z_:]{0,30}out_of_memory(?::outofmemory)?",
+        pools::smaller,
+    ),
     (r"thememorycapacityisunbalanced\.somegpus", servers::unbalanced),
     (r"notenoughmemory\.pleasetrytoincrease--mem|leavenogpumemoryforthekvcache", servers::no_static_memory),
     (r"outofmemory\.trytoloweryourbatchsize", servers::cache_full),
@@ -34,7 +41,8 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
         r"failedtoallocatememory\[op:|failedtoallocatememory\[\[\{\{node|dsttensorisnotinitialized",
         pools::tensorflow_without_figures,
     ),
-    (r"outofmemory(?:allocating|toallocate)[0-9,]+bytes\((?:allocatedsofar|total)", pools::cupy),
+    (r"outofmemory(?:allocating|toallocate)[0-9,]+bytes\(?(?:allocatedsofar|total)?", pools::cupy),
+    (r"failedtoallocatememoryforrequestedbufferofsize", pools::onnx),
     (r"outofresource:[a-z]{1,20},required:", |found| {
         Some(Message::KernelResources {
             is_shared_memory: found.matched.contains("sharedmemory"),
@@ -55,6 +63,7 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
         concat!(
             r"(?:cuda|hip)(?:driver|runtime)?error(?:\(2\))?:outofmemory",
             r"|error=?2:outofmemory|\[(?:cuda|hip)\]:outofmemory",
+            r"|(?:cuda|hip)mallocfailed:outofmemory|cuda(?:runtime|errorin[a-z]{1,30}:2)\(outofmemory\)",
             r"|cudaerrormemoryallocation|hiperroroutofmemory",
             r"|cuda_error_out_of_memory|ur_result_error_out_of_device_memory"
         ),

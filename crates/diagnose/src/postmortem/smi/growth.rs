@@ -31,7 +31,8 @@ pub(super) fn finding(text: &Text, table: &Smi) -> Option<Finding> {
     let gpu = table.gpus.iter().find(|gpu| Some(gpu.index) == subject.gpu);
     let room = gpu.and_then(|gpu| gpu.total?.checked_sub(gpu.used?));
     let seconds_until_full = room.zip(per_second).map(|(room, rate)| room as f64 / rate);
-    let summary = format!("{} climbs from {} to {}{rate}", name(subject), Bytes(from.bytes), Bytes(to.bytes));
+    let summary =
+        format!("{} grows steadily from {} to {}{rate}", name(subject), Bytes(from.bytes), Bytes(to.bytes));
     let details = [
         Some(format!(
             "over {} samples, of which the first fifth is left out as start-up",

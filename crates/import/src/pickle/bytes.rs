@@ -6,7 +6,7 @@ use crate::pickle::PickleError;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
-pub(super) struct Source<R> {
+pub(super) struct ByteReader<R> {
     inner: R,
     buffer: Vec<u8>,
     position: usize,
@@ -14,9 +14,9 @@ pub(super) struct Source<R> {
     passed: u64,
 }
 
-impl<R: Read> Source<R> {
+impl<R: Read> ByteReader<R> {
     pub fn new(inner: R) -> Self {
-        Source { inner, buffer: Vec::new(), position: 0, passed: 0 }
+        ByteReader { inner, buffer: Vec::new(), position: 0, passed: 0 }
     }
 
     pub fn offset(&self) -> u64 {
