@@ -11,6 +11,9 @@ use crate::model::{Model, ModuleId};
 use crate::step::{NEVER, Phase, Step, Tensor};
 
 const FSDP: &str = "torch/distributed/fsdp/";
+/// Parts of the names of cards from before Ampere.
+const WITHOUT_BFLOAT16: [&str; 8] =
+    ["Tesla", "GTX", "RTX 20", "TITAN", "Quadro", "V100", "NVIDIA T4", "NVIDIA T1"];
 
 /// What a stack passes through.
 #[derive(Clone, Copy, Default)]
@@ -64,6 +67,7 @@ pub struct Job<'a> {
     /// The module that owns each parameter, by the birth of its block.
     pub owners: FxHashMap<u64, ModuleId>,
     pub ranks: u64,
+    pub has_bfloat16: bool,
     routes: FxHashMap<Stack, Route>,
     pub trains: bool,
     /// The leading dimension of its activations.
@@ -81,6 +85,7 @@ impl<'a> Job<'a> {
                 .flat_map(|found| found.births.iter().flatten())
                 .map(move |&born| (born, id))
         });
+        let card = ledger.device_of(heap).name.as_deref().unwrap_or_default();
         Job {
             code,
             process,
@@ -88,6 +93,7 @@ impl<'a> Job<'a> {
             owners: owned.collect(),
             model,
             ranks: process.identity.world_size.map_or(1, u64::from).max(1),
+            has_bfloat16: has_bfloat16(card),
             routes: stacks.map(|stack| (stack, Route::of(code, stack))).collect(),
             trains: false,
             batch: None,
@@ -137,6 +143,10 @@ impl<'a> Job<'a> {
         };
         step.tensors.iter().filter(is_trained).collect()
     }
+}
+
+fn has_bfloat16(card: &str) -> bool {
+    card.contains("Ada") || !WITHOUT_BFLOAT16.iter().any(|part| card.contains(part))
 }
 
 pub fn setting<'a>(optimizer: &'a Optimizer, name: &str) -> Option<&'a str> {

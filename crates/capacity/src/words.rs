@@ -5,7 +5,7 @@ use vramscope_report::{Bytes, Count, Role};
 use vramscope_wire::operation::Dtype;
 
 use crate::job::Job;
-use crate::remedies::{Change, repeated_casts, runs};
+use crate::remedies::{Change, is_mostly_frozen, repeated_casts, runs};
 use crate::step::{Label, NEVER, Phase, Step, Tensor};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +40,12 @@ pub fn remedy(change: Change, job: &Job, steps: &[Step]) -> (String, String) {
         Lightning => lightning.to_owned(),
         Plain => plain.to_owned(),
     };
+    // Trainer's names for optimizers would put AdamW in the place of any other.
+    let by_name = |trainer: &str, plain: &str| match optimizer {
+        "AdamW" | "the optimizer" => pick(trainer, plain, plain),
+        _ => plain.to_owned(),
+    };
+    let half = if job.has_bfloat16 { "bfloat16" } else { "float16" };
     let (name, how) = match change {
         Change::SmallerBatch(1) => ("half-batch", smaller_batch(job, 2)),
         Change::SmallerBatch(halvings) => ("smaller-batch", smaller_batch(job, 1 << halvings)),
@@ -62,10 +68,15 @@ pub fn remedy(change: Change, job: &Job, steps: &[Step]) -> (String, String) {
             format!("call zero_grad(set_to_none=True) {when}, so that the last step's gradients are gone before the forward pass")
         }),
         Change::CastOnce => ("cast-once", {
-            "cast the weights once: keep autocast's cache on (cache_enabled=True), enter autocast outside the loop, \
-             and store frozen weights in bfloat16, since it does not cache those"
+            "cast the weights once: keep autocast's cache on (cache_enabled=True), enter autocast once around the \
+             whole forward pass, and store frozen weights in autocast's type, since it does not cache those"
                 .into()
         }),
+        Change::MixedPrecision if !job.has_bfloat16 => ("mixed-precision", pick(
+            "set fp16=True",
+            "give Trainer precision=\"16-mixed\"",
+            "run the forward pass and the loss under torch.autocast(\"cuda\", torch.float16), and scale the loss with a GradScaler",
+        )),
         Change::MixedPrecision => ("mixed-precision", pick(
             "set bf16=True",
             "give Trainer precision=\"bf16-mixed\"",
@@ -73,37 +84,42 @@ pub fn remedy(change: Change, job: &Job, steps: &[Step]) -> (String, String) {
         )),
         Change::HalfPrecision => ("half-precision", match framework {
             _ if upcast(job, steps).is_some() => "leave the weights in half precision (bfloat16 or float16), and upcast only those that are trained".into(),
-            Lightning => "give Trainer precision=\"bf16-true\"".into(),
-            _ if job.uses(|route| route.transformers) => "load the model with dtype=torch.bfloat16".into(),
-            _ => "keep the weights and inputs in bfloat16: model.to(torch.bfloat16), before it goes to the GPU".into(),
+            Lightning => format!("give Trainer precision=\"{}-true\"", if job.has_bfloat16 { "bf16" } else { "16" }),
+            _ if job.uses(|route| route.transformers) => format!("load the model with dtype=torch.{half} (torch_dtype before transformers 4.56)"),
+            _ => format!("keep the weights and inputs in {half}: model.to(torch.{half}), before it goes to the GPU"),
         }),
         Change::FusedOptimizer => ("fused-optimizer", {
-            let has_kernel = job.optimizer().is_none_or(|found| ["Adam", "AdamW", "SGD"].contains(&&*found.class));
-            let plain = format!("give {optimizer} {}", if has_kernel { "fused=True" } else { "foreach=False" });
-            pick("set optim=\"adamw_torch_fused\"", &plain, &plain) + ", so that its step needs no copy of the model"
+            // Only these two are fused in every PyTorch 2.
+            let has_kernel = job.optimizer().is_none_or(|found| ["Adam", "AdamW"].contains(&&*found.class));
+            let flag = match framework {
+                _ if !has_kernel => "foreach=False",
+                Lightning => "fused=True (or foreach=False, if Trainer clips gradients under mixed precision)",
+                _ => "fused=True",
+            };
+            by_name("set optim=\"adamw_torch_fused\"", &format!("give {optimizer} {flag}")) + ", so that its step needs no copy of the model"
         }),
         Change::SmallerOptimizer => ("smaller-optimizer", {
-            let plain = format!("keep {optimizer}'s state in 8 bits, with its counterpart in bitsandbytes.optim");
-            pick("install bitsandbytes and set optim=\"adamw_bnb_8bit\"", &plain, &plain)
+            let class = job.optimizer().map_or("its counterpart in bitsandbytes.optim".into(), |found| format!("bitsandbytes.optim.{}8bit", found.class));
+            by_name("install bitsandbytes and set optim=\"adamw_bnb_8bit\"", &format!("keep {optimizer}'s state in 8 bits, with {class}"))
         }),
         Change::Freeze => ("freeze", {
-            "if you are fine-tuning, train only adapters: model = peft.get_peft_model(model, peft.LoraConfig(target_modules=\"all-linear\"))".into()
+            "if you are fine-tuning, train only adapters: model = peft.get_peft_model(model, peft.LoraConfig(target_modules=\"all-linear\")), before the optimizer is made".into()
         }),
         Change::BucketView => ("bucket-view", match framework {
-            Trainer => "set gradient_as_bucket_view=True in accelerate's DistributedDataParallelKwargs".into(),
+            Trainer => "set trainer.accelerator.ddp_handler.gradient_as_bucket_view = True before training (transformers 5 or later)".into(),
             Lightning => "give Trainer strategy=DDPStrategy(gradient_as_bucket_view=True)".into(),
             Plain => "give DistributedDataParallel gradient_as_bucket_view=True".into(),
         }),
         Change::ShardOptimizer => ("shard-optimizer", {
-            format!("share {optimizer}'s state among the {} ranks, with torch.distributed.optim.ZeroRedundancyOptimizer", job.ranks)
+            format!("share {optimizer}'s state among the {} ranks, with torch.distributed.optim.ZeroRedundancyOptimizer; call its consolidate_state_dict() on every rank before saving it", job.ranks)
         }),
         Change::ShardModel => ("shard-model", {
             let block = block_class(job, steps).unwrap_or("block");
             let plain = match job.model.modules.iter().any(|module| module.class == "FullyShardedDataParallel") {
                 true => format!("give FullyShardedDataParallel auto_wrap_policy=ModuleWrapPolicy({{{block}}})"),
-                false => format!("wrap each {block} with torch.distributed.fsdp.fully_shard, and then the model"),
+                false => format!("wrap each {block} with torch.distributed.fsdp.fully_shard (PyTorch 2.6 or later), and then the model, in place of DDP and before the optimizer is made"),
             };
-            let trainer = format!("set fsdp=\"full_shard auto_wrap\", wrapping each {block},");
+            let trainer = format!("shard each {block}: set fsdp=\"full_shard auto_wrap\" (or fsdp=True, where transformers asks for that)");
             pick(&trainer, &format!("give Trainer strategy=FSDPStrategy(auto_wrap_policy={{{block}}})"), &plain)
         }),
     };
@@ -169,12 +185,18 @@ fn checkpointing(job: &Job, steps: &[Step]) -> String {
     if let Some(module) = skips_checkpointing(job) {
         return format!("call .train() on {module}, and put only its dropout layers in eval mode");
     }
+    // The reentrant kind, which transformers 4 takes by default, gives no gradients behind frozen embeddings.
+    let kind = is_mostly_frozen(job).then_some("gradient_checkpointing_kwargs={\"use_reentrant\": False}");
     match framework(job) {
         Trainer if job.uses(|route| route.transformers) => {
-            "set gradient_checkpointing=True in TrainingArguments".into()
+            let kind = kind.map_or(String::new(), |kind| format!(" and {kind}"));
+            format!("set gradient_checkpointing=True{kind} in TrainingArguments")
         }
         _ if can_be_asked("transformers") => {
-            "call model.gradient_checkpointing_enable(), and model.train()".into()
+            format!(
+                "call model.gradient_checkpointing_enable({}), and model.train()",
+                kind.unwrap_or_default()
+            )
         }
         _ if can_be_asked("timm") => "call model.set_grad_checkpointing()".into(),
         _ => format!(

@@ -10,6 +10,7 @@ mod sharding;
 use vramscope_report::{Remedy, Role};
 
 pub use self::checkpoint::runs;
+pub use self::optimizer::is_mostly_frozen;
 pub use self::precision::repeated_casts;
 use crate::job::{Job, setting};
 use crate::step::{self, Label, Step};
@@ -92,7 +93,11 @@ impl Change {
             CastOnce => steps.iter().any(|step| !precision::repeated_casts(step).is_empty()),
             EfficientAttention => matrices::can_fuse_attention(job, steps),
             MixedPrecision => job.trains && precision::is_float32(steps) && !precision::is_mixed(steps),
-            HalfPrecision => precision::is_float32(steps) || words::cause(self, job, steps).is_some(),
+            // Training wholly in float16 overflows.
+            HalfPrecision => {
+                (precision::is_float32(steps) && (job.has_bfloat16 || !job.trains))
+                    || words::cause(self, job, steps).is_some()
+            }
             Checkpointing => job.trains && !checkpoint::is_on(steps),
             ChunkedLoss => has(Label::Logits) && matrices::has_loss(steps),
             ChunkedBroadcast => has(Label::Broadcast),

@@ -2,12 +2,14 @@
 
 use vramscope_report::Role;
 
-use crate::job::{Job, setting, state_per_parameter};
+use crate::job::{Job, setting};
 use crate::model::Module;
 use crate::step::{Label, Step, Tensor};
 
 /// Adapters are about a hundredth of the weights that they adapt.
 const ADAPTERS: (u64, u64) = (1, 100);
+/// Those of PyTorch's optimizers that bitsandbytes has in 8 bits.
+const IN_8_BITS: [&str; 5] = ["Adam", "AdamW", "Adagrad", "RMSprop", "SGD"];
 
 pub fn has_temporaries(job: &Job, steps: &[Step]) -> bool {
     let is_lean =
@@ -28,7 +30,7 @@ pub fn fuse(step: &mut Step) {
 
 pub fn has_large_state(job: &Job, steps: &[Step]) -> bool {
     let is_wide = |t: &Tensor| t.role == Role::OptimizerState && t.is_float();
-    job.optimizer().is_none_or(|optimizer| state_per_parameter(optimizer).is_some())
+    job.optimizer().is_none_or(|optimizer| IN_8_BITS.contains(&optimizer.class.as_str()))
         && steps.iter().any(|step| step.tensors.iter().any(is_wide))
 }
 

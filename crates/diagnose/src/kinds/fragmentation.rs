@@ -103,7 +103,9 @@ fn fix(process: &Process, heap: &Heap, wasted: u64, otherwise: &str) -> String {
     }
     let setting = match &allocator.settings {
         Some(Settings { variable, value, .. }) if value.is_empty() => {
-            format!("set {variable}=expandable_segments:True")
+            // A PyTorch that reads only the older name may be too old for the setting, and would refuse to start.
+            let since = if variable.contains("CUDA") { " (PyTorch 2.1 or later)" } else { "" };
+            format!("set {variable}=expandable_segments:True{since}")
         }
         Some(Settings { variable, .. }) => format!("add expandable_segments:True to {variable}"),
         None => SET_EXPANDABLE.into(),

@@ -25,14 +25,17 @@ pub fn finding(case: &Case, scene: &Scene) -> Finding {
 pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding {
     let (analysis, room) = (&scene.analysis, scene.room());
     let work = if analysis.trains() { "The step" } else { "The work" };
-    let bound = if analysis.projected.missing.is_empty() { "about" } else { "at least" };
-    let sizes = match scene.needs() > room {
-        true => {
-            format!("{work} needs {bound} {} of tensors, and {limit} {}", Bytes(scene.needs()), Bytes(room))
+    let needs = match () {
+        // Nothing was guessed, so this is a true bound.
+        _ if analysis.projected.added.is_empty() && !analysis.projected.missing.is_empty() => {
+            format!("at least {}", Bytes(scene.needs()))
         }
+        _ => format!("about {}{}", Bytes(scene.needs()), or_more(analysis)),
+    };
+    let sizes = match scene.needs() > room {
+        true => format!("{work} needs {needs} of tensors, and {limit} {}", Bytes(room)),
         false => format!(
-            "{work} needs {bound} {} of tensors, which leaves the allocator too little slack: {limit} {}",
-            Bytes(scene.needs()),
+            "{work} needs {needs} of tensors, which leaves the allocator too little slack: {limit} {}",
             Bytes(room)
         ),
     };
@@ -134,10 +137,16 @@ fn offer(scene: &Scene, Saving { remedy, .. }: &Saving) -> String {
 }
 
 fn outcome(scene: &Scene, peak: Option<u64>, changes_results: bool) -> String {
-    let bound = if scene.analysis.projected.missing.is_empty() { "" } else { "at least " };
-    let peak =
-        peak.map_or("its saving is not known".into(), |peak| format!("a peak of {bound}{}", Bytes(peak)));
+    let rest = or_more(&scene.analysis);
+    let about = if rest.is_empty() { "" } else { "about " };
+    let peak = peak
+        .map_or("its saving is not known".into(), |peak| format!("a peak of {about}{}{rest}", Bytes(peak)));
     if changes_results { peak + "; it changes the results" } else { peak }
+}
+
+/// A projection that leaves something out is still an estimate, and so no lower bound.
+fn or_more(analysis: &Analysis) -> &'static str {
+    if analysis.projected.missing.is_empty() { "" } else { " or more" }
 }
 
 fn projection(analysis: &Analysis) -> Option<String> {

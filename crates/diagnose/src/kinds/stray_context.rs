@@ -321,7 +321,7 @@ fn fix(
              before it goes into all_gather_object, broadcast_object_list or pickle"
             .into(),
         Cause::Gloo => format!("{ONE_VISIBLE}. set_device alone does not cure this on gloo, whose threads start on device 0"),
-        Cause::Collective => format!("{SET_DEVICE}, and pass device_id to init_process_group: collectives use the current device"),
+        Cause::Collective => format!("{SET_DEVICE}, as collectives use the current device. From PyTorch 2.3, also pass that device to init_process_group as device_id"),
         Cause::PeerCopy => "a copy between GPUs opens a context on every visible one: list only the GPUs that this process uses in CUDA_VISIBLE_DEVICES".into(),
         Cause::WrongDevice if case.ledger.rank_of(process).is_some() => {
             match case.statement(context.stack).and_then(named_device) {

@@ -22,8 +22,9 @@ pub const HOLDERS: &[Known] = &[
         cure: Some(Cure {
             holder: "the predictions that Trainer gathers for compute_metrics",
             fix: "give Trainer a preprocess_logits_for_metrics that keeps only what the metric needs, such as \
-                  `lambda logits, labels: logits.argmax(-1)`. Or set batch_eval_metrics=True to score each batch as it \
-                  comes, or eval_accumulation_steps to gather on the CPU",
+                  `lambda logits, labels: logits.argmax(-1)`. Or set eval_accumulation_steps to gather on the CPU, or \
+                  batch_eval_metrics=True to score each batch as it comes, for which compute_metrics must take \
+                  compute_result and keep its own totals",
             calls: &["Trainer", "Seq2SeqTrainer", "SFTTrainer"],
             label: "compute_metrics is given every batch's logits at once",
             purpose: Purpose::Hidden,
