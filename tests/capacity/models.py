@@ -67,6 +67,46 @@ class Wide(nn.Module):
         return torch.zeros(size, 4096, device="cuda", dtype=self.layers[0].weight.dtype)
 
 
+class Late(Wide):
+    """Its loop clears the gradients after the forward pass."""
+
+    def batch(self, size):
+        return super().batch(512 * size)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, changes):
+        super().__init__()
+        self.caches, self.cell = "cast-once" in changes, nn.Linear(2048, 2048)
+
+    def forward(self, state):
+        with torch.autocast("cuda", torch.bfloat16, cache_enabled=self.caches):
+            for _ in range(50):
+                state = self.cell(state).tanh()
+        return state.sum()
+
+    def batch(self, size):
+        return torch.zeros(8 * size, 2048, device="cuda")
+
+
+class Pairs(nn.Module):
+    def __init__(self, changes):
+        super().__init__()
+        self.is_chunked, self.embed = "chunked-broadcast" in changes, nn.Linear(64, 64)
+
+    def distances(self, some, all):
+        return (some[:, None] - all[None]).pow(2).sum(-1).mean()
+
+    def forward(self, points):
+        points = self.embed(points)
+        if not self.is_chunked:
+            return self.distances(points, points)
+        return sum(checkpoint(self.distances, some, points, use_reentrant=False) for some in points.chunk(16))
+
+    def batch(self, size):
+        return torch.zeros(64 * size, 64, device="cuda")
+
+
 def run_each(blocks, x, changes):
     for block in blocks:
         x = checkpoint(block, x, use_reentrant=False) if "activation-checkpointing" in changes else block(x)
@@ -78,6 +118,10 @@ def train(job, changes):
         model = network = job(changes)
     if "half-precision" in changes:
         model.bfloat16()
+    if "freeze" in changes:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
     if torch.distributed.is_initialized():
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view="bucket-view" in changes)
     if "shard-optimizer" in changes:
@@ -85,13 +129,17 @@ def train(job, changes):
     else:
         optimizer = torch.optim.AdamW(model.parameters(), fused="fused-optimizer" in changes or None)
     parts = {"half-batch": 2, "quarter-batch": 4, "eighth-batch": 8}.get(changes[-1], 1)
+    clears_late = job is Late and "clear-gradients" not in changes
     for _ in range(3):
         for _ in range(parts):
             with torch.autocast("cuda", torch.bfloat16, enabled="mixed-precision" in changes):
                 loss = model(network.batch(24 // parts))
+            if clears_late:
+                optimizer.zero_grad()
             loss.backward()
         optimizer.step()
-        optimizer.zero_grad()
+        if not clears_late:
+            optimizer.zero_grad()
 
 
 def peak(job, changes):

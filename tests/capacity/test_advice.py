@@ -12,7 +12,7 @@ CRATES = Path(__file__).parents[2] / "crates"
 SOURCES = [path for crate in ("diagnose", "capacity") for path in (CRATES / crate / "src").rglob("*.rs")]
 CODE = "\n".join(path.read_text().split("#[cfg(test)]")[0] for path in SOURCES)
 
-# By what takes them. `Class.method` needs no arguments to be checked.
+# Each keyword, by what takes it. A name with none has only to exist.
 KEYWORDS = {
     "torch.load": "map_location",
     "torch.autocast": "cache_enabled",
@@ -39,9 +39,10 @@ KEYWORDS = {
     "peft.PeftModel.delete_adapter": "",
     "transformers.PreTrainedModel.gradient_checkpointing_enable": "gradient_checkpointing_kwargs",
     "transformers.Trainer": "preprocess_logits_for_metrics",
-    "transformers.TrainingArguments": "bf16 fp16 optim fsdp gradient_checkpointing gradient_checkpointing_kwargs "
-    "per_device_train_batch_size per_device_eval_batch_size gradient_accumulation_steps eval_accumulation_steps "
-    "batch_eval_metrics",
+    "transformers.TrainingArguments": """
+        bf16 fp16 optim fsdp gradient_checkpointing gradient_checkpointing_kwargs gradient_accumulation_steps
+        per_device_train_batch_size per_device_eval_batch_size eval_accumulation_steps batch_eval_metrics
+    """,
 }
 
 
@@ -51,7 +52,7 @@ def find(name):
 
 
 def test_every_name_of_pytorch_exists():
-    names = set(re.findall(r"(?<![\w/.])torch(?:\.[A-Za-z_]\w*)+", CODE)) - {"torch.rs"}
+    names = set(re.findall(r"(?<![\w/.])torch(?:\.[A-Za-z_]\w*)+", CODE))
     assert len(names) > 20
     for name in names:
         find(name)

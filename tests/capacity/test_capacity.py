@@ -83,7 +83,7 @@ def test_changes_are_combined_where_none_is_enough(record):
     }
     changes = [change for phrase, change in words.items() if phrase in finding["fix"]]
     assert len(changes) > 1, finding["fix"]
-    (predicted,) = re.findall(r"together, a peak of (?:at least )?(\d+) MiB", finding["fix"])
+    (predicted,) = re.findall(r"together, a peak of about (\d+) MiB or more", finding["fix"])
     (true_peak,) = measure("Language", "+".join(changes)).values()
     assert true_peak < finding["figures"]["reserved_bytes"]
     # It died inside its first block, so the projection had no whole one to copy.
@@ -97,6 +97,31 @@ def test_a_peak_in_the_optimizer_gets_no_advice_about_activations(record):
     assert predicted.pop("smaller-optimizer") < peaks["fused-optimizer"]
     assert predicted == pytest.approx(peaks, rel=0.02)
     assert "step 1 fitted" not in run.stderr
+
+
+def test_the_other_remedies_give_the_peak_that_was_predicted(record):
+    # Each job runs in a process of its own, and all of them share one import of PyTorch.
+    script = f"""
+        import json, multiprocessing, sys
+        sys.path.append({str(MODELS.parent)!r})
+        import models
+        cases = {{
+            "clear-gradients": models.Late, "freeze": models.Late,
+            "cast-once": models.Recurrent, "chunked-broadcast": models.Pairs,
+        }}
+        pids = {{}}
+        for job in set(cases.values()):
+            process = multiprocessing.get_context("fork").Process(target=models.peak, args=(job, ""))
+            process.start()
+            process.join()
+            pids[job] = process.pid
+        print(json.dumps([(change, pids[job], models.peak(job, change)) for change, job in cases.items()]))
+    """
+    run = on_card(record, script, 15000)
+    processes = {process["pid"]: process["devices"] for process in run.report["processes"]}
+    for change, pid, true_peak in json.loads(run.stdout):
+        (use,) = [use for use in processes[pid] if use["device"] == "gpu:0"]
+        assert predictions(use)[change] == pytest.approx(true_peak, rel=0.1), change
 
 
 def test_remedies_for_several_ranks(record):

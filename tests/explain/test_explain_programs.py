@@ -89,7 +89,7 @@ CASES = {
         "waking from sleep|lower gpu_memory_utilization",
     ),
     "vllm-cache-of-a-given-size": (
-        "INFO 01-02 03:04:00 [worker.py:1] reserved 1 GiB for KV Cache as specified by kv_cache_memory_bytes\n"
+        "INFO 01-02 03:04:00 [worker.py:1] KV Cache of 1 GiB as specified by kv_cache_memory_bytes\n"
         + in_vllm("ValueError: No available memory for the cache blocks."),
         {"kind": "oom-capacity"},
         "raise kv_cache_memory_bytes",

@@ -123,8 +123,8 @@ def test_the_cache_is_given_back_before_the_card_is_overdrawn(fit):
 def test_a_convolution_does_without_a_workspace_that_has_no_room(fit):
     script = """
         import torch
-        images, filters = torch.empty(512, 64, 64, 64, device="cuda"), torch.empty(64, 64, 3, 3, device="cuda")
-        torch.conv2d(images, filters, padding=1)
+        images = torch.empty(512, 64, 64, 64, device="cuda")
+        torch.conv2d(images, images.new_empty(64, 64, 3, 3), padding=1)
     """
     answer = fit(script, "--gpu", "h100", "--memory", "2GiB")
     assert (answer.status, answer.fit["least_bytes"] // MIB) == (0, 630 + 1024 + 2)
