@@ -70,8 +70,11 @@ class Wide(nn.Module):
 class Late(Wide):
     """Its loop clears the gradients after the forward pass."""
 
+    def forward(self, rows):
+        return self.layers(rows).mean()
+
     def batch(self, size):
-        return super().batch(512 * size)
+        return super().batch(256 * size)
 
 
 class Recurrent(nn.Module):

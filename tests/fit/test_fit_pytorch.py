@@ -120,6 +120,18 @@ def test_the_cache_is_given_back_before_the_card_is_overdrawn(fit):
     assert answer.fit["least_bytes"] == 5 * GIB + 630 * MIB
 
 
+def test_cache_that_cannot_be_given_back_is_needed(fit):
+    script = """
+        import torch
+        take = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+        take(4000)
+        splinter = take(20)
+        take(20 + 4000)
+    """
+    answer = fit(script, "--gpu", "h100", "--memory", "8700MiB")
+    assert (answer.fit["verdict"], answer.fit["least_bytes"] // MIB) == ("within-margin", 630 + 8020)
+
+
 def test_a_convolution_does_without_a_workspace_that_has_no_room(fit):
     script = """
         import torch
@@ -127,7 +139,7 @@ def test_a_convolution_does_without_a_workspace_that_has_no_room(fit):
         torch.conv2d(images, images.new_empty(64, 64, 3, 3), padding=1)
     """
     answer = fit(script, "--gpu", "h100", "--memory", "2GiB")
-    assert (answer.status, answer.fit["least_bytes"] // MIB) == (0, 630 + 1024 + 2)
+    assert (answer.status, answer.fit["least_bytes"] // MIB) == (0, 630 + 1024)
     assert (answer.report["findings"], "slower kernels" in answer.stderr) == ([], True)
     assert "out of memory" not in answer.stderr
 

@@ -7,6 +7,8 @@ use std::str::FromStr;
 const LARGEST_LEAP: u64 = 64;
 /// After this many guesses inside a bracket, every other trial halves it, which bounds their number.
 const TRUSTED_GUESSES: usize = 4;
+/// Where guessing has failed, as at a jump in fragmentation, a bracket of one part in this is close enough.
+const CLOSE_ENOUGH: u64 = 100;
 
 /// `NAME=LOW..HIGH`, with both ends included.
 #[derive(Clone)]
@@ -88,7 +90,9 @@ impl Search {
         let guess = match (self.smallest_failure, self.fitting.iter().rev().nth(1)) {
             (None, None) => best.0.saturating_mul((self.room / best.1.max(1)).clamp(2, LARGEST_LEAP)),
             (None, Some(&before)) => {
-                self.crossing(before, best).unwrap_or(u64::MAX).min(best.0 * LARGEST_LEAP)
+                // The need can fall for a moment, where a workspace is given up.
+                let crossing = self.crossing(before, best).or_else(|| self.crossing(self.fitting[0], best));
+                crossing.unwrap_or(u64::MAX).min(best.0 * LARGEST_LEAP)
             }
             (Some(failure), _) => {
                 let is_trusted = self.guesses < TRUSTED_GUESSES || self.guesses % 2 == 1;
@@ -96,7 +100,8 @@ impl Search {
                 crossing.unwrap_or(best.0.midpoint(failure.0))
             }
         };
-        (best.0 < ceiling).then(|| guess.clamp(best.0 + 1, ceiling))
+        let slack = if self.guesses < TRUSTED_GUESSES { 0 } else { best.0 / CLOSE_ENOUGH };
+        (best.0 + slack < ceiling).then(|| guess.clamp(best.0 + 1, ceiling))
     }
 
     /// Where the line through two points reaches the card's room.
@@ -136,7 +141,7 @@ mod tests {
     }
 
     #[test]
-    fn any_rising_need_gives_the_exact_answer_in_bounded_trials() {
+    fn any_rising_need_gives_the_answer_within_a_hundredth_in_bounded_trials() {
         let shapes: [fn(u64) -> u64; 4] = [
             |b| 700 + b * b / 50,
             |b| (600 + 90 * b).max(40_000),
@@ -145,8 +150,9 @@ mod tests {
         ];
         for need in shapes {
             let (found, trials) = search("b=1..100000", need);
-            assert_eq!(found, (1..=100_000).rfind(|&b| need(b) <= ROOM));
-            assert!(trials <= 36, "{trials}");
+            let (found, exact) = (found.unwrap(), (1..=100_000).rfind(|&b| need(b) <= ROOM).unwrap());
+            assert!((found..=found + found / 100).contains(&exact), "{found} for {exact}");
+            assert!(trials <= 28, "{trials}");
         }
     }
 

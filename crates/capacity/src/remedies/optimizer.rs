@@ -53,8 +53,9 @@ pub fn is_mostly_frozen(job: &Job) -> bool {
 
 /// Adapters go on the linear layers of repeated blocks.
 pub fn can_freeze(job: &Job) -> bool {
-    let is_adaptable =
-        |module: &Module| module.block.is_some() && module.matrix().is_some_and(|dims| dims.len() == 2);
+    let is_linear =
+        |module: &Module| module.class == "Linear" || module.matrix().is_some_and(|dims| dims.len() == 2);
+    let is_adaptable = |module: &Module| module.block.is_some() && is_linear(module);
     job.trains && job.model.modules.iter().any(is_adaptable) && !is_mostly_frozen(job)
 }
 

@@ -91,7 +91,12 @@ pub fn fit_sentence(fit: &Fit) -> String {
     let (least, total, card) = (Bytes(fit.least_bytes), Bytes(fit.total_bytes), &fit.card);
     let figures = format!("{least} of the {total} on one {card}");
     match fit.verdict {
-        Verdict::Fits => format!("fits, with {gap} to spare: it needs {figures}"),
+        // Not all of a cache can be given back, so it is not counted as spare.
+        Verdict::Fits => {
+            let (needs, spare) =
+                (Bytes(fit.needs_bytes), Bytes(fit.total_bytes.saturating_sub(fit.needs_bytes)));
+            format!("fits, with {spare} to spare: it takes {needs} of the {total} on one {card}")
+        }
         Verdict::WithinMargin => {
             format!("is within the margin of error, with only {gap} to spare: it needs {figures}")
         }

@@ -32,7 +32,8 @@ pub struct Settings {
     pub quota: u64,
     /// How far past its capacity a GPU can be filled, by those who insist.
     pub overdraft: u64,
-    /// With an overdraft: the end of the capacity that is kept from memory which the job can do without.
+    /// The last bytes of the capacity, which also go only to those who insist. So a job that comes close to the
+    /// limit shows how much of its cache it can really give back.
     pub margin: u64,
     pub chip: Chip,
     pub gpus: u32,
@@ -235,7 +236,10 @@ impl Seat {
         self.board.lock(libc::F_SETLKW, libc::F_WRLCK, CHARGING);
         let shared = self.board.shared;
         let allowed = shared.settings.quota.saturating_sub(self.state.bytes[gpu].load(SeqCst));
-        let room = shared.settings.capacity + if insists { shared.settings.overdraft } else { 0 };
+        let room = match insists {
+            true => shared.settings.capacity + shared.settings.overdraft,
+            false => shared.settings.capacity - shared.settings.margin,
+        };
         let used = self.board.used(gpu).saturating_add(bytes);
         let fits = used <= room && bytes <= allowed;
         if insists {
