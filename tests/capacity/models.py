@@ -70,11 +70,15 @@ class Wide(nn.Module):
 class Late(Wide):
     """Its loop clears the gradients after the forward pass."""
 
+    def __init__(self, changes):
+        super().__init__(changes)
+        self.layers = nn.Sequential(*(nn.Sequential(layer, nn.Tanh()) for layer in self.layers))
+
     def forward(self, rows):
         return self.layers(rows).mean()
 
     def batch(self, size):
-        return super().batch(256 * size)
+        return torch.zeros(256 * size, 4096, device="cuda")
 
 
 class Recurrent(nn.Module):
