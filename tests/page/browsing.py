@@ -63,5 +63,6 @@ def sizes(text):
 
 
 def synthesize(folder, *options):
-    example = ["cargo", "run", "--quiet", "--example", "synthesize", "--"]
+    built = shutil.which("synthesize")
+    example = [built] if built else ["cargo", "run", "--quiet", "--example", "synthesize", "--"]
     subprocess.run([*example, folder, *map(str, options)], cwd=ROOT, check=True, stdout=subprocess.DEVNULL)

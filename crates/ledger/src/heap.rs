@@ -56,6 +56,9 @@ pub struct Heap {
     pub tape: Tape,
     pub(crate) burst: Burst,
     site_index: FxHashMap<(Stack, bool, Option<String>), u32>,
+    /// See [`crate::Ledger::skip_statistics`].
+    #[serde(skip)]
+    pub(crate) skips_statistics: bool,
 }
 
 /// Saved blocks that were freed one after another.
@@ -136,17 +139,24 @@ impl Balance {
 }
 
 impl Site {
-    #[inline]
+    #[inline(always)]
     fn balance(&mut self, role: Role, marks: Marks) -> &mut Balance {
-        let index = self.balances.iter().position(|balance| balance.role == role).unwrap_or_else(|| {
-            self.balances.reserve_exact(1);
-            self.balances.push(Balance { role, live: 0, marks, at_marks: [0; 2] });
-            self.balances.len() - 1
-        });
+        let index = self
+            .balances
+            .iter()
+            .position(|balance| balance.role == role)
+            .unwrap_or_else(|| self.open_balance(role, marks));
         let balance = &mut self.balances[index];
         balance.at_marks = [balance.at(0, marks[0]), balance.at(1, marks[1])];
         balance.marks = marks;
         balance
+    }
+
+    #[cold]
+    fn open_balance(&mut self, role: Role, marks: Marks) -> usize {
+        self.balances.reserve_exact(1);
+        self.balances.push(Balance { role, live: 0, marks, at_marks: [0; 2] });
+        self.balances.len() - 1
     }
 
     pub fn live_as(&self, role: Role) -> u64 {
@@ -195,10 +205,17 @@ impl Heap {
             tape: Tape::default(),
             burst: Burst::default(),
             site_index: FxHashMap::default(),
+            skips_statistics: false,
         }
     }
 
+    /// The driver's heaps go on as before, since a device's split is made from their sites.
+    pub(crate) fn skip_statistics(&mut self) {
+        self.skips_statistics = self.is_tensors();
+    }
+
     /// Whether its bytes are tensors that count towards its device's total.
+    #[inline]
     pub fn is_tensors(&self) -> bool {
         matches!(self.kind, HeapKind::Tensors(Space::Cpu | Space::Gpu(_)))
     }
@@ -212,6 +229,10 @@ impl Heap {
 
     #[inline]
     pub(crate) fn add(&mut self, block: &Block, device_mark: u64, tick: u64, bucket: usize, now: Time) {
+        if self.skips_statistics {
+            self.live += block.size;
+            return;
+        }
         self.end_burst();
         let site = &mut self.sites[block.site as usize];
         site.balance(block.role, [self.peak_mark, device_mark]).live += block.size;
@@ -239,17 +260,24 @@ impl Heap {
 
     #[inline]
     pub(crate) fn remove(&mut self, block: &Block, device_mark: u64, bucket: usize) {
+        self.live -= block.size;
+        if self.skips_statistics {
+            return;
+        }
         let site = &mut self.sites[block.site as usize];
         site.balance(block.role, [self.peak_mark, device_mark]).live -= block.size;
         site.live_blocks -= 1;
         site.live -= block.size;
         site.series.note(bucket, site.live);
-        self.live -= block.size;
         self.series.note(bucket, self.live);
     }
 
     /// What a block is for comes out after it is made, so the change reaches back to peaks that it lived through.
     pub(crate) fn change_role(&mut self, block: &mut Block, role: Role, device_mark: u64) {
+        if self.skips_statistics {
+            block.role = role;
+            return;
+        }
         let (site, marks) = (&mut self.sites[block.site as usize], [self.peak_mark, device_mark]);
         let at_marks = marks.map(|mark| if block.born <= mark { block.size } else { 0 });
         let old = site.balance(block.role, marks);
@@ -307,6 +335,7 @@ impl Heap {
         self.end_burst();
         self.site_index = FxHashMap::default();
         self.sites.shrink_to_fit();
+        self.tape.shrink_to_fit();
     }
 
     pub fn live_accounts(&self) -> Vec<Account> {

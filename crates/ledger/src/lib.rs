@@ -1,5 +1,6 @@
-//! Replays a recording into who held what, where and when. It holds no opinions, and its size depends
-//! on how many lines allocate, not on how long the job runs.
+//! Replays a recording into who held what, where and when. It infers roles, routines and what a context
+//! costs, and leaves to diagnosis whether any of that is a problem. Its size depends on how many lines allocate, not
+//! on how long the job runs.
 //!
 //! A checkpoint is this state by its serde names. Add fields with defaults, never rename one, and raise
 //! `CHECKPOINT_VERSION` once in each release that adds any.
@@ -17,6 +18,7 @@ mod names;
 pub mod nodes;
 mod operations;
 mod ownership;
+mod prefetch;
 mod process;
 mod roles;
 mod routines;
@@ -72,11 +74,12 @@ pub struct Ledger {
     sequence: u64,
     /// Who exported each IPC handle.
     exporters: FxHashMap<u64, ProcessId>,
+    #[serde(skip)]
+    skips_statistics: bool,
 }
 
 impl Ledger {
     /// Entries that name an unknown process or block are ignored: they follow a gap, or a fork.
-    #[inline]
     pub fn apply(&mut self, entry: &Entry) {
         self.sequence += 1;
         self.now = self.now.max(entry.time());
@@ -91,6 +94,7 @@ impl Ledger {
                     devices: &mut self.devices,
                     sequence: self.sequence,
                     now: self.now,
+                    skips_statistics: self.skips_statistics,
                 };
                 match event {
                     Event::Alloc(alloc) => process.allocate(alloc, books),
@@ -106,13 +110,27 @@ impl Ledger {
         }
     }
 
+    /// From here on, keeps up only the live blocks with their roles, the totals and each device's split. Tensors'
+    /// statistics by line are most of a replay's cost, and a timeline needs none. The result is unfit for diagnosis.
+    pub fn skip_statistics(&mut self) {
+        self.skips_statistics = true;
+        let heaps = self.processes.iter_mut().flat_map(|process| &mut process.heaps);
+        heaps.for_each(Heap::skip_statistics);
+    }
+
     /// A process, and the shared state that its changes touch.
     fn open(&mut self, id: ProcessId) -> (&mut Process, Books<'_>) {
-        let books =
-            Books { code: &self.code, devices: &mut self.devices, sequence: self.sequence, now: self.now };
+        let books = Books {
+            code: &self.code,
+            devices: &mut self.devices,
+            sequence: self.sequence,
+            now: self.now,
+            skips_statistics: self.skips_statistics,
+        };
         (&mut self.processes[id as usize], books)
     }
 
+    #[inline(never)]
     fn apply_detail(&mut self, id: ProcessId, detail: &Detail) {
         let (process, mut books) = self.open(id);
         match detail {
@@ -155,6 +173,7 @@ impl Ledger {
         }
     }
 
+    #[inline(never)]
     fn apply_record(&mut self, record: &Record) {
         let known = |id: &ProcessId| (*id as usize) < self.processes.len();
         match record {
@@ -217,6 +236,7 @@ impl Ledger {
     }
 
     /// How many entries it has applied. Every replay of a recording counts alike.
+    #[inline]
     pub fn sequence(&self) -> u64 {
         self.sequence
     }
@@ -236,4 +256,5 @@ pub(crate) struct Books<'a> {
     devices: &'a mut Vec<DeviceState>,
     sequence: u64,
     now: Time,
+    skips_statistics: bool,
 }

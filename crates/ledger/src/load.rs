@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use vramscope_recording::{Entry, Part, ReadError, Segment};
+use vramscope_recording::{Entry, Part, ReadError, Segment, message};
 
 use crate::{Climb, Ledger};
 
@@ -27,8 +27,7 @@ pub struct Loaded {
 
 impl Ledger {
     pub fn checkpoint(&self) -> Vec<u8> {
-        rmp_serde::to_vec_named(&Checkpoint { version: CHECKPOINT_VERSION, ledger: Some(self) })
-            .unwrap_or_default()
+        message::encode(&Checkpoint { version: CHECKPOINT_VERSION, ledger: Some(self) })
     }
 
     /// A checkpoint without the tensors' lifetimes, which are most of one and serve only the remedies.
@@ -99,7 +98,8 @@ impl Ledger {
         apply: &mut impl FnMut(&mut Ledger, &Entry),
     ) -> Result<(), ReadError> {
         let (mut segment, mut entries) = (Segment::open(path)?, Vec::new());
-        while segment.next_block(&mut entries)? {
+        while segment.next_batch(&mut entries)? {
+            self.prefetch(&entries);
             for entry in &entries {
                 apply(self, entry);
             }
@@ -125,21 +125,21 @@ fn names(errors: &[ReadError], segment: &PathBuf) -> bool {
 
 fn has_another_version(path: &std::path::Path) -> bool {
     let state = Segment::open(path).ok().and_then(|mut segment| {
-        segment.next_block(&mut Vec::new()).ok()?;
+        segment.next_batch(&mut Vec::new()).ok()?;
         segment.checkpoint
     });
     state.and_then(|state| version_of(&state)).is_some_and(|version| version != CHECKPOINT_VERSION)
 }
 
 fn version_of(state: &[u8]) -> Option<u32> {
-    Some(rmp_serde::from_slice::<Checkpoint<IgnoredAny>>(state).ok()?.version)
+    Some(message::decode::<Checkpoint<IgnoredAny>>(state)?.version)
 }
 
 fn restore(state: &[u8]) -> Option<Ledger> {
     if version_of(state)? > 0 {
-        return rmp_serde::from_slice::<Checkpoint<Ledger>>(state).ok()?.ledger;
+        return message::decode::<Checkpoint<Ledger>>(state)?.ledger;
     }
-    let mut ledger: Ledger = rmp_serde::from_slice(state).ok()?;
+    let mut ledger: Ledger = message::decode(state)?;
     for process in &mut ledger.processes {
         for site in process.heaps.iter_mut().flat_map(|heap| &mut heap.sites) {
             site.climb = Climb::of_series(&site.series, &process.clock, site.largest_block);
@@ -156,6 +156,6 @@ fn beginning(path: &std::path::Path) -> Result<Option<Ledger>, ReadError> {
     if segment.is_first() {
         return Ok(Some(Ledger::default()));
     }
-    segment.next_block(&mut Vec::new())?;
+    segment.next_batch(&mut Vec::new())?;
     segment.checkpoint.map(|state| restore(&state).ok_or_else(|| ReadError::Damaged(path.into()))).transpose()
 }

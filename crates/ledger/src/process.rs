@@ -107,6 +107,11 @@ pub struct Neighbour {
     pub live: u64,
 }
 
+#[inline]
+fn site_key(alloc: &Alloc) -> (StackId, u8, bool) {
+    (alloc.stack, alloc.space.to_byte(), alloc.in_backward)
+}
+
 impl Process {
     pub(crate) fn new(
         id: ProcessId,
@@ -127,6 +132,7 @@ impl Process {
     }
 
     /// Its tensors on the ledger's device of this index.
+    #[inline]
     pub fn tensors_on(&self, device: usize) -> Option<&Heap> {
         self.heaps.iter().find(|heap| heap.is_tensors() && heap.device == device)
     }
@@ -163,7 +169,11 @@ impl Process {
                 | HeapKind::Managed(ordinal)
                 | HeapKind::Imported(ordinal) => Some(ordinal),
             };
-            self.heaps.push(Heap::new(kind, self.driver.device_index(self.id, ordinal, books.devices)));
+            let mut heap = Heap::new(kind, self.driver.device_index(self.id, ordinal, books.devices));
+            if books.skips_statistics {
+                heap.skip_statistics();
+            }
+            self.heaps.push(heap);
             self.heaps.len() - 1
         })
     }
@@ -174,18 +184,24 @@ impl Process {
     }
 
     #[inline]
+    pub(crate) fn known_site(&self, alloc: &Alloc) -> Option<(u16, u32)> {
+        self.sites.get(&site_key(alloc)).copied()
+    }
+
+    #[cold]
+    fn new_site(&mut self, alloc: &Alloc, books: &mut Books) -> (u16, u32) {
+        let stack = self.numbering.stack(alloc.stack);
+        let role = if alloc.in_backward { Role::Other } else { roles::from_stack(books.code, stack) };
+        let call = Call::on(books.code, stack, alloc.in_backward);
+        let in_thread = routines::is_in_thread(books.code, stack);
+        let site = Site { stack, in_backward: alloc.in_backward, role, call, in_thread, ..Site::default() };
+        let site = self.site_index(HeapKind::Tensors(alloc.space), site, books);
+        *self.sites.entry(site_key(alloc)).or_insert(site)
+    }
+
+    #[inline]
     pub(crate) fn allocate(&mut self, alloc: &Alloc, books: &mut Books) {
-        let key = (alloc.stack, alloc.space.to_byte(), alloc.in_backward);
-        let site = self.sites.get(&key).copied().unwrap_or_else(|| {
-            let stack = self.numbering.stack(alloc.stack);
-            let role = if alloc.in_backward { Role::Other } else { roles::from_stack(books.code, stack) };
-            let call = Call::on(books.code, stack, alloc.in_backward);
-            let in_thread = routines::is_in_thread(books.code, stack);
-            let site =
-                Site { stack, in_backward: alloc.in_backward, role, call, in_thread, ..Site::default() };
-            let site = self.site_index(HeapKind::Tensors(alloc.space), site, books);
-            *self.sites.entry(key).or_insert(site)
-        });
+        let site = self.known_site(alloc).unwrap_or_else(|| self.new_site(alloc, books));
         let block = Block { origin: alloc.stack, ..self.add_block(site, alloc.size, books) };
         if let Some(stale) = self.blocks.insert(alloc.address, block) {
             self.remove_block(&stale, books);
@@ -202,13 +218,15 @@ impl Process {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_block(&mut self, (heap_index, site): (u16, u32), size: u64, books: &Books) -> Block {
         if self.clock.tick(Bucket { time: books.now, backwards: self.backwards }) {
             let in_heaps = self.heaps.iter_mut().flat_map(Heap::all_series);
             in_heaps.chain(self.driver.all_series()).for_each(|series| series.merge_pairs());
         }
-        self.take_turn(heap_index, site, size, books);
+        if !books.skips_statistics {
+            self.take_turn(heap_index, site, size, books);
+        }
         let heap = &mut self.heaps[usize::from(heap_index)];
         let role =
             if size == roles::WORKSPACE_SIZES[0] { Role::Workspace } else { heap.sites[site as usize].role };
@@ -233,7 +251,7 @@ impl Process {
         block
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_turn(&mut self, heap: u16, site: u32, size: u64, books: &Books) {
         let heap = &mut self.heaps[usize::from(heap)];
         let site = &mut heap.sites[site as usize];
@@ -262,7 +280,7 @@ impl Process {
         );
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove_block(&mut self, block: &Block, books: &mut Books) {
         let heap = &mut self.heaps[usize::from(block.heap)];
         let device = &mut books.devices[heap.device];
@@ -278,6 +296,10 @@ impl Process {
         let Some(block) = self.blocks.remove(&address) else { return false };
         let heap = &mut self.heaps[usize::from(block.heap)];
         heap.frees += 1;
+        if books.skips_statistics {
+            self.remove_block(&block, books);
+            return true;
+        }
         if block.role == Role::Activation && block.saved_in == Some(self.backwards as u32) {
             heap.drop_unused(&block);
         } else if block.saved_in.is_some() && self.passes_running > 0 && !self.pass_retains {
@@ -304,7 +326,9 @@ impl Process {
         let Some(block) = self.blocks.get_mut(&address) else { return };
         let heap = &mut self.heaps[usize::from(block.heap)];
         let (step, mark) = (self.backwards as u32, books.devices[heap.device].peak.mark);
-        heap.tape.note_save(block, books.sequence);
+        if !books.skips_statistics {
+            heap.tape.note_save(block, books.sequence);
+        }
         let site = &mut heap.sites[block.site as usize];
         match block.saved_in.replace(step) {
             // What a backward pass makes and saves is for a later one, or for itself when it recomputes.

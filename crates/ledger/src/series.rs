@@ -67,7 +67,7 @@ pub struct Level {
 
 /// (bucket, low, high, last), in KiB.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct Point(u8, u32, u32, u32);
+pub(crate) struct Point(u8, u32, u32, u32);
 
 /// A number of bytes over a [`Clock`]'s buckets. Only buckets in which it changed take room.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -93,6 +93,10 @@ impl Series {
             None if bytes >= SMALLEST_TRACKED => self.0.push(Point(bucket as u8, 0, kib, kib)),
             None => (),
         }
+    }
+
+    pub(crate) fn latest(&self) -> Option<&Point> {
+        self.0.last()
     }
 
     pub(crate) fn merge_pairs(&mut self) {

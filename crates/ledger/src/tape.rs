@@ -122,6 +122,11 @@ impl Tape {
         self.open.backward.get_or_insert((now, stack));
     }
 
+    pub(crate) fn shrink_to_fit(&mut self) {
+        self.open.lives.shrink_to_fit();
+        self.open.saves.shrink_to_fit();
+    }
+
     /// What is live now was made before anything that is known.
     pub(crate) fn begin_history(&mut self) {
         self.open.start = self.open.peak_at;
@@ -178,7 +183,7 @@ impl Process {
     /// Ends the open window of each heap. `is_cut` says that this is not the end of a step.
     pub(crate) fn close_windows(&mut self, code: &Code, now: u64, is_cut: bool) {
         for index in 0..self.heaps.len() {
-            if self.heaps[index].is_tensors() {
+            if self.heaps[index].is_tensors() && !self.heaps[index].skips_statistics {
                 self.close_window(index, code, now, is_cut);
             }
         }
@@ -193,7 +198,12 @@ impl Process {
             self.heaps[index].tape.keep(window, now);
         }
         let heap = &mut self.heaps[index];
-        heap.tape.open = Window { start: now, peak: heap.live, peak_at: now, is_cut, ..Window::default() };
+        // The next step needs as much room as this one did.
+        let Window { mut lives, mut saves, .. } = std::mem::take(&mut heap.tape.open);
+        lives.clear();
+        saves.clear();
+        heap.tape.open =
+            Window { start: now, peak: heap.live, peak_at: now, is_cut, lives, saves, ..Window::default() };
     }
 
     /// A census has just said what the live blocks are for, which holds in the windows that they lived through.

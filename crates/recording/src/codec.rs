@@ -3,10 +3,12 @@
 //! A training step repeats the one before it, except for its times and, on the CPU, its addresses. So
 //! times go in a column of their own, and addresses are named by how recently they were last mentioned.
 
+use std::ops::Range;
+
 use serde::Serialize;
 use vramscope_wire::{Alloc, Event, Space};
 
-use crate::{Entry, ProcessId, Time};
+use crate::{Entry, ProcessId, Time, message};
 
 const ALLOC: u8 = 0;
 const ALLOC_IN_BACKWARD: u8 = 1;
@@ -23,6 +25,9 @@ const HISTORY: usize = 1 << 14;
 /// Processes share histories, so that memory stays bounded however many there are.
 const HISTORIES: usize = 64;
 
+/// So many entries are handled at a time. A whole block's would push the ledger out of the processor's cache.
+pub const BATCH: usize = 256;
+
 /// The addresses of recent events.
 struct History {
     addresses: Box<[u64; HISTORY]>,
@@ -33,6 +38,7 @@ struct History {
 }
 
 impl History {
+    #[cold]
     fn new() -> History {
         History { addresses: Box::new([0; HISTORY]), positions: Box::new([0; HISTORY]), next: 0, last_new: 0 }
     }
@@ -57,6 +63,7 @@ impl History {
         self.remember(address);
     }
 
+    #[inline(always)]
     fn read(&mut self, bytes: &mut &[u8]) -> Option<u64> {
         let address = match take(bytes)? as usize % HISTORY {
             0 => {
@@ -85,6 +92,7 @@ pub struct Columns {
 }
 
 impl Columns {
+    #[inline]
     pub fn len(&self) -> usize {
         self.rows.len() + self.addresses.len() + self.times.len()
     }
@@ -106,11 +114,36 @@ impl Columns {
     }
 }
 
+/// A block that is being read.
+#[derive(Default)]
+pub struct Block {
+    payload: Vec<u8>,
+    /// What is left of each column.
+    unread: [Range<usize>; 3],
+}
+
+impl Block {
+    pub fn new(payload: Vec<u8>) -> Option<Block> {
+        let mut rest = &payload[..];
+        let mut column = || {
+            let length = take_bytes(&mut rest)?.len();
+            let end = payload.len() - rest.len();
+            Some(end - length..end)
+        };
+        Some(Block { unread: [column()?, column()?, column()?], payload })
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.unread[0].is_empty()
+    }
+}
+
 impl Codec {
     pub fn new() -> Codec {
         Codec { time: Time(0), process: 0, histories: [const { None }; HISTORIES] }
     }
 
+    #[inline]
     fn history(&mut self) -> &mut History {
         self.histories[self.process as usize % HISTORIES].get_or_insert_with(History::new)
     }
@@ -146,18 +179,19 @@ impl Codec {
         self.history().write(address, columns);
     }
 
-    /// Returns how many records were of kinds that this release does not know, or `None` if the block is
-    /// malformed.
+    /// Decodes the next batch of a block. Returns how many records were of kinds that this release does not know,
+    /// or `None` if the block is malformed.
     pub fn decode(
         &mut self,
-        mut block: &[u8],
+        block: &mut Block,
         checkpoint: &mut Option<Vec<u8>>,
         entries: &mut Vec<Entry>,
     ) -> Option<u64> {
-        let [mut rows, mut addresses, mut times] =
-            [take_bytes(&mut block)?, take_bytes(&mut block)?, take_bytes(&mut block)?];
+        let [mut rows, mut addresses, mut times] = block.unread.clone().map(|range| &block.payload[range]);
         let mut unknown = 0;
-        while let Some(&tag) = rows.split_off_first() {
+        while entries.len() < BATCH
+            && let Some(&tag) = rows.split_off_first()
+        {
             match tag {
                 SWITCH => self.process = take(&mut rows)? as ProcessId,
                 CHECKPOINT => *checkpoint = Some(take_bytes(&mut rows)?.to_vec()),
@@ -169,6 +203,9 @@ impl Codec {
                     }
                 }
             }
+        }
+        for (range, left) in block.unread.iter_mut().zip([rows, addresses, times]) {
+            range.start = range.end - left.len();
         }
         Some(unknown)
     }
@@ -185,12 +222,10 @@ impl Codec {
             })),
             FREE => Some(Event::Free { address: self.history().read(addresses)? }),
             SAVED => Some(Event::Saved { address: self.history().read(addresses)? }),
-            DETAIL => rmp_serde::from_slice(take_bytes(rows)?).ok().map(Event::Detail),
+            DETAIL => message::decode(take_bytes(rows)?).map(Event::Detail),
             RECORD => {
                 return Some(
-                    rmp_serde::from_slice(take_bytes(rows)?)
-                        .ok()
-                        .map(|record| Entry::Record(self.time, record)),
+                    message::decode(take_bytes(rows)?).map(|record| Entry::Record(self.time, record)),
                 );
             }
             _ => return None,
@@ -199,9 +234,8 @@ impl Codec {
     }
 }
 
-/// MessagePack with field names, so that fields can be added.
 fn put_message(rows: &mut Vec<u8>, tag: u8, message: &impl Serialize) {
-    let bytes = rmp_serde::to_vec_named(message).unwrap_or_default();
+    let bytes = message::encode(message);
     rows.push(tag);
     put(rows, bytes.len() as u64);
     rows.extend(bytes);
@@ -216,7 +250,7 @@ fn put(bytes: &mut Vec<u8>, mut value: u64) {
     bytes.push(value as u8);
 }
 
-#[inline]
+#[inline(always)]
 fn take(bytes: &mut &[u8]) -> Option<u64> {
     let (mut value, mut shift) = (0, 0);
     while shift < 64 {

@@ -5,10 +5,12 @@
 //! is reached and nothing is lost but raw events.
 
 mod codec;
+pub mod message;
 mod read;
 mod record;
 mod write;
 
+pub use codec::BATCH;
 pub use read::{Part, ReadError, Segment};
 pub use record::{Entry, Gpu, HostMemory, Job, Listed, Process, ProcessId, Record, Sample, Time};
 pub use write::{Readers, Writer};
@@ -17,4 +19,6 @@ pub use write::{Readers, Writer};
 pub const FORMAT: u32 = 1;
 
 const MAGIC: &[u8; 12] = b"\x89vramscope\r\n";
+/// A block is written once it is this large, at the latest.
+const BLOCK_BYTES: u64 = 1 << 20;
 const EXTENSION: &str = "segment";

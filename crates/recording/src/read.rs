@@ -2,8 +2,8 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use crate::codec::Codec;
-use crate::{EXTENSION, Entry, FORMAT, MAGIC};
+use crate::codec::{Block, Codec};
+use crate::{BLOCK_BYTES, EXTENSION, Entry, FORMAT, MAGIC};
 
 const HEADER_BYTES: u64 = (MAGIC.len() + size_of_val(&FORMAT)) as u64;
 const LONGEST_BLOCK: u32 = 1 << 30;
@@ -85,13 +85,13 @@ fn sorted_children(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(children)
 }
 
-/// Reads one segment, a block at a time.
+/// Reads one segment, a batch of entries at a time.
 pub struct Segment<R: Read = File> {
     path: PathBuf,
     stream: zstd::Decoder<'static, io::BufReader<R>>,
     codec: Codec,
-    block: Vec<u8>,
-    /// The ledger's state at the segment's start. It arrives with the first block.
+    block: Block,
+    /// The ledger's state at the segment's start. It arrives with the first batch.
     pub checkpoint: Option<Vec<u8>>,
     /// Records that a later release wrote, and this one skipped.
     pub unknown_records: u64,
@@ -123,7 +123,7 @@ impl<R: Read> Segment<R> {
             path: path.into(),
             stream,
             codec: Codec::new(),
-            block: Vec::new(),
+            block: Block::default(),
             checkpoint: None,
             unknown_records: 0,
         })
@@ -134,29 +134,34 @@ impl<R: Read> Segment<R> {
         number(&self.path) == Some(1)
     }
 
-    /// Replaces `entries` with the next block's, and returns whether there was one. A segment that simply
-    /// stops is no error: its writer was killed, or is still running.
-    pub fn next_block(&mut self, entries: &mut Vec<Entry>) -> Result<bool, ReadError> {
+    /// Replaces `entries` with the next few, and returns whether the segment went on. One that simply stops is
+    /// no error: its writer was killed, or is still running.
+    pub fn next_batch(&mut self, entries: &mut Vec<Entry>) -> Result<bool, ReadError> {
         entries.clear();
-        let unknown = match self.read_block() {
-            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(false),
-            read => read.ok().and_then(|()| self.codec.decode(&self.block, &mut self.checkpoint, entries)),
-        };
+        if self.block.is_finished() {
+            match self.read_block() {
+                Ok(block) => self.block = block,
+                Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => return Ok(false),
+                Err(_) => return Err(ReadError::Damaged(self.path.clone())),
+            }
+        }
+        let unknown = self.codec.decode(&mut self.block, &mut self.checkpoint, entries);
         self.unknown_records += unknown.ok_or_else(|| ReadError::Damaged(self.path.clone()))?;
         Ok(true)
     }
 
-    fn read_block(&mut self) -> io::Result<()> {
+    fn read_block(&mut self) -> io::Result<Block> {
         let mut header = [[0; 4]; 2];
         self.stream.read_exact(header.as_flattened_mut())?;
         let [length, checksum] = header.map(u32::from_le_bytes);
         if length > LONGEST_BLOCK {
             return Err(io::ErrorKind::InvalidData.into());
         }
-        self.block.clear();
-        if (&mut self.stream).take(length.into()).read_to_end(&mut self.block)? < length as usize {
+        let mut payload = Vec::with_capacity(BLOCK_BYTES.min(length.into()) as usize);
+        if (&mut self.stream).take(length.into()).read_to_end(&mut payload)? < length as usize {
             return Err(io::ErrorKind::UnexpectedEof.into());
         }
-        if crc32fast::hash(&self.block) == checksum { Ok(()) } else { Err(io::ErrorKind::InvalidData.into()) }
+        let is_intact = crc32fast::hash(&payload) == checksum;
+        Block::new(payload).filter(|_| is_intact).ok_or(io::ErrorKind::InvalidData.into())
     }
 }

@@ -8,6 +8,7 @@ use vramscope_wire::Event;
 pub struct Time(pub u64);
 
 impl Time {
+    #[inline]
     pub fn from_nanos(nanos: u64) -> Time {
         Time(nanos / 100_000)
     }
@@ -35,6 +36,7 @@ impl Entry {
         Entry::Record(time, Box::new(record))
     }
 
+    #[inline]
     pub fn time(&self) -> Time {
         match self {
             Entry::Event(time, ..) | Entry::Record(time, _) => *time,

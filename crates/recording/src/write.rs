@@ -5,10 +5,11 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use crate::codec::{Codec, Columns};
-use crate::{EXTENSION, Entry, FORMAT, MAGIC, Time};
+use crate::{BLOCK_BYTES, EXTENSION, Entry, FORMAT, MAGIC, Time};
 
-const BLOCK_BYTES: u64 = 1 << 20;
 const SEGMENTS_UNDER_CAP: u64 = 16;
+/// A report replays the newest segment, so this many entries end one however well they compress.
+const SEGMENT_ENTRIES: u64 = 16_000_000;
 /// Kept free under the cap, for the folders themselves and for the entry that says why a recording stops.
 const RESERVE: u64 = 16 << 10;
 
@@ -38,6 +39,8 @@ pub struct Writer {
     file: File,
     /// The size at which the open segment is full.
     full_at: u64,
+    /// The size of its checkpoint.
+    opening: u64,
 }
 
 /// A segment's encoder. Its output passes through memory, so that its size is known before it is stored.
@@ -49,6 +52,7 @@ struct Draft {
     /// The time of the last entry that is in a block.
     time: Time,
     stored_bytes: u64,
+    entries: u64,
 }
 
 impl Writer {
@@ -68,12 +72,14 @@ impl Writer {
             segment,
             file,
             full_at,
+            opening: 0,
         })
     }
 
     #[inline]
     pub fn write(&mut self, entry: &Entry) -> io::Result<()> {
         self.segment.codec.encode(entry, &mut self.segment.columns);
+        self.segment.entries += 1;
         let is_due = self.segment.columns.len() as u64 >= BLOCK_BYTES.min(self.cap / SEGMENTS_UNDER_CAP);
         if is_due { self.flush() } else { Ok(()) }
     }
@@ -89,7 +95,9 @@ impl Writer {
     /// Whether it is time for [`Writer::start_segment`].
     #[inline]
     pub fn segment_is_full(&self) -> bool {
-        self.segment.stored_bytes >= self.full_at
+        let Draft { stored_bytes, entries, .. } = self.segment;
+        // Checkpoints that only make reports quicker may take up to a fifth of the recording.
+        stored_bytes >= self.full_at || entries >= SEGMENT_ENTRIES && stored_bytes >= 5 * self.opening
     }
 
     /// Begins a segment with the ledger's state. The open one must stay until that is stored, in case of a kill.
@@ -104,6 +112,7 @@ impl Writer {
         self.finished.push_back((last.path(&self.folder), last.stored_bytes));
         // A large checkpoint is slow to make, so it is given a longer segment, as far as there is room.
         let spare = self.cap.saturating_sub(2 * opening) / 2;
+        self.opening = opening;
         self.full_at = opening + opening.min(spare).max(self.cap / SEGMENTS_UNDER_CAP);
         Ok(())
     }
@@ -161,8 +170,8 @@ impl Writer {
 impl Draft {
     fn new(number: u32) -> io::Result<Draft> {
         let stream = zstd::Encoder::new([&MAGIC[..], &FORMAT.to_le_bytes()].concat(), 3)?;
-        let (columns, time, stored_bytes) = Default::default();
-        Ok(Draft { number, stream, codec: Codec::new(), columns, time, stored_bytes })
+        let (columns, time, stored_bytes, entries) = Default::default();
+        Ok(Draft { number, stream, codec: Codec::new(), columns, time, stored_bytes, entries })
     }
 
     fn path(&self, folder: &Path) -> PathBuf {

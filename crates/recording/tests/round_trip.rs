@@ -37,7 +37,7 @@ fn written(blocks: &[Vec<Entry>]) -> Vec<u8> {
 fn read(bytes: &[u8]) -> (Vec<Entry>, Result<(), ReadError>) {
     let (mut all, mut block) = (Vec::new(), Vec::new());
     let result = Segment::from_reader(bytes, Path::new("x")).and_then(|mut segment| {
-        while segment.next_block(&mut block)? {
+        while segment.next_batch(&mut block)? {
             all.append(&mut block);
         }
         Ok(())
@@ -92,7 +92,7 @@ fn old_segments_go_at_the_cap() {
         assert!(segments().iter().map(|path| path.metadata().unwrap().len()).sum::<u64>() <= CAP);
     }
     let mut oldest = Segment::open(&segments()[0]).unwrap();
-    oldest.next_block(&mut Vec::new()).unwrap();
+    oldest.next_batch(&mut Vec::new()).unwrap();
     assert!(!oldest.is_first());
     assert_eq!(oldest.checkpoint.as_deref(), Some(&b"state"[..]));
 }
@@ -119,6 +119,6 @@ fn a_state_too_large_for_the_cap_stops_the_recording_under_it() {
     assert!(size() <= CAP);
     writer.replace_with(&noise(150_000)).unwrap();
     let mut only = Segment::open(&segments()[0]).unwrap();
-    only.next_block(&mut Vec::new()).unwrap();
+    only.next_batch(&mut Vec::new()).unwrap();
     assert!(only.checkpoint == Some(noise(150_000)) && size() <= CAP);
 }

@@ -128,8 +128,9 @@ pub(crate) fn moments(end: &Ledger, history: &dyn History, most: u64) -> Choice 
         |mark: u64| Slicer { near_peak: mark.saturating_sub(reach)..mark + reach, ..Slicer::default() };
     let mut slicers: Vec<Slicer> = end.devices.iter().map(|device| slicer(device.peak.mark)).collect();
     let (mut first, mut failures) = (None, Vec::new());
+    let mut time_slice = (Time(0), 0);
     let last = replay_to(end, history, |ledger, entry, side| {
-        let (_, began) = *first.get_or_insert((ledger.sequence() + 1, ledger.now));
+        let (start, began) = *first.get_or_insert((ledger.sequence() + 1, ledger.now));
         if side == Side::Before {
             return;
         }
@@ -145,15 +146,32 @@ pub(crate) fn moments(end: &Ledger, history: &dyn History, most: u64) -> Choice 
             }
             _ => (),
         }
-        for (device, slicer) in ledger.devices.iter().zip(&mut slicers) {
+        if ledger.now != time_slice.0 {
+            time_slice =
+                (ledger.now, (ledger.now.0 - began.0) / (end.now.0.saturating_sub(began.0) / most + 1));
+        }
+        let by_time = time_slice.1;
+        let mut look_at = |index: usize| {
+            let Some((device, slicer)) = ledger.devices.get(index).zip(slicers.get_mut(index)) else {
+                return;
+            };
             if !Arc::ptr_eq(&slicer.split.0, &device.split) {
                 slicer.split = (device.split.clone(), device.split.ours());
             }
             let level = (slicer.split.1, device.live, device.split.used);
             if level != slicer.level {
-                let by_time = (ledger.now.0 - began.0) / (end.now.0.saturating_sub(began.0) / most + 1);
                 slicer.note(Point { sequence: ledger.sequence(), level }, by_time, most);
             }
+        };
+        match entry {
+            _ if ledger.sequence() == start => (0..ledger.devices.len()).for_each(look_at),
+            Entry::Event(_, _, Event::Saved { .. }) => (),
+            // These are nearly all of the entries, and change only the devices that their process uses.
+            Entry::Event(_, id, Event::Alloc(_) | Event::Free { .. }) => {
+                let heaps = ledger.processes.get(*id as usize).map_or(&[][..], |process| &process.heaps);
+                heaps.iter().for_each(|heap| look_at(heap.device))
+            }
+            _ => (0..ledger.devices.len()).for_each(look_at),
         }
     });
     let (start, began) = first.unwrap_or((end.sequence() + 1, Time(end.now.0 + 1)));

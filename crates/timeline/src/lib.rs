@@ -8,16 +8,16 @@ mod choose;
 pub mod export;
 mod measure;
 pub mod page;
-mod sheet;
 mod summary;
+mod tracks;
 
 use std::ops::Range;
 
-pub use sheet::{Key, Owner, Track, What};
+pub use tracks::{Key, Owner, Track, What};
 use vramscope_ledger::Ledger;
 use vramscope_recording::{Entry, Part, Time};
 
-use crate::sheet::Sheet;
+use crate::tracks::Draft;
 
 /// Applies an entry to the ledger, and may look at both before and after.
 pub type Apply<'a> = &'a mut dyn FnMut(&mut Ledger, &Entry);
@@ -70,24 +70,28 @@ pub struct Timeline {
 /// is left out. A timeline has at most about eight times `slices` moments.
 pub fn timelines(end: &Ledger, history: &dyn History, slices: usize) -> Vec<Timeline> {
     let choice = choose::moments(end, history, slices as u64);
-    let mut sheets: Vec<Sheet> = (0..end.devices.len()).map(|device| Sheet::new(end, device)).collect();
-    for sheet in &mut sheets {
-        summary::fill(sheet, end, Time(0)..choice.times.start, 0..choice.sequences.start, slices);
+    let mut drafts: Vec<Draft> = (0..end.devices.len()).map(|device| Draft::new(end, device)).collect();
+    for draft in &mut drafts {
+        summary::fill(draft, end, Time(0)..choice.times.start, 0..choice.sequences.start, slices);
     }
-    measure::fill(&mut sheets, end, history, &choice);
+    measure::fill(&mut drafts, end, history, &choice);
     // Damage can stop a replay short of the newest checkpoint.
-    for sheet in sheets.iter_mut().filter(|_| choice.sequences.end <= end.sequence()) {
+    for draft in drafts.iter_mut().filter(|_| choice.sequences.end <= end.sequence()) {
         let rest: Range<Time> = Time(choice.times.end.0 + 1)..Time(end.now.0 + 1);
-        summary::fill(sheet, end, rest, choice.sequences.end..u64::MAX, slices);
+        summary::fill(draft, end, rest, choice.sequences.end..u64::MAX, slices);
     }
-    sheets.retain(|sheet| end.devices[sheet.device].was_used());
-    sheets.sort_by_key(|sheet| end.devices[sheet.device].device);
-    sheets.into_iter().map(Sheet::finish).collect()
+    drafts.retain(|draft| end.devices[draft.device].was_used());
+    drafts.sort_by_key(|draft| end.devices[draft.device].device);
+    drafts.into_iter().map(Draft::finish).collect()
 }
 
 /// Replays as far as `end`, and no further. `look` is called on both sides of each entry.
 fn replay_to(end: &Ledger, history: &dyn History, mut look: impl FnMut(&Ledger, &Entry, Side)) -> Ledger {
+    let mut is_first = true;
     history.replay(&mut |ledger, entry| {
+        if std::mem::take(&mut is_first) {
+            ledger.skip_statistics();
+        }
         if ledger.sequence() < end.sequence() {
             look(ledger, entry, Side::Before);
             ledger.apply(entry);

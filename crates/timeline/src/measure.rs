@@ -9,21 +9,21 @@ use vramscope_wire::driver::Driver;
 use vramscope_wire::{Detail, Event};
 
 use crate::choose::{Choice, device_of};
-use crate::sheet::Sheet;
+use crate::tracks::Draft;
 use crate::{History, Moment, Owner, Side, What, replay_to};
 
 struct Meter<'a> {
-    sheet: &'a mut Sheet,
+    draft: &'a mut Draft,
     chosen: &'a [u64],
-    /// The index of the first chosen moment among the sheet's.
+    /// The index of the first chosen moment among the draft's.
     first: usize,
     /// How many have passed.
     passed: usize,
 }
 
-pub(crate) fn fill(sheets: &mut [Sheet], end: &Ledger, history: &dyn History, choice: &Choice) {
-    let mut meters: Vec<Meter> = (sheets.iter_mut().zip(&choice.moments))
-        .map(|(sheet, chosen)| Meter { first: sheet.moments.len(), sheet, chosen, passed: 0 })
+pub(crate) fn fill(drafts: &mut [Draft], end: &Ledger, history: &dyn History, choice: &Choice) {
+    let mut meters: Vec<Meter> = (drafts.iter_mut().zip(&choice.moments))
+        .map(|(draft, chosen)| Meter { first: draft.moments.len(), draft, chosen, passed: 0 })
         .collect();
     let mut due = 0;
     let last = replay_to(end, history, |ledger, entry, side| match side {
@@ -34,12 +34,12 @@ pub(crate) fn fill(sheets: &mut [Sheet], end: &Ledger, history: &dyn History, ch
         Side::After => (),
     });
     last.processes.iter().for_each(|process| enter_all(&mut meters, process));
-    for Meter { sheet, chosen, first, passed } in meters {
+    for Meter { draft, chosen, first, passed } in meters {
         let moment = |sequence: &u64| Some(first + chosen[..passed].binary_search(sequence).ok()?);
-        sheet.peak = moment(&end.devices[sheet.device].peak.mark).unwrap_or(sheet.peak);
-        let device = sheet.device;
+        draft.peak = moment(&end.devices[draft.device].peak.mark).unwrap_or(draft.peak);
+        let device = draft.device;
         let failures = choice.failures.iter().filter(|(_, failure)| device_of(end, *failure) == device);
-        sheet.failures.extend(failures.filter_map(|(sequence, failure)| Some((moment(sequence)?, *failure))));
+        draft.failures.extend(failures.filter_map(|(sequence, failure)| Some((moment(sequence)?, *failure))));
     }
 }
 
@@ -85,7 +85,7 @@ fn enter(meters: &mut [Meter], process: &Process, block: &Block) {
         let lived =
             meter.first + passed.partition_point(|&moment| moment < block.born)..meter.first + passed.len();
         let what = What::Tensors { role: block.role, site: Some(block.site) };
-        meter.sheet.hold(Owner::Recorded(process.id), what, lived, block.size);
+        meter.draft.hold(Owner::Recorded(process.id), what, lived, block.size);
     }
 }
 
@@ -94,10 +94,10 @@ impl Meter<'_> {
     /// a running job's oldest segment went between the two replays.
     fn catch_up(&mut self, ledger: &Ledger, end: &Ledger) -> u64 {
         while self.chosen.get(self.passed).is_some_and(|&moment| moment <= ledger.sequence()) {
-            let device = self.sheet.device;
-            let busiest = self.sheet.busiest.and_then(|id| ledger.processes.get(id));
+            let device = self.draft.device;
+            let busiest = self.draft.busiest.and_then(|id| ledger.processes.get(id));
             let is_exact = self.chosen[self.passed] == ledger.sequence();
-            self.sheet.moments.push(Moment {
+            self.draft.moments.push(Moment {
                 time: ledger.now,
                 backwards: busiest.map_or(0, |p| p.backwards),
                 is_exact,
@@ -105,7 +105,7 @@ impl Meter<'_> {
             let live =
                 |id: ProcessId| ledger.processes[id as usize].tensors_on(device).map_or(0, |heap| heap.live);
             if let Some(split) = end.split_in_hindsight(ledger, device) {
-                self.sheet.add_split(&split, live);
+                self.draft.add_split(&split, live);
             }
             self.passed += 1;
         }

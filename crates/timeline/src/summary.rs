@@ -11,7 +11,7 @@ use vramscope_recording::{ProcessId, Time};
 use vramscope_report::{Category, Role};
 
 use crate::choose::device_of;
-use crate::sheet::Sheet;
+use crate::tracks::Draft;
 use crate::{Moment, Owner, What};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,8 +21,8 @@ enum Occasion {
     Failure(u32, usize),
 }
 
-pub(crate) fn fill(sheet: &mut Sheet, end: &Ledger, times: Range<Time>, sequences: Range<u64>, most: usize) {
-    let device = sheet.device;
+pub(crate) fn fill(draft: &mut Draft, end: &Ledger, times: Range<Time>, sequences: Range<u64>, most: usize) {
+    let device = draft.device;
     let users: Vec<&Process> =
         end.processes.iter().filter(|p| p.heaps.iter().any(|heap| heap.device == device)).collect();
     let mut starts: Vec<Time> =
@@ -49,14 +49,14 @@ pub(crate) fn fill(sheet: &mut Sheet, end: &Ledger, times: Range<Time>, sequence
     occasions.sort();
     let summaries: Vec<Summary> = users.iter().map(|process| Summary::of(process, device)).collect();
     for (time, occasion) in occasions {
-        let busiest = sheet.busiest.map(|id| &end.processes[id]);
+        let busiest = draft.busiest.map(|id| &end.processes[id]);
         let backwards =
             busiest.and_then(|p| Some(p.clock.buckets[bucket_at(p, time)?].backwards)).unwrap_or(0);
-        sheet.moments.push(Moment { time, backwards, is_exact: occasion != Occasion::Stretch });
+        draft.moments.push(Moment { time, backwards, is_exact: occasion != Occasion::Stretch });
         match occasion {
-            Occasion::Stretch => summaries.iter().for_each(|summary| summary.add_to(sheet, time)),
-            Occasion::Peak => add_peak(sheet, end, &users),
-            Occasion::Failure(process, index) => add_failure(sheet, &end.processes[process as usize], index),
+            Occasion::Stretch => summaries.iter().for_each(|summary| summary.add_to(draft, time)),
+            Occasion::Peak => add_peak(draft, end, &users),
+            Occasion::Failure(process, index) => add_failure(draft, &end.processes[process as usize], index),
         }
     }
 }
@@ -65,9 +65,9 @@ fn bucket_at(process: &Process, time: Time) -> Option<usize> {
     process.clock.buckets.partition_point(|bucket| bucket.time <= time).checked_sub(1)
 }
 
-fn add_peak(sheet: &mut Sheet, end: &Ledger, users: &[&Process]) {
-    let (device, peak) = (sheet.device, &end.devices[sheet.device].peak);
-    sheet.peak = sheet.moments.len() - 1;
+fn add_peak(draft: &mut Draft, end: &Ledger, users: &[&Process]) {
+    let (device, peak) = (draft.device, &end.devices[draft.device].peak);
+    draft.peak = draft.moments.len() - 1;
     let mut live = FxHashMap::<ProcessId, u64>::default();
     for process in users.iter().filter(|process| process.was_alive_at(peak.mark)) {
         let accounts = process
@@ -75,20 +75,20 @@ fn add_peak(sheet: &mut Sheet, end: &Ledger, users: &[&Process]) {
             .map(|heap| heap.accounts_at_device_peak(peak.mark))
             .unwrap_or_default();
         live.insert(process.id, accounts.iter().map(|account| account.bytes).sum());
-        sheet.add_accounts(process.id, &accounts);
+        draft.add_accounts(process.id, &accounts);
     }
-    sheet.add_split(&peak.split, |id| live.get(&id).copied().unwrap_or(0));
+    draft.add_split(&peak.split, |id| live.get(&id).copied().unwrap_or(0));
 }
 
-fn add_failure(sheet: &mut Sheet, process: &Process, index: usize) {
+fn add_failure(draft: &mut Draft, process: &Process, index: usize) {
     let failure = &process.failures[index];
-    sheet.failures.push((sheet.moments.len() - 1, (process.id, index)));
-    sheet.add_accounts(process.id, &failure.accounts);
+    draft.failures.push((draft.moments.len() - 1, (process.id, index)));
+    draft.add_accounts(process.id, &failure.accounts);
     for neighbour in &failure.neighbours {
-        sheet.add(Owner::Recorded(neighbour.share.process), What::Unsorted, neighbour.live);
+        draft.add(Owner::Recorded(neighbour.share.process), What::Unsorted, neighbour.live);
     }
     let neighbour = |id| failure.neighbours.iter().find(|neighbour| neighbour.share.process == id);
-    sheet.add_split(&failure.split, |id| neighbour(id).map_or(failure.live, |neighbour| neighbour.live));
+    draft.add_split(&failure.split, |id| neighbour(id).map_or(failure.live, |neighbour| neighbour.live));
 }
 
 /// One process's series on one device, a level for each bucket of its clock.
@@ -135,8 +135,8 @@ impl<'a> Summary<'a> {
         }
     }
 
-    fn add_to(&self, sheet: &mut Sheet, time: Time) {
-        let (process, device) = (self.process, sheet.device);
+    fn add_to(&self, draft: &mut Draft, time: Time) {
+        let (process, device) = (self.process, draft.device);
         let Some(bucket) =
             bucket_at(process, time).filter(|_| process.ended.is_none_or(|ended| time < ended))
         else {
@@ -148,24 +148,24 @@ impl<'a> Summary<'a> {
         );
         let mut passing = high(&self.live);
         for (what, levels) in &self.sites {
-            sheet.add(owner(), what.clone(), levels[bucket].low);
+            draft.add(owner(), what.clone(), levels[bucket].low);
             passing = passing.saturating_sub(levels[bucket].low);
         }
-        sheet.add(owner(), What::Unsorted, passing);
-        sheet.add_else(
+        draft.add(owner(), What::Unsorted, passing);
+        draft.add_else(
             owner(),
             Category::IdleCache,
             None,
             high(&self.reserved).saturating_sub(high(&self.live)),
         );
-        sheet.add_else(owner(), Category::Unexplained, None, high(&self.unexplained));
+        draft.add_else(owner(), Category::Unexplained, None, high(&self.unexplained));
         for (name, levels) in &self.libraries {
-            sheet.add_else(owner(), Category::Library, *name, high(levels));
+            draft.add_else(owner(), Category::Library, *name, high(levels));
         }
         if process.driver.contexts.iter().any(|context| context.device == device && context.opened <= time) {
             let context =
                 process.driver.remainders.get(&device).map_or(0, |remainder| remainder.peak_context);
-            sheet.add_else(owner(), Category::Context, None, context);
+            draft.add_else(owner(), Category::Context, None, context);
         }
     }
 }

@@ -1,5 +1,6 @@
 //! One module for each verb.
 
+mod completions;
 mod diff;
 mod explain;
 mod export;
@@ -34,6 +35,8 @@ pub enum Command {
     Top(top::Args),
     /// Have recorded processes give back the memory that they no longer use
     Release(release::Args),
+    /// Print a script that completes these commands in your shell
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -49,6 +52,7 @@ impl Command {
             Command::FitJob(args) => fit::run_job(args),
             Command::Top(args) => top::run(args),
             Command::Release(args) => release::run(args),
+            Command::Completions(args) => completions::run(args),
         }
     }
 }

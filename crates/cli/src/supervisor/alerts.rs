@@ -11,12 +11,17 @@ use super::members::Members;
 use crate::say;
 
 const INTERVAL: Duration = Duration::from_secs(1);
+/// The wait after a diagnosis, as a multiple of what it took: while the job is young or a warning is
+/// near, and otherwise.
+const REST: (u32, u32) = (50, 500);
+const YOUTH: Duration = Duration::from_secs(10);
 const LONGEST_CENSUS_INTERVAL: Duration = Duration::from_secs(600);
 const SOON_SECONDS: f64 = 3600.0;
 /// Set-up can look like a fault for a moment, so a finding must last this long before it is announced.
 const PERSISTENCE: Duration = Duration::from_secs(3);
 
 pub struct Alerts {
+    started: Instant,
     due: Instant,
     first_seen: HashMap<Kind, Instant>,
     announced: HashSet<Kind>,
@@ -30,7 +35,8 @@ impl Alerts {
         let (first_seen, announced, censuses) = Default::default();
         // Under `fit` only a workspace is refused, which the job does without.
         let announced_oom = vramscope_fit::is_simulated();
-        Alerts { due: Instant::now() + INTERVAL, first_seen, announced, announced_oom, censuses }
+        let started = Instant::now();
+        Alerts { started, due: started + INTERVAL, first_seen, announced, announced_oom, censuses }
     }
 
     pub fn announce_oom(&mut self, ledger: &Ledger) {
@@ -60,7 +66,9 @@ impl Alerts {
             return;
         }
         let findings = vramscope_diagnose::findings(std::slice::from_ref(ledger));
-        self.due = began + INTERVAL.max(began.elapsed() * 50);
+        let is_pressing = began < self.started + YOUTH
+            || findings.iter().any(|finding| is_urgent(finding) && !self.announced.contains(&finding.kind));
+        self.due = began + INTERVAL.max(began.elapsed() * if is_pressing { REST.0 } else { REST.1 });
         self.censuses.retain(|pid, _| members.by_pid.contains_key(pid));
         let suspects = findings.iter().filter(|finding| {
             finding.growth.is_some() || finding.holder.is_none() && finding.kind == Kind::HostGrowth

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use vramscope_ledger::nodes::{self, Company};
+use vramscope_ledger::nodes::{self, Conflict};
 use vramscope_recording::{Job, Part, Readers, Writer};
 
 /// What the user asked for.
@@ -30,14 +30,15 @@ pub struct Unwritable(pub String);
 pub fn check(folder: &Path, job: &Job, has_launcher: bool) -> anyhow::Result<Option<String>> {
     let name = folder.display();
     anyhow::ensure!(!folder.is_file(), "{name} is a file: give --output a folder");
-    let company = nodes::company(job, &Part::find(folder).unwrap_or_default());
+    let conflict = nodes::conflict(job, &Part::find(folder).unwrap_or_default());
     anyhow::ensure!(
-        has_launcher || company != Some(Company::Ended),
+        has_launcher || conflict != Some(Conflict::Ended),
         "{name} already holds a recording: remove it, or give --output another folder"
     );
     let this = if job.restart > 0 { format!("restart {}", job.restart) } else { "this run".into() };
-    Ok(company
-        .map(|company| format!("{name} already holds {company}, so {this} is recorded in a part of its own")))
+    Ok(conflict.map(|conflict| {
+        format!("{name} already holds {conflict}, so {this} is recorded in a part of its own")
+    }))
 }
 
 pub fn create(storage: &Storage, job: &Job) -> (Option<Destination>, Result<Writer, Unwritable>) {

@@ -5,7 +5,7 @@ use std::io;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use vramscope_ledger::Ledger;
-use vramscope_recording::{Entry, Job, ProcessId, Record, Time, Writer};
+use vramscope_recording::{BATCH, Entry, Job, ProcessId, Record, Time, Writer};
 use vramscope_wire::driver::Driver;
 use vramscope_wire::{Detail, Event};
 
@@ -63,7 +63,7 @@ impl Journal {
         if let Record::Exit(id) = &record {
             self.sources.forget(*id);
         }
-        self.add(Entry::record(self.time(vramscope_wire::now()), record));
+        self.add(&Entry::record(self.time(vramscope_wire::now()), record));
     }
 
     pub fn notice(&mut self, notice: String) {
@@ -72,18 +72,22 @@ impl Journal {
         }
     }
 
-    #[inline]
-    pub fn event(&mut self, time: Time, process: ProcessId, mut event: Event) {
-        if let Event::Detail(detail) = &mut event {
-            self.enrich(time, process, detail);
+    pub fn events(&mut self, entries: &mut [Entry]) {
+        for batch in entries.chunks_mut(BATCH) {
+            self.ledger.prefetch(batch);
+            for entry in batch {
+                if let Entry::Event(time, process, Event::Detail(detail)) = entry {
+                    self.enrich(*time, *process, detail);
+                }
+                self.add(entry);
+            }
         }
-        self.add(Entry::Event(time, process, event));
     }
 
-    #[inline]
-    fn add(&mut self, entry: Entry) {
-        self.ledger.apply(&entry);
-        self.write(|writer| writer.write(&entry));
+    #[inline(always)]
+    fn add(&mut self, entry: &Entry) {
+        self.ledger.apply(entry);
+        self.write(|writer| writer.write(entry));
         if self.writer.as_ref().is_some_and(Writer::segment_is_full) {
             self.start_segment();
         }
@@ -114,7 +118,7 @@ impl Journal {
             _ => None,
         };
         if let Some(source) = source {
-            self.add(Entry::record(time, source));
+            self.add(&Entry::record(time, source));
         }
     }
 

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use vramscope_monitor::process::{self, Stat};
-use vramscope_recording::{HostMemory, Process, ProcessId, Record, Time};
+use vramscope_recording::{Entry, HostMemory, Process, ProcessId, Record, Time};
 use vramscope_wire::{Detail, Event, Ring, handshake};
 
 use super::deaths;
 use super::journal::Journal;
+use super::wakeup::Wakeup;
 
 /// How often /proc is read, for an exec, or for an exit where the kernel has no pidfds.
 const EXEC_CHECK: Duration = Duration::from_millis(1000);
@@ -30,7 +31,7 @@ pub struct Member {
     reported_failure: bool,
     /// Events since this time are still in the ring.
     drained: Time,
-    events: Vec<(Time, Event)>,
+    events: Vec<Entry>,
 }
 
 pub struct Members {
@@ -46,12 +47,14 @@ impl Members {
         Members { listener, job, by_pid: BTreeMap::new(), unrecorded: BTreeMap::new() }
     }
 
-    /// Sleeps until a process arrives or ends, or for `timeout`.
-    pub fn wait(&mut self, timeout: Duration) {
+    /// Sleeps until a process arrives or ends, until `wakeup`, or for `timeout`.
+    pub fn wait(&mut self, timeout: Duration, wakeup: &Wakeup) {
         let signals = self.by_pid.values().filter_map(|member| member.exit_signal.as_ref());
         let mut files: Vec<PollFd> = signals.map(|file| PollFd::new(file, PollFlags::IN)).collect();
         files.push(PollFd::new(&self.listener, PollFlags::IN));
+        files.extend(wakeup.file().map(|file| PollFd::from_borrowed_fd(file, PollFlags::IN)));
         let _ = poll(&mut files, timeout.try_into().ok().as_ref());
+        wakeup.clear();
         let ended: Vec<bool> = files.iter().map(|file| !file.revents().is_empty()).collect();
         let signalled = self.by_pid.values_mut().filter(|member| member.exit_signal.is_some());
         signalled.zip(ended).for_each(|(member, ended)| member.gone |= ended);
@@ -91,10 +94,10 @@ impl Members {
     fn note_unrecorded(&mut self, pid: u32, error: &std::io::Error) {
         let reason = match error.kind() {
             std::io::ErrorKind::FileTooLarge => {
-                "the limit on file sizes (ulimit -f) is too low for the ring of events, so raise it to 9 MiB"
+                "the limit on file sizes (ulimit -f) is too low for its buffer of events, so raise it to 9 MiB"
                     .into()
             }
-            _ => format!("the ring of events could not be made: {error}"),
+            _ => format!("its buffer of events could not be made: {error}"),
         };
         let pids = self.unrecorded.entry(reason).or_insert_with_key(|reason| {
             crate::say(format_args!("process {pid} is not recorded: {reason}"));
@@ -160,38 +163,36 @@ impl Members {
         let (mut runs, has_exit) = (Vec::new(), self.by_pid.values().any(|member| member.gone));
         for (index, member) in self.by_pid.values_mut().enumerate() {
             member.collect(began, journal);
-            let pieces = member.events.chunk_by(|(earlier, event), (later, _)| {
-                !matches!(event, Event::Detail(_)) && (!has_exit || earlier == later)
+            let pieces = member.events.chunk_by(|earlier, later| {
+                detail_of(earlier).is_none() && (!has_exit || earlier.time() == later.time())
             });
-            runs.extend(pieces.map(|piece| (piece[piece.len() - 1].0, index, Some(piece.len()))));
+            runs.extend(pieces.map(|piece| (piece[piece.len() - 1].time(), index, Some(piece.len()))));
             if member.gone {
                 let exited = member
                     .ring
                     .as_ref()
                     .and_then(Ring::exited_at)
                     .map_or(Time(u64::MAX), |at| journal.time(at));
-                runs.push((member.events.last().map_or(exited, |(time, _)| exited.max(*time)), index, None));
+                runs.push((member.events.last().map_or(exited, |last| exited.max(last.time())), index, None));
             }
         }
         runs.sort_by_key(|&(time, ..)| time);
         let count = runs.iter().filter_map(|(.., length)| *length).sum();
         let mut queues: Vec<_> =
-            self.by_pid.values_mut().map(|member| (member.id, member.events.drain(..))).collect();
+            self.by_pid.values_mut().map(|member| (member.id, &mut member.events[..])).collect();
         for (_, index, length) in runs {
             let (id, events) = &mut queues[index];
             let Some(length) = length else {
                 journal.record(Record::Exit(*id));
                 continue;
             };
-            for (time, event) in events.take(length) {
-                if let Event::Detail(detail) = &event {
-                    watch(*id, detail);
-                }
-                journal.event(time, *id, event);
-            }
+            // Only a run's last event can be a detail.
+            let run = events.split_off_mut(..length).unwrap_or_default();
+            run.last().and_then(detail_of).inspect(|detail| watch(*id, detail));
+            journal.events(run);
         }
-        drop(queues);
         for (&pid, member) in &mut self.by_pid {
+            member.events.clear();
             // The job's own end is in the tally.
             if member.gone && pid != self.job {
                 member.report_death(pid, journal);
@@ -241,6 +242,11 @@ impl Members {
     }
 }
 
+#[inline]
+fn detail_of(entry: &Entry) -> Option<&Detail> {
+    if let Entry::Event(_, _, Event::Detail(detail)) = entry { Some(detail) } else { None }
+}
+
 fn is_launcher(pid: u32) -> bool {
     process::command(pid).is_some_and(|command| process::is_launcher(&command))
 }
@@ -262,7 +268,7 @@ impl Member {
         if let Some(ring) = &self.ring {
             ring.drain(self.gone, |stamp, event| {
                 time = stamp.map_or(time, |stamp| time.max(journal.time(stamp)));
-                self.events.push((time, event));
+                self.events.push(Entry::Event(time, self.id, event));
             });
         }
         self.drained = time.max(began);

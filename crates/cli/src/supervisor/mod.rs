@@ -16,6 +16,7 @@ mod secrets;
 mod signals;
 mod sources;
 mod symbols;
+mod wakeup;
 
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -59,12 +60,12 @@ pub fn supervise(command: &[OsString], storage: &Storage) -> anyhow::Result<Outc
     let installation = launch::Installation::find()?;
     let signals = signals::Relay::prepare(command.len()).context("cannot prepare to pass signals on")?;
     let rings = handshake::Listener::bind(&run).context("cannot listen for the job's processes")?;
-    let company =
+    let conflict =
         storage.folder.map_or(Ok(None), |folder| destination::check(folder, &job, node.has_launcher))?;
     let (destination, writer) = destination::create(storage, &job);
     // Before the job starts, so that the recording opens at every moment of the job's life.
     let mut journal = journal::Journal::new(job, start, writer);
-    company.into_iter().for_each(say);
+    conflict.into_iter().for_each(say);
     if let Some(notice) = node.out_of_reach {
         say(&notice);
         journal.notice(notice);

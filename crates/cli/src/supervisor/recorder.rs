@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::process::ExitStatusExt;
 use std::process::Child;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use vramscope_ledger::Ledger;
@@ -17,12 +17,17 @@ use super::journal::Journal;
 use super::members::Members;
 use super::requests::Requests;
 use super::sampler::Sampler;
+use super::wakeup::Wakeup;
 use super::{deaths, launch, signals, symbols};
 
 const TICK: Duration = Duration::from_millis(10);
+const LONG_TICK: Duration = Duration::from_millis(50);
 const SHORT_TICK: Duration = Duration::from_millis(1);
 /// With this many events in one tick, waiting another could fill a ring.
 const BUSY: usize = 50_000;
+/// A job has settled when for this long it has only repeated its steps: no process has come or gone, and the
+/// driver has not been called. Waking costs as much as a thousand events, so it is then watched less closely.
+const SETTLING: Duration = Duration::from_secs(3);
 
 pub struct Recorder {
     journal: Journal,
@@ -30,6 +35,8 @@ pub struct Recorder {
     sampler: Result<Sampler, String>,
     requests: Requests,
     alerts: Alerts,
+    wakeup: Wakeup,
+    settles_at: Instant,
 }
 
 impl Recorder {
@@ -39,8 +46,16 @@ impl Recorder {
             let most = getrlimit(resource).maximum;
             let _ = setrlimit(resource, Rlimit { current: most, maximum: most });
         }
-        let (requests, sampler) = (Requests::listen(run), Sampler::start(&mut journal));
-        Recorder { journal, members: Members::new(rings, job), sampler, requests, alerts: Alerts::new() }
+        let wakeup = Wakeup::new();
+        Recorder {
+            requests: Requests::listen(run, wakeup.clone()),
+            sampler: Sampler::start(&mut journal, wakeup.clone()),
+            journal,
+            members: Members::new(rings, job),
+            alerts: Alerts::new(),
+            wakeup,
+            settles_at: Instant::now() + SETTLING,
+        }
     }
 
     pub fn record(mut self, job: &mut Child, program: &OsStr) -> Ledger {
@@ -53,8 +68,12 @@ impl Recorder {
             self.alerts.review(&self.journal.ledger, &self.members);
             self.members.sample_host_memory(&mut self.journal);
             self.journal.flush_if_due();
-            let hurried = events >= BUSY || self.sampler.as_ref().is_ok_and(Sampler::is_waiting);
-            self.members.wait(if hurried { SHORT_TICK } else { TICK });
+            let pause = match events {
+                BUSY.. => SHORT_TICK,
+                _ if self.is_settled() => LONG_TICK,
+                _ => TICK,
+            };
+            self.members.wait(pause, &self.wakeup);
         };
         signals::job_has_ended();
         self.members.check_all();
@@ -82,19 +101,29 @@ impl Recorder {
         self.journal.finish()
     }
 
+    fn is_settled(&self) -> bool {
+        Instant::now() >= self.settles_at
+    }
+
     /// Returns how many events there were.
     fn tick(&mut self) -> usize {
         let (round, requests) =
             (self.sampler.as_ref().ok().and_then(Sampler::answer), self.requests.arrivals());
         let (live_before, mut failed) = (self.members.by_pid.len(), false);
+        let mut used_driver = false;
         let watch = &mut |process, detail: &Detail| {
             failed |= matches!(detail, Detail::Oom(_));
+            used_driver |= matches!(detail, Detail::Driver(_));
             self.requests.watch(process, detail);
         };
         self.members.admit(&mut self.journal, watch);
         let events = self.members.drain(&mut self.journal, watch);
+        if used_driver || events >= BUSY || self.members.by_pid.len() != live_before {
+            self.settles_at = Instant::now() + SETTLING;
+        }
+        let is_settled = self.is_settled();
         if let Ok(sampler) = &mut self.sampler {
-            sampler.advance(round, &self.members, &mut self.journal);
+            sampler.advance(round, is_settled, &self.members, &mut self.journal);
         }
         let ledger = &self.journal.ledger;
         self.requests.answer(requests, ledger, &self.members);

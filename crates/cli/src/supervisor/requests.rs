@@ -14,6 +14,7 @@ use vramscope_wire::errand::{CENSUS, RELEASE};
 use vramscope_wire::{Detail, Space};
 
 use super::members::Members;
+use super::wakeup::Wakeup;
 
 const RELEASE_PATIENCE: Duration = Duration::from_secs(20);
 const HOLDERS_NAMED: usize = 5;
@@ -38,13 +39,16 @@ struct Progress {
 }
 
 impl Requests {
-    pub fn listen(run: &str) -> Requests {
+    pub fn listen(run: &str, wakeup: Wakeup) -> Requests {
         let (sender, incoming) = channel();
         if let Ok(listener) = Listener::bind(run) {
             std::thread::spawn(move || {
                 loop {
                     match listener.accept() {
-                        Ok(request) => _ = sender.send(request),
+                        Ok(request) => {
+                            let _ = sender.send(request);
+                            wakeup.wake();
+                        }
                         // Out of descriptors, accept would fail at full speed.
                         Err(_) => std::thread::sleep(Duration::from_millis(10)),
                     }

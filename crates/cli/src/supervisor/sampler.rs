@@ -11,8 +11,12 @@ use vramscope_report::Device;
 
 use super::journal::Journal;
 use super::members::Members;
+use super::wakeup::Wakeup;
 
 const INTERVAL: Duration = Duration::from_millis(50);
+/// While the job leaves the driver alone, only other processes can change the figures.
+const SETTLED_INTERVAL: Duration = Duration::from_millis(250);
+const LONGEST_INTERVAL: Duration = Duration::from_millis(2500);
 /// An unchanged sample is recorded this often, to show that nothing changed.
 const REPEAT_SECONDS: f64 = 0.25;
 /// A pid that is first listed this soon after its process ended is still that process.
@@ -36,7 +40,7 @@ pub struct Sampler {
 
 impl Sampler {
     /// Fails with the reason why there is no NVML.
-    pub fn start(journal: &mut Journal) -> Result<Sampler, String> {
+    pub fn start(journal: &mut Journal, wakeup: Wakeup) -> Result<Sampler, String> {
         let ((ask, asked), (answer, answers), (open, opened)) = (channel(), channel(), channel());
         std::thread::spawn(move || {
             let gpus = Gpus::open();
@@ -45,6 +49,7 @@ impl Sampler {
                 let began = Instant::now();
                 let samples = gpus.devices().iter().map(|gpu| (gpu.index, gpus.sample(gpu.index))).collect();
                 let _ = answer.send((samples, began.elapsed()));
+                wakeup.wake();
             }
         });
         for Gpu { index, uuid, name, total_bytes } in
@@ -71,10 +76,6 @@ impl Sampler {
         })
     }
 
-    pub fn is_waiting(&self) -> bool {
-        self.asked_at.is_some()
-    }
-
     /// A finished round. Take it before draining, and give it to `advance` afterwards.
     pub fn answer(&self) -> Option<Round> {
         self.answers.try_recv().ok()
@@ -82,7 +83,13 @@ impl Sampler {
 
     /// A round counts only if no process was in the driver from before it until after the drain. Then
     /// NVML and the ledger describe the same moment.
-    pub fn advance(&mut self, round: Option<Round>, members: &Members, journal: &mut Journal) {
+    pub fn advance(
+        &mut self,
+        round: Option<Round>,
+        is_settled: bool,
+        members: &Members,
+        journal: &mut Journal,
+    ) {
         let calls = members.driver_calls();
         if let Some((samples, cost)) = round {
             (self.answered, self.cost) = (Instant::now(), cost.min(INTERVAL));
@@ -92,8 +99,14 @@ impl Sampler {
                 samples.into_iter().for_each(|(gpu, sample)| self.record(gpu, &sample, journal));
             }
         }
-        let Some(calls) = calls.filter(|_| !self.is_waiting()) else { return };
-        let pause = if calls == self.sampled_at { INTERVAL.max(self.cost * 50) } else { self.cost * 4 };
+        let Some(calls) = calls.filter(|_| self.asked_at.is_none()) else { return };
+        let pause = if calls != self.sampled_at {
+            self.cost * 4
+        } else if is_settled {
+            (self.cost * 400).clamp(SETTLED_INTERVAL, LONGEST_INTERVAL)
+        } else {
+            INTERVAL.max(self.cost * 50)
+        };
         if self.answered.elapsed() >= pause && self.ask.send(()).is_ok() {
             self.asked_at = Some(calls);
         }

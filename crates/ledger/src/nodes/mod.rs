@@ -2,14 +2,14 @@
 //!
 //! This decides which parts belong together, numbers them, puts them on one clock, and says what is missing.
 
-mod belonging;
 mod clock;
 mod gaps;
+mod grouping;
 mod layout;
 
 use crate::Ledger;
-pub use belonging::{Company, JOB_VARIABLE, Mismatch, SLURM_STEP, check, company, runs};
 pub use gaps::gaps;
+pub use grouping::{Conflict, JOB_VARIABLE, Mismatch, SLURM_STEP, check, conflict, runs};
 pub use layout::{Layout, sort};
 
 /// In order, each once: a restarted rank is several processes.

@@ -17,7 +17,7 @@ const SLACK_SECONDS: f64 = 60.0;
 
 /// What a folder holds, other than the rest of this job. Each completes "... already holds".
 #[derive(Debug, PartialEq, thiserror::Error)]
-pub enum Company {
+pub enum Conflict {
     #[error("a finished recording")]
     Ended,
     #[error(
@@ -42,18 +42,18 @@ fn is_unique(job: &Job) -> bool {
 }
 
 /// `None` if these parts are all fellow nodes of `job`.
-pub fn company(job: &Job, parts: &[Part]) -> Option<Company> {
+pub fn conflict(job: &Job, parts: &[Part]) -> Option<Conflict> {
     let have_ended = || parts.iter().all(|part| Ledger::load(part).ledger.exit_status.is_some());
     parts.first()?;
     if job.shared_id.is_none() {
-        return Some(if have_ended() { Company::Ended } else { Company::Unnamed });
+        return Some(if have_ended() { Conflict::Ended } else { Conflict::Unnamed });
     }
     // A part that names no job yet is a node's that is starting at this moment.
     let stranger = parts.iter().filter_map(job_of).find_map(|other| match other.node {
-        _ if other.shared_id != job.shared_id => Some(Company::OtherJob),
-        node => node.filter(|_| node == job.node).map(Company::SameNode),
+        _ if other.shared_id != job.shared_id => Some(Conflict::OtherJob),
+        node => node.filter(|_| node == job.node).map(Conflict::SameNode),
     });
-    stranger.or_else(|| (job.node.is_none() && have_ended()).then_some(Company::Ended))
+    stranger.or_else(|| (job.node.is_none() && have_ended()).then_some(Conflict::Ended))
 }
 
 /// Sorts the parts of one folder into runs, oldest first. A restart makes a new run, and so does another job.
@@ -75,7 +75,7 @@ pub fn runs<T>(mut parts: Vec<T>, ledger: impl Fn(&T) -> &Ledger) -> Vec<Vec<T>>
 /// Reads no more than it must, since every node asks this of every other.
 fn job_of(part: &Part) -> Option<Job> {
     let (mut segment, mut entries) = (Segment::open(part.segments.first()?).ok()?, Vec::new());
-    segment.next_block(&mut entries).ok()?;
+    segment.next_batch(&mut entries).ok()?;
     match entries.first() {
         Some(Entry::Record(_, record)) if segment.is_first() => match &**record {
             Record::Job(job) => Some(job.clone()),

@@ -118,7 +118,7 @@ impl Figures {
 }
 
 /// A timeline while it is being filled in.
-pub(crate) struct Sheet {
+pub(crate) struct Draft {
     pub device: usize,
     /// The process that allocates most on it.
     pub busiest: Option<usize>,
@@ -138,14 +138,14 @@ struct Absent {
     bytes: u64,
 }
 
-impl Sheet {
-    pub fn new(end: &Ledger, device: usize) -> Sheet {
+impl Draft {
+    pub fn new(end: &Ledger, device: usize) -> Draft {
         let users = end
             .processes
             .iter()
             .filter_map(|p| Some((p.backwards, p.tensors_on(device)?.allocations, p.id as usize)));
         let (moments, peak, failures, figures, absent) = Default::default();
-        Sheet { device, busiest: users.max().map(|(.., id)| id), moments, peak, failures, figures, absent }
+        Draft { device, busiest: users.max().map(|(.., id)| id), moments, peak, failures, figures, absent }
     }
 
     pub fn hold(&mut self, owner: Owner, what: What, moments: Range<usize>, bytes: u64) {
@@ -235,7 +235,7 @@ impl Sheet {
 
     pub fn finish(mut self) -> Timeline {
         self.take_out_absent();
-        let Sheet { device, moments, peak, failures, figures, .. } = self;
+        let Draft { device, moments, peak, failures, figures, .. } = self;
         Timeline { device, tracks: figures.into_tracks(moments.len()), moments, peak, failures }
     }
 }
