@@ -1,5 +1,5 @@
-//! The library that `vramscope run` preloads. It turns calls into events, and otherwise does nothing:
-//! a process that never reaches PyTorch or CUDA never gets a ring.
+//! The library that `vramscope run` preloads, and `vramscope attach` loads late. It turns calls into events,
+//! and otherwise does nothing: a process that never reaches PyTorch or CUDA never gets a ring.
 //!
 //! Three rules keep it from harming the job:
 //!
@@ -14,6 +14,7 @@ compile_error!("vramscope runs on x86-64 Linux with glibc");
 
 mod driver;
 mod errands;
+mod late;
 mod libraries;
 mod session;
 mod stacks;
@@ -30,7 +31,7 @@ unsafe extern "C" {}
 static ON_LOAD: extern "C" fn() = {
     extern "C" fn on_load() {
         // Before the job can clear its environment.
-        session::settings();
+        session::own_run();
     }
     on_load
 };

@@ -1,16 +1,16 @@
 //! This process's connection to the supervisor, and the fence that keeps panics out of the job.
 
-use std::ffi::CString;
-use std::os::unix::ffi::OsStringExt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use vramscope_wire::{CENSUS_VARIABLE, Detail, Ring, SUPERVISOR_VARIABLE, handshake};
+use vramscope_wire::handshake::Call;
+use vramscope_wire::{Detail, Ring, SUPERVISOR_VARIABLE};
 
 use crate::driver::Contexts;
 use crate::errands::Errands;
+use crate::late::{self, Late};
 use crate::stacks::Stacks;
 use crate::torch::allocator::Totals;
 use crate::torch::autograd::Passes;
@@ -27,11 +27,8 @@ pub struct Session {
     pub passes: Passes,
     pub contexts: Contexts,
     pub errands: Errands,
-}
-
-pub struct Settings {
-    supervisor: String,
-    pub census: Option<CString>,
+    /// Present if the process was running before it was recorded.
+    pub late: Option<Late>,
 }
 
 /// One of the three states below, or the address of the session.
@@ -40,12 +37,10 @@ const UNSTARTED: usize = 0;
 const STARTING: usize = 1;
 const OFF: usize = 2;
 
-pub fn settings() -> &'static Settings {
-    static SETTINGS: OnceLock<Settings> = OnceLock::new();
-    SETTINGS.get_or_init(|| Settings {
-        supervisor: std::env::var(SUPERVISOR_VARIABLE).unwrap_or_default(),
-        census: std::env::var_os(CENSUS_VARIABLE).and_then(|path| CString::new(path.into_vec()).ok()),
-    })
+/// The name of the `vramscope run` that started this process.
+pub fn own_run() -> &'static str {
+    static RUN: OnceLock<String> = OnceLock::new();
+    RUN.get_or_init(|| std::env::var(SUPERVISOR_VARIABLE).unwrap_or_default())
 }
 
 /// Runs `work` if this process is being recorded. A panic in it turns the agent off for good.
@@ -99,11 +94,34 @@ fn start() -> Option<&'static Session> {
         }
         return current();
     }
+    let inherited = late::inherited_run();
+    open(Call::to(inherited.as_deref().unwrap_or(own_run())).ok(), inherited.is_some())
+}
+
+/// Starts a late session in place of any other, whose supervisor is told that it has stopped.
+pub fn replace(call: Call) -> Option<&'static Session> {
+    let (state, before) = (STATE.load(Acquire), current());
+    (state != STARTING && STATE.compare_exchange(state, STARTING, AcqRel, Acquire).is_ok()).then_some(())?;
+    before.inspect(|before| before.ring.fail());
+    open(Some(call), true)
+}
+
+/// Turns the agent off if this is its session, and says whether it is now without one.
+pub fn end(session: &'static Session) -> bool {
+    _ = STATE.compare_exchange(&raw const *session as usize, OFF, AcqRel, Acquire);
+    STATE.load(Acquire) == OFF
+}
+
+/// The state is `STARTING`, and this thread has set it.
+fn open(call: Option<Call>, is_late: bool) -> Option<&'static Session> {
     prepare_process();
-    let Ok(ring) = handshake::connect(&settings().supervisor) else {
+    let Some((supervisor, Ok(ring))) = call.map(|call| (call.supervisor, call.hand_over_ring())) else {
         STATE.store(OFF, Release);
         return None;
     };
+    if is_late {
+        ring.detail(&Detail::Attached);
+    }
     let session = Box::leak(Box::new(Session {
         pid: std::process::id(),
         ring,
@@ -113,10 +131,14 @@ fn start() -> Option<&'static Session> {
         passes: Passes::default(),
         contexts: Contexts::default(),
         errands: Errands::new(),
+        late: is_late.then(|| Late::new(supervisor)),
     }));
     STATE.store(&raw const *session as usize, Release);
     if let Err(reason) = crate::stacks::find_python() {
         session.ring.detail(&Detail::Notice(reason));
+    }
+    if is_late {
+        session.errands.after_attaching(session);
     }
     Some(session)
 }

@@ -200,6 +200,10 @@ impl Stacks {
         })
     }
 
+    pub fn clear(&self) {
+        _ = self.tables.lock().map(|mut tables| *tables = Tables::default());
+    }
+
     /// Called on the thread that will finalise Python, whose own state cannot be freed under it.
     pub fn adopt_main_thread(&self) {
         IS_MAIN.set(true);

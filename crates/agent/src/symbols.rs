@@ -50,6 +50,23 @@ pub fn global(name: &CStr) -> Option<usize> {
     lookup(libc::RTLD_DEFAULT, name)
 }
 
+/// The agent's own handle and path.
+pub fn agent() -> Option<(*mut c_void, &'static CStr)> {
+    // SAFETY: the loader fills in the description, whose name lasts while the agent is loaded. The handle is kept.
+    unsafe {
+        let mut about = std::mem::zeroed();
+        (libc::dladdr(agent as *const c_void, &mut about) != 0).then_some(())?;
+        let handle = libc::dlopen(about.dli_fname, libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        (!handle.is_null()).then(|| (handle, CStr::from_ptr(about.dli_fname)))
+    }
+}
+
+/// The agent's wrapper of this name. A reference to it in Rust could be bound to the real function.
+pub fn own(name: &CStr) -> Option<usize> {
+    // SAFETY: the handle is the agent's, and the name is terminated.
+    Some(unsafe { next_dlsym()(agent()?.0, name.as_ptr()) } as usize).filter(|&at| libraries::is_agent(at))
+}
+
 /// What a call of `name` would have reached without the agent.
 fn behind_agent(library: &CStr, name: &CStr) -> Option<usize> {
     // The last resort is for repackaged libraries, which get other names.
@@ -98,3 +115,12 @@ macro_rules! real {
     )*};
 }
 pub(crate) use real;
+
+/// Declares the real functions behind a file's wrappers, and lists their names as `WRAPPED`.
+macro_rules! wrapped {
+    ($($constant:ident: $signature:ty = $library:expr, $name:expr;)*) => {
+        $crate::symbols::real! { $($constant: $signature = $library, $name;)* }
+        pub const WRAPPED: &[&std::ffi::CStr] = &[$($name),*];
+    };
+}
+pub(crate) use wrapped;

@@ -1,30 +1,34 @@
 //! The agent's exports. They are absent when the process is not being recorded.
 
-use std::ffi::CStr;
-use std::sync::atomic::AtomicU64;
+use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU64};
 
 use vramscope_wire::errand::{CENSUS, EXIT, INTRODUCE, OOM};
 use vramscope_wire::{Detail, Ring};
 
 /// What the latest failure said that the allocator may reserve.
 static ALLOWED: AtomicU64 = AtomicU64::new(0);
+/// The agent's handle. Only one that was preloaded can be found without it.
+static AGENT: AtomicPtr<c_void> = AtomicPtr::new(libc::RTLD_DEFAULT);
 
-fn export(name: &CStr) -> Option<*mut libc::c_void> {
-    // SAFETY: the name is terminated.
-    Some(unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }).filter(|address| !address.is_null())
+#[unsafe(no_mangle)]
+extern "C" fn vramscope_meet_agent(handle: *mut c_void) {
+    AGENT.store(handle, Relaxed);
+}
+
+/// # Safety
+/// `F` is the signature that the agent of this version gives it.
+unsafe fn export<F>(name: &CStr) -> Option<F> {
+    // SAFETY: the caller's promise. The agent is never unloaded.
+    unsafe { vramscope_internals::symbol_in(AGENT.load(Relaxed), name) }
 }
 
 pub fn submit(detail: &Detail) {
-    if let Some(submit) = export(c"vramscope_submit") {
+    // SAFETY: it takes bytes and their length.
+    if let Some(submit) = unsafe { export::<extern "C" fn(*const u8, usize)>(c"vramscope_submit") } {
         let bytes = Ring::encode(detail);
-        // SAFETY: the agent of this version defines it so, and the bytes outlive the call.
-        unsafe {
-            std::mem::transmute::<*mut libc::c_void, extern "C" fn(*const u8, usize)>(submit)(
-                bytes.as_ptr(),
-                bytes.len(),
-            )
-        }
+        submit(bytes.as_ptr(), bytes.len());
     }
 }
 
@@ -49,16 +53,20 @@ pub(crate) fn take_allowed() -> Option<u64> {
 
 /// Has the agent call back at once, with the job's other threads held off as for any errand.
 fn run_errands_now(errands: u32) {
-    if let Some(run) = export(c"vramscope_errands_now") {
-        // SAFETY: the agent of this version defines it so.
-        unsafe { std::mem::transmute::<*mut libc::c_void, extern "C-unwind" fn(u32)>(run)(errands) }
+    // SAFETY: it takes the errands.
+    if let Some(run) = unsafe { export::<extern "C-unwind" fn(u32)>(c"vramscope_errands_now") } {
+        run(errands);
     }
 }
 
 /// Must be called without the GIL, which the agent's helper may be waiting for.
 pub(crate) fn python_is_exiting() {
-    if let Some(stop) = export(c"vramscope_python_exiting") {
-        // SAFETY: the agent of this version defines it so.
-        unsafe { std::mem::transmute::<*mut libc::c_void, extern "C" fn()>(stop)() }
-    }
+    // SAFETY: it takes nothing.
+    unsafe { export::<extern "C" fn()>(c"vramscope_python_exiting") }.inspect(|stop| stop());
+}
+
+/// PyTorch must have started CUDA in this process.
+pub(crate) fn find_contexts() {
+    // SAFETY: it takes nothing.
+    unsafe { export::<extern "C" fn()>(c"vramscope_find_contexts") }.inspect(|find| find());
 }

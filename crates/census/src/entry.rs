@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use vramscope_wire::Detail;
 use vramscope_wire::census::Release;
-use vramscope_wire::errand::{CAPTURING, CENSUS, EXIT, GRAPH_BUSY, OOM, RELEASE};
+use vramscope_wire::errand::{ATTACHED, CAPTURING, CENSUS, EXIT, GRAPH_BUSY, LATE, OOM, RELEASE};
 
-use crate::inert::{Still, Torch};
+use crate::inert::{Call, Still, Torch};
 use crate::interpreter::{self, Gil};
 use crate::{agent, identity, survey};
 
@@ -31,9 +31,20 @@ unsafe extern "C-unwind" fn vramscope_run_errands(errands: u32, live: u64) -> u3
     }
     interpreter::watch_for_exit(gil);
     interpreter::watch_for_oom(gil);
+    if errands & ATTACHED != 0 {
+        identity::forget();
+        survey::forget();
+    }
+    if errands & (LATE | CENSUS) == LATE | CENSUS && gil.has_started_cuda() {
+        agent::find_contexts();
+        fenced(|| {
+            interpreter::totals(gil).into_iter().for_each(|totals| agent::submit(&Detail::Totals(totals)))
+        });
+    }
     let group = process_group(gil);
     let look_around = |still: &Still| {
-        let calls = still.with_share(0.25, || still.calls());
+        let mut calls = Vec::new();
+        let has_all_calls = still.with_share(0.25, || still.completes(|| calls = still.calls()));
         if identity::is_unpickling_itself(&calls) && errands & (OOM | EXIT) == 0 {
             return errands & CENSUS;
         }
@@ -41,8 +52,11 @@ unsafe extern "C-unwind" fn vramscope_run_errands(errands: u32, live: u64) -> u3
             survey::describe_dataset(still, &calls);
         }
         if errands & CENSUS != 0 {
+            // The agent cannot hold off a pass that began before it came.
+            let may_be_in_pass =
+                errands & LATE != 0 && (!has_all_calls || calls.iter().any(Call::runs_backward));
             // SAFETY: the caller's promise.
-            let torch = unsafe { Torch::find(still, errands & GRAPH_BUSY == 0) };
+            let torch = unsafe { Torch::find(still, errands & GRAPH_BUSY == 0 && !may_be_in_pass) };
             survey::take_census(torch.as_ref(), calls, errands, live);
         }
         0

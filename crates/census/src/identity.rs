@@ -13,9 +13,16 @@ pub fn is_unpickling_itself(calls: &[Call]) -> bool {
     is_in("multiprocessing/spawn.py", "_main") && !is_in("multiprocessing/process.py", "_bootstrap")
 }
 
+/// What the supervisor was last told, and by which pid.
+static TOLD: Mutex<Option<(u32, Identity)>> = Mutex::new(None);
+
+/// A new supervisor has come.
+pub fn forget() {
+    _ = TOLD.try_lock().map(|mut told| told.take());
+}
+
 /// Tells the supervisor, if there is news.
 pub fn introduce(still: &Still, calls: &[Call], group: Option<(u32, u32)>) -> Identity {
-    static TOLD: Mutex<Option<(u32, Identity)>> = Mutex::new(None);
     let mut identity = discover(still, calls, group);
     let Ok(mut told) = TOLD.try_lock() else { return identity };
     let before = told.take().filter(|(pid, _)| *pid == std::process::id()).map(|(_, before)| before);

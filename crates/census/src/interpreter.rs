@@ -1,4 +1,5 @@
-//! The ordinary calls into Python, none of which is made during a census: two hooks, a rank, and a release.
+//! The ordinary calls into Python, none of which is made during a census: two hooks, a rank, the
+//! allocator's totals, and a release.
 //!
 //! Only functions that are written in C are called, so one that the job has patched is left alone.
 //!
@@ -8,6 +9,8 @@
 use std::ffi::{CStr, c_char, c_int, c_long};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+
+use vramscope_wire::allocator::Totals;
 
 use crate::inert::cpython::{
     _Py_NoneStruct, _Py_TrueStruct, Address, Py_DecRef, PyErr_Clear, PyGC_Disable, PyGC_Enable,
@@ -96,17 +99,38 @@ impl Gil {
 
     fn register(self, function: Address, name: &'static CStr, callback: Callback) {
         let definition = Box::leak(Box::new(Definition(name.as_ptr(), callback, 1, std::ptr::null())));
-        // SAFETY: the definition lasts for good. With the collector off, no finaliser of the job's runs.
+        // SAFETY: the definition lasts for good.
+        self.without_collector(|| {
+            self.call_with_new(function, unsafe { PyCMethod_New(definition, 0, 0, 0) })
+        });
+    }
+
+    /// Making an object could otherwise run a finaliser of the job's.
+    fn without_collector<T>(self, work: impl FnOnce() -> T) -> T {
+        // SAFETY: the GIL is held.
         unsafe {
-            let was_on = PyGC_Disable();
-            self.call_with_new(function, PyCMethod_New(definition, 0, 0, 0));
-            if was_on == 1 {
-                PyGC_Enable();
-            }
+            let was_on = PyGC_Disable() == 1;
+            let result = work();
+            was_on.then(|| PyGC_Enable());
+            result
         }
     }
 
-    fn has_started_cuda(self) -> bool {
+    fn call_for_device(self, function: &CStr, device: i64) -> Option<i64> {
+        // SAFETY: the GIL is held.
+        self.call_with_new(self.global(c"torch._C", function), unsafe { PyLong_FromLong(device) })
+    }
+
+    /// PyTorch must have started CUDA. Using any other device would open a context on it.
+    fn devices_in_use(self) -> Option<impl Iterator<Item = i64>> {
+        let count = self.call(self.global(c"torch._C", c"_cuda_getDeviceCount"), 0)?;
+        Some(
+            (0..count)
+                .filter(move |&device| self.call_for_device(c"_cuda_hasPrimaryContext", device) == Some(1)),
+        )
+    }
+
+    pub fn has_started_cuda(self) -> bool {
         self.global(c"torch.cuda", c"_initialized") == &raw const _Py_TrueStruct as Address
             && self.call(self.global(c"torch._C", c"_cuda_isInBadFork"), 0) == Some(0)
     }
@@ -177,6 +201,27 @@ pub fn watch_for_oom(gil: Gil) {
     }
 }
 
+/// What the allocator holds on each GPU. PyTorch must have started CUDA.
+pub fn totals(gil: Gil) -> Vec<Totals> {
+    let function = gil.global(c"torch._C", c"_cuda_memoryStats");
+    // SAFETY: the GIL is held. The function returns new, nested dicts of numbers, and a missing key gives null.
+    let of_device = |device: i64| unsafe {
+        gil.is_instance(function, &raw const PyCFunction_Type).then_some(())?;
+        let number = PyLong_FromLong(device);
+        let statistics = PyObject_CallFunctionObjArgs(function, number, 0usize);
+        let current = |name: &CStr| {
+            let inside = |dict, key: &CStr| (dict != 0).then(|| PyDict_GetItemString(dict, key.as_ptr()));
+            let value = [name, c"all", c"current"].into_iter().try_fold(statistics, inside)?;
+            gil.is_instance(value, &raw const PyLong_Type).then(|| PyLong_AsLong(value) as u64)
+        };
+        let totals = current(c"allocated_bytes").zip(current(c"reserved_bytes"));
+        [statistics, number].into_iter().for_each(|object| Py_DecRef(object));
+        PyErr_Clear();
+        totals.map(|(live, reserved)| Totals { device: device as u8, live, reserved, is_exact: false })
+    };
+    gil.without_collector(|| gil.devices_in_use().into_iter().flatten().filter_map(of_device).collect())
+}
+
 /// Collects garbage, sweeps what IPC receivers have let go, and empties the cache. The error says what failed.
 ///
 /// It changes the calling thread's current device, so call it on a thread that is not the job's.
@@ -195,16 +240,11 @@ pub unsafe fn release() -> Result<(), &'static str> {
         return Ok(());
     }
     let function = |name| gil.global(c"torch._C", name);
-    // SAFETY: the GIL is held.
-    let on_device = |name, device| gil.call_with_new(function(name), unsafe { PyLong_FromLong(device) });
     // Freeing opens a context on the thread's current device, so that must be one that has its own already.
-    let mut devices =
-        0..gil.call(function(c"_cuda_getDeviceCount"), 0).ok_or("PyTorch could not count its GPUs")?;
-    let Some(device) = devices.find(|&device| on_device(c"_cuda_hasPrimaryContext", device) == Some(1))
-    else {
+    let Some(device) = gil.devices_in_use().ok_or("PyTorch could not count its GPUs")?.next() else {
         return Ok(());
     };
-    on_device(c"_cuda_setDevice", device).ok_or("PyTorch could not select its GPU")?;
+    gil.call_for_device(c"_cuda_setDevice", device).ok_or("PyTorch could not select its GPU")?;
     gil.call(function(c"_cuda_ipc_collect"), 0).ok_or("torch.cuda.ipc_collect() failed")?;
     gil.call(function(c"_cuda_emptyCache"), 0).map(drop).ok_or("torch.cuda.empty_cache() failed")
 }

@@ -18,6 +18,17 @@ pub const END_OF_WALK: Duration = Duration::from_millis(55);
 const END_OF_DESCRIPTION: Duration = Duration::from_millis(75);
 const WORTH_A_SEARCH: i64 = 8 << 20;
 
+/// The bytes that the last search could not find. Searching again is worthwhile only once there are more.
+static UNFOUND: AtomicI64 = AtomicI64::new(i64::MIN);
+/// A bit set of the failed features that the supervisor knows of.
+static TOLD: AtomicU32 = AtomicU32::new(0);
+
+/// A new supervisor has come.
+pub fn forget() {
+    UNFOUND.store(i64::MIN, Relaxed);
+    TOLD.store(0, Relaxed);
+}
+
 pub fn describe_dataset(still: &Still, calls: &[Call]) {
     let dataset = still.with_share(0.25, || heap::dataset_containers(calls));
     if !dataset.is_empty() {
@@ -26,8 +37,6 @@ pub fn describe_dataset(still: &Still, calls: &[Call]) {
 }
 
 pub fn take_census<'s>(torch: Option<&'s Torch<'s>>, calls: Vec<Call<'s>>, errands: u32, live: u64) {
-    /// The bytes that the last search could not find. Searching again is worthwhile only once there are more.
-    static UNFOUND: AtomicI64 = AtomicI64::new(i64::MIN);
     let missing = |found: u64| live as i64 - found as i64;
     let searches = |found: u64| {
         let more = missing(found).saturating_sub(UNFOUND.fetch_min(missing(found), Relaxed));
@@ -46,7 +55,6 @@ pub fn take_census<'s>(torch: Option<&'s Torch<'s>>, calls: Vec<Call<'s>>, erran
 
 /// Each is told once.
 pub fn tell_failed_features() {
-    static TOLD: AtomicU32 = AtomicU32::new(0);
     for feature in failed_features() {
         if TOLD.fetch_or(1 << feature as u32, Relaxed) >> feature as u32 & 1 == 0 {
             agent::submit(&Detail::Notice(feature.notice()));

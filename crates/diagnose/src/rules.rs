@@ -51,5 +51,7 @@ fn explains(old: &Finding, new: &Finding) -> bool {
         && (old.pids.is_empty() || old.pids.iter().any(|pid| new.pids.contains(pid)));
     let same_place =
         |at: &Location| new.locations.iter().any(|other| (&at.file, at.line) == (&other.file, other.line));
-    same_process && old.is_alarm() && old.locations.iter().any(same_place)
+    // Memory from before an attach has no line.
+    let same_holder = new.locations.is_empty() && new.holder.is_some() && new.holder == old.holder;
+    same_process && old.is_alarm() && (same_holder || old.locations.iter().any(same_place))
 }

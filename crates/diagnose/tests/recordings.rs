@@ -87,6 +87,7 @@ fn story() -> Vec<Entry> {
         );
     }
     let seen = |step| Seen {
+        ordinal: 0,
         owners: None,
         address: address(step),
         size: 4 * MIB,

@@ -12,7 +12,7 @@ pub mod python;
 mod rtti;
 pub mod torch;
 
-pub use probe::{symbol, word as probe};
+pub use probe::{symbol, symbol_in, word as probe};
 
 /// Reads a field of a foreign structure.
 ///

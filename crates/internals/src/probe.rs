@@ -50,20 +50,29 @@ pub fn text(address: usize) -> Option<String> {
 /// # Safety
 /// `T` is a function pointer that can call the symbol, or `usize`.
 pub unsafe fn symbol<T>(library: Option<&CStr>, name: &CStr) -> Option<T> {
-    // SAFETY: the names are terminated. The handle is kept, so the address stays valid.
+    // SAFETY: the caller's promise, and the name is terminated. The handle is kept, so the address stays valid.
     unsafe {
         let handle = match library {
-            Some(library) => Some(libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))
-                .filter(|handle| !handle.is_null()),
-            None => Some(libc::RTLD_DEFAULT),
+            Some(library) => succeeded(libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD))?,
+            None => libc::RTLD_DEFAULT,
         };
-        let address = handle.map(|handle| libc::dlsym(handle, name.as_ptr())).filter(|at| !at.is_null());
-        if address.is_none() {
-            // The job would take this error for its own.
-            libc::dlerror();
-        }
-        address.map(|address| std::mem::transmute_copy::<*mut c_void, T>(&address))
+        symbol_in(handle, name)
     }
+}
+
+/// # Safety
+/// As for [`symbol`], with a handle that `dlsym` takes.
+pub unsafe fn symbol_in<T>(handle: *mut c_void, name: &CStr) -> Option<T> {
+    // SAFETY: the caller's promise.
+    unsafe { succeeded(libc::dlsym(handle, name.as_ptr())).map(|address| std::mem::transmute_copy(&address)) }
+}
+
+fn succeeded(result: *mut c_void) -> Option<*mut c_void> {
+    if result.is_null() {
+        // SAFETY: no preconditions. The job would take this error for its own.
+        unsafe { libc::dlerror() };
+    }
+    (!result.is_null()).then_some(result)
 }
 
 #[cfg(test)]

@@ -23,6 +23,9 @@ pub struct Holder {
     pub path: Arc<Path>,
     pub bytes: u64,
     pub blocks: u64,
+    /// This line's share of what the same holder had before the recording began. It is not in `bytes`.
+    #[serde(default)]
+    pub earlier: u64,
     /// How much of `bytes` the tensors cover.
     pub viewed: u64,
     /// Of each container on the path, in order. Older recordings have none.
@@ -106,9 +109,10 @@ impl Process {
         };
         for holding in &census.holdings {
             let path = Arc::new(holding.path.clone());
+            let is_saved = matches!(path.steps.last(), Some(Step::Graph { .. }));
             let mut by_site = FxHashMap::<(u16, u32), Holder>::default();
             for seen in &holding.blocks {
-                let Some(block) = self.identify(seen, books) else { continue };
+                let Some(block) = self.identify(seen, is_saved, books) else { continue };
                 traced.insert(block.born);
                 ownership.add(seen, &block, &path);
                 by_site
@@ -116,8 +120,10 @@ impl Process {
                     .or_insert_with(|| Holder::new(&path, books.now))
                     .add(seen, &block);
             }
+            by_site.values_mut().for_each(|holder| holder.lengths.clone_from(&holding.lengths));
+            self.credit_earlier(&mut by_site);
             for ((heap, site), holder) in by_site.into_iter().filter(|_| !is_in_flight(&path.root)) {
-                let holder = Holder { lengths: holding.lengths.clone(), at_failure, only_at_exit, ..holder };
+                let holder = Holder { at_failure, only_at_exit, ..holder };
                 self.heaps[usize::from(heap)].sites[site as usize].add_holder(holder);
             }
         }
@@ -127,8 +133,12 @@ impl Process {
         }
     }
 
+    pub(crate) fn is_shared(&self, seen: &Seen) -> bool {
+        !seen.on_gpu && self.blocks.contains_key(&seen.address.wrapping_sub(SHARED_HEADER))
+    }
+
     /// The block that a storage lies in, after giving it the role that the census saw.
-    fn identify(&mut self, seen: &Seen, books: &Books) -> Option<Block> {
+    fn identify(&mut self, seen: &Seen, is_saved: bool, books: &Books) -> Option<Block> {
         let address = [seen.address, seen.address.wrapping_sub(SHARED_HEADER)]
             .into_iter()
             .find(|at| self.blocks.contains_key(at));
@@ -146,6 +156,8 @@ impl Process {
             Some(Usage::Buffer) => Role::Buffer,
             Some(Usage::Gradient) => Role::Gradient,
             Some(Usage::OptimizerState) => Role::OptimizerState,
+            // Events tell this of any block that was saved while they were recorded.
+            None if is_saved && heap.sites[block.site as usize].earlier.is_some() => Role::Activation,
             None => block.role,
         };
         // With gradient_as_bucket_view, gradients are views of the buckets.
@@ -185,6 +197,7 @@ impl Holder {
             path: path.clone(),
             bytes,
             blocks,
+            earlier: 0,
             viewed,
             lengths,
             shape,

@@ -189,6 +189,10 @@ impl DeviceState {
         }
     }
 
+    pub(crate) fn forget_peak(&mut self) {
+        (self.peak, self.card_peak) = Default::default();
+    }
+
     /// The card's fullest moment, unless that is the job's own.
     pub fn other_peak(&self) -> Option<&CardPeak> {
         self.card_peak.as_ref().filter(|card| card.peak.mark != self.peak.mark)

@@ -83,6 +83,9 @@ pub struct Site {
     pub stack: Stack,
     pub in_backward: bool,
     pub library: Option<String>,
+    /// For memory from before the recording began, which has no stack: what holds it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub earlier: Option<String>,
     /// What its new blocks are taken to be.
     pub role: Role,
     pub allocations: u64,
@@ -221,7 +224,8 @@ impl Heap {
     }
 
     pub(crate) fn site_index(&mut self, site: Site) -> u32 {
-        *self.site_index.entry((site.stack, site.in_backward, site.library.clone())).or_insert_with(|| {
+        let name = site.library.clone().or_else(|| site.earlier.clone());
+        *self.site_index.entry((site.stack, site.in_backward, name)).or_insert_with(|| {
             self.sites.push(site);
             self.sites.len() as u32 - 1
         })

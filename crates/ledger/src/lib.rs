@@ -11,6 +11,7 @@ mod climb;
 mod code;
 mod device;
 mod driver;
+mod earlier;
 mod heap;
 mod load;
 mod models;
@@ -35,6 +36,7 @@ pub use climb::{Climb, Mark, Run};
 pub use code::{Code, Place, Stack};
 pub use device::{CardPeak, DeviceState, Peak, Split};
 pub use driver::{Context, DriverState, Stranded};
+pub use earlier::Earlier;
 pub use heap::{Account, Block, Burst, Heap, HeapKind, Site};
 pub use load::Loaded;
 pub use models::{FoundModule, Models};
@@ -162,7 +164,11 @@ impl Ledger {
             Detail::AllocatorSettings(settings) => process.allocator.settings = Some(settings.clone()),
             Detail::Growth(growth) => process.allocator.note_growth(*growth),
             Detail::Identity(identity) => process.identity = identity.clone(),
+            Detail::Attached => process.earlier = Some(Earlier::default()),
+            Detail::Totals(totals) => self.take_totals(id, totals),
             Detail::Census(census) => {
+                self.adopt(id, census);
+                let (process, books) = self.open(id);
                 process.join_census(census, &books);
                 process.join_models(census);
                 process.correct_windows();

@@ -14,8 +14,8 @@ use crate::driver::DriverState;
 use crate::heap::Block;
 use crate::routines::{self, Calls};
 use crate::{
-    Account, Allocator, Books, Bucket, Call, Clock, Heap, HeapKind, LARGEST_BLOCK, Ledger, Mark, Models,
-    Operations, Routine, Share, Site, Split, Stack, roles,
+    Account, Allocator, Books, Bucket, Call, Clock, Earlier, Heap, HeapKind, LARGEST_BLOCK, Ledger, Mark,
+    Models, Operations, Routine, Share, Site, Split, Stack, roles,
 };
 
 const FAILURES_KEPT: usize = 8;
@@ -56,6 +56,8 @@ pub struct Process {
     /// The stacks from which it sent tensors by CUDA IPC, with how many.
     pub sends: BTreeMap<Stack, u64>,
     pub dropped: u64,
+    /// Present if it was running before it was recorded.
+    pub earlier: Option<Earlier>,
     /// The latest allocation's stack, as a stand-in for threads that have none.
     pub(crate) latest_stack: Stack,
     pub(crate) numbering: Numbering,
@@ -293,7 +295,13 @@ impl Process {
     /// Returns whether it was a known tensor.
     #[inline]
     pub(crate) fn free(&mut self, address: u64, books: &mut Books) -> bool {
-        let Some(block) = self.blocks.remove(&address) else { return false };
+        let block = self.blocks.remove(&address);
+        let is_earlier =
+            |block: Block| self.heaps[usize::from(block.heap)].sites[block.site as usize].earlier.is_some();
+        if let Some(earlier) = self.earlier.as_mut().filter(|_| block.is_none_or(is_earlier)) {
+            earlier.note_free(self.clock.ticks);
+        }
+        let Some(block) = block else { return false };
         let heap = &mut self.heaps[usize::from(block.heap)];
         heap.frees += 1;
         if books.skips_statistics {

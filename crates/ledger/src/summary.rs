@@ -133,21 +133,29 @@ impl Ledger {
     pub fn lines_up_to(&self, kept: usize, heap: &Heap, accounts: &[Account]) -> Vec<LineUse> {
         let mut merged = BTreeMap::<_, u64>::new();
         for account in accounts {
-            *merged
-                .entry((self.code.blame(heap.sites[account.site as usize].stack), account.role))
-                .or_default() += account.bytes;
+            let site = &heap.sites[account.site as usize];
+            *merged.entry((self.code.blame(site.stack), account.role, site.earlier.as_ref())).or_default() +=
+                account.bytes;
         }
         let mut merged: Vec<_> = merged.into_iter().collect();
         merged.sort_by_key(|&(_, bytes)| std::cmp::Reverse(bytes));
         let mut rest = BTreeMap::<Role, u64>::new();
-        for ((_, role), bytes) in merged.split_off(merged.len().min(kept)) {
+        for ((_, role, _), bytes) in merged.split_off(merged.len().min(kept)) {
             *rest.entry(role).or_default() += bytes;
         }
-        let named = merged.into_iter().map(|((place, role), bytes)| LineUse {
+        let named = merged.into_iter().map(|((place, role, holder), bytes)| LineUse {
+            earlier_holder: holder.cloned(),
             location: place.map(|p| self.code.location(p)),
             role,
             bytes,
         });
-        named.chain(rest.into_iter().map(|(role, bytes)| LineUse { location: None, role, bytes })).collect()
+        named
+            .chain(rest.into_iter().map(|(role, bytes)| LineUse {
+                location: None,
+                earlier_holder: None,
+                role,
+                bytes,
+            }))
+            .collect()
     }
 }

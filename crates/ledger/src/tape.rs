@@ -132,6 +132,14 @@ impl Tape {
         self.open.start = self.open.peak_at;
     }
 
+    /// One that begins in the middle of a step.
+    pub(crate) fn from_midway(live: u64, now: u64) -> Tape {
+        Tape {
+            open: Window { start: now, peak: live, peak_at: now, is_cut: true, ..Window::default() },
+            ..Tape::default()
+        }
+    }
+
     /// A copy costs as much as there are live blocks. A job that leaks sets a record in every step, so a
     /// slight one is copied only once as many events have passed.
     fn is_worth_keeping(&self, live_blocks: usize, now: u64) -> bool {
@@ -176,6 +184,14 @@ impl Process {
         let mut window = Window { live: self.heaps[heap].live, ..self.heaps[heap].tape.open.clone() };
         let live = self.blocks.values().filter(|block| usize::from(block.heap) == heap);
         window.lives.extend(live.filter(|block| block.size >= SMALLEST_DESCRIBED).map(|b| Life::of(b, None)));
+        if self.earlier.is_some() {
+            // A block from before an attach may have been found only during the window.
+            let earlier = window
+                .lives
+                .iter_mut()
+                .filter(|life| self.heaps[heap].sites[life.site as usize].earlier.is_some());
+            earlier.for_each(|life| life.born = life.born.min(window.start));
+        }
         window.lives.sort_unstable_by_key(|life| life.born);
         window
     }

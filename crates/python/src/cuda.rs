@@ -1,6 +1,6 @@
 //! What PyTorch knows of the GPUs that this process already uses. Nothing here starts CUDA or opens a context.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -50,12 +50,8 @@ pub fn allocator(py: Python<'_>, ordinal: u32) -> Option<Allocator> {
 /// As hexadecimal digits alone. Older releases of PyTorch do not tell, so the driver is asked.
 pub fn uuid(ordinal: u32) -> Option<String> {
     type GetUuid = extern "C" fn(&mut [u8; 16], c_int) -> c_int;
-    // SAFETY: the names are terminated, the handle is checked, and the signature is that of cuda.h.
-    let get = unsafe {
-        let driver = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        let symbol = (!driver.is_null()).then(|| libc::dlsym(driver, c"cuDeviceGetUuid".as_ptr()))?;
-        std::mem::transmute::<*mut c_void, Option<GetUuid>>(symbol)?
-    };
+    // SAFETY: that is its signature in cuda.h.
+    let get: GetUuid = unsafe { vramscope_internals::symbol(Some(c"libcuda.so.1"), c"cuDeviceGetUuid") }?;
     let mut bytes = [0; 16];
     (get(&mut bytes, ordinal as c_int) == 0).then(|| format!("{:032x}", u128::from_be_bytes(bytes)))
 }

@@ -87,10 +87,10 @@ fn start_counting(py: Python<'_>) -> bool {
     let find = |name| unsafe { symbol::<usize>(None, name).or_else(|| symbol(Some(c"libc10.so"), name)) };
     let Some(found) = NAMES.into_iter().map(find).collect::<Option<Vec<usize>>>() else { return false };
     let replacements = [alloc_cpu as *const (), free_cpu as *const (), report_usage as *const ()];
-    for (index, name) in NAMES.into_iter().enumerate() {
-        ORIGINALS[index].store(found[index], Relaxed);
-        // SAFETY: each has the signature of its name, and Python never unloads an extension.
-        unsafe { imports::redirect(name, replacements[index] as usize) };
+    ORIGINALS.iter().zip(found).for_each(|(original, found)| original.store(found, Relaxed));
+    for slot in imports::slots(&NAMES) {
+        // SAFETY: each has the signature of its name, Python never unloads an extension, and the GIL is held.
+        unsafe { slot.replace(replacements[slot.name] as usize) };
     }
     true
 }

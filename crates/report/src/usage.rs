@@ -62,6 +62,9 @@ pub struct DeviceUse {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LineUse {
     pub location: Option<Location>,
+    /// For tensors from before `vramscope attach` came, which have no line: what holds them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub earlier_holder: Option<String>,
     pub role: Role,
     pub bytes: u64,
 }

@@ -57,6 +57,12 @@ fn enter_the_dying(meters: &mut [Meter], ledger: &Ledger, entry: &Entry) {
             {
                 (id, address)
             }
+            Detail::Totals(_) | Detail::Census(_) => {
+                let untraced = process(id)
+                    .into_iter()
+                    .flat_map(|it| it.untraced_blocks().map(move |(_, block)| (it, block)));
+                return untraced.for_each(|(process, block)| enter(meters, process, block));
+            }
             _ => return,
         },
         Entry::Record(_, record) => {

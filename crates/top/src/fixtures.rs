@@ -51,7 +51,12 @@ fn recorded(identity: &Arc<Identity>, parts: &[(Category, u64)]) -> ProcessUse {
     let source = Some("history.append(loss)".into());
     let location = Location { file: "/home/ada/train.py".into(), line: 31, source, ..Location::default() };
     let row = |&(category, mib): &(Category, u64)| {
-        let line = LineUse { location: Some(location.clone()), role: Role::Activation, bytes: mib * MIB };
+        let line = LineUse {
+            location: Some(location.clone()),
+            earlier_holder: None,
+            role: Role::Activation,
+            bytes: mib * MIB,
+        };
         Row {
             pid: Some(identity.pid),
             category,

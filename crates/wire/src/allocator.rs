@@ -19,3 +19,13 @@ pub struct Growth {
     pub stream: i64,
     pub bytes: u64,
 }
+
+/// What the allocator holds on one GPU, in a process that made some of it before it was recorded.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Totals {
+    pub device: u8,
+    pub live: u64,
+    pub reserved: u64,
+    /// It was read under the allocator's lock, so it is in order with the events.
+    pub is_exact: bool,
+}

@@ -100,6 +100,9 @@ pub struct Seen {
     pub address: u64,
     pub size: u64,
     pub on_gpu: bool,
+    /// On a GPU: the process's own number for it.
+    #[serde(default)]
+    pub ordinal: u8,
     /// How much of the storage its tensors cover, where that is known.
     pub viewed: Option<u64>,
     pub usage: Option<Usage>,

@@ -1,6 +1,6 @@
 use serde::{Deserialize, Serialize};
 
-use crate::allocator::{Growth, Settings};
+use crate::allocator::{Growth, Settings, Totals};
 use crate::census::{Census, Release};
 use crate::driver::Driver;
 use crate::operation::{ModuleCall, Operation, Operator, Shape};
@@ -99,6 +99,9 @@ pub enum Detail {
     },
     AllocatorSettings(Settings),
     Growth(Growth),
+    /// The process was running before it was recorded. This is its first event.
+    Attached,
+    Totals(Totals),
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

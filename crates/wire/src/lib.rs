@@ -18,8 +18,6 @@ pub use ring::Ring;
 
 /// The environment variable that holds the name of the run, from which its sockets' addresses follow.
 pub const SUPERVISOR_VARIABLE: &str = "VRAMSCOPE_SUPERVISOR";
-/// The environment variable that holds the census library's path.
-pub const CENSUS_VARIABLE: &str = "VRAMSCOPE_CENSUS";
 
 /// Work that is done inside a process, under the GIL. These are bits, so that requests merge.
 pub mod errand {
@@ -39,6 +37,12 @@ pub mod errand {
     pub const GRAPH_BUSY: u32 = 1 << 6;
     /// Not an errand: a CUDA graph is being captured, so nothing may be freed.
     pub const CAPTURING: u32 = 1 << 7;
+    /// A new supervisor has attached, and has been told nothing yet.
+    pub const ATTACHED: u32 = 1 << 8;
+    /// Stop recording, and undo what attaching did.
+    pub const LEAVE: u32 = 1 << 9;
+    /// Not an errand: the process was running before it was recorded.
+    pub const LATE: u32 = 1 << 10;
 }
 
 /// Nanoseconds on the clock that all of a machine's processes share.

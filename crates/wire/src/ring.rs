@@ -102,6 +102,11 @@ impl Ring {
         self.header(EXITED_AT).store(now(), Release);
     }
 
+    /// Gives the memory back. Whatever is written afterwards goes nowhere.
+    pub fn discard(&self) {
+        self.0.discard();
+    }
+
     /// Records that the agent has turned itself off.
     pub fn fail(&self) {
         self.header(FAILED_AT).store(now(), Release);

@@ -1,12 +1,12 @@
 //! A memfd seen as atomic words. It outlives a killed process, and takes none of /dev/shm.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rustix::fs::{MemfdFlags, fstat, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 pub(crate) struct Shared<const WORDS: usize>(NonNull<[AtomicU64; WORDS]>);
 
@@ -39,6 +39,15 @@ impl<const WORDS: usize> Shared<WORDS> {
         NonNull::new(start.cast()).map(Shared).ok_or(io::ErrorKind::InvalidData.into())
     }
 
+    /// Lets go of the file. Private zeros take its place, so a thread that is still writing comes to no harm.
+    pub fn discard(&self) {
+        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        // SAFETY: it replaces exactly this mapping, at once, and any bits are valid there.
+        let _ = unsafe {
+            mmap_anonymous(self.0.as_ptr().cast(), Self::BYTES, access, flags | MapFlags::NORESERVE)
+        };
+    }
+
     #[inline]
     pub fn words(&self) -> &[AtomicU64; WORDS] {
         // SAFETY: the mapping is this long, page-aligned, valid for any bits, and lasts until `drop`.
@@ -67,4 +76,14 @@ pub(crate) fn prefetch(word: &AtomicU64) {
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) word.as_ptr(), options(nostack, preserves_flags, readonly));
     }
+}
+
+/// The pid and user at a socket's other end. rustix cannot give the pid 0 of a process outside our namespace.
+pub(crate) fn peer(socket: BorrowedFd<'_>) -> io::Result<(u32, u32)> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let (to, mut length) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes, which is the size of `peer`.
+    let status =
+        unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, to, &mut length) };
+    if status == 0 { Ok((peer.pid as u32, peer.uid)) } else { Err(io::Error::last_os_error()) }
 }

@@ -305,6 +305,19 @@ fn opened_context(session: &'static Session, id: u64, device: u8) {
     session.errands.after_context(session);
 }
 
+/// Reports the primary contexts that were opened unseen.
+pub fn find_contexts(session: &'static Session) {
+    for device in (0..queries::device_count()).filter(|&device| queries::has_primary_context(device)) {
+        if set_bit(&session.contexts.primary, device) {
+            let (id, device) = (device.into(), describe(session, device));
+            emit(
+                session,
+                Driver::Context { id, device, stack: 0, thread: String::new(), native: Vec::new() },
+            );
+        }
+    }
+}
+
 /// This thread's context, unless it is a primary one.
 fn created_context(session: &Session) -> Option<u64> {
     let created = session.contexts.created.lock().ok().filter(|created| !created.is_empty())?.clone();

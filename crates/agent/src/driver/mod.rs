@@ -6,5 +6,5 @@ mod calls;
 pub mod lookup;
 mod queries;
 
-pub use calls::{Contexts, take_refusal};
+pub use calls::{Contexts, find_contexts, take_refusal};
 pub use queries::free_and_total;

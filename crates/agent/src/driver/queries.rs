@@ -10,6 +10,7 @@ real! {
     CONTEXT_DEVICE: extern "C" fn(&mut c_int) -> c_int = DRIVER, c"cuCtxGetDevice";
     CONTEXT: extern "C" fn(&mut u64) -> c_int = DRIVER, c"cuCtxGetCurrent";
     PRIMARY_STATE: extern "C" fn(c_int, &mut u32, &mut c_int) -> c_int = DRIVER, c"cuDevicePrimaryCtxGetState";
+    COUNT: extern "C" fn(&mut c_int) -> c_int = DRIVER, c"cuDeviceGetCount";
     UUID: extern "C" fn(&mut [u8; 16], c_int) -> c_int = DRIVER, c"cuDeviceGetUuid";
     TOTAL: extern "C" fn(&mut u64, c_int) -> c_int = DRIVER, c"cuDeviceTotalMem_v2";
     MEMORY: extern "C" fn(&mut u64, &mut u64) -> c_int = DRIVER, c"cuMemGetInfo_v2";
@@ -36,6 +37,10 @@ fn beside_captures<T>(question: impl FnOnce() -> T) -> T {
         exchange(&mut mode);
     }
     answer
+}
+
+pub fn device_count() -> u8 {
+    ask(|count| Some(COUNT.get()?(count))).map_or(0, |count: c_int| count as u8)
 }
 
 pub fn current_device() -> Option<u8> {

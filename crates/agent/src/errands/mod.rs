@@ -3,14 +3,15 @@
 //! Hooks only set a bit. The main thread does the work between two bytecodes, so it races with no tensor
 //! operation of its own and misses no short leak. If the main thread is blocked, a helper thread does it.
 
-mod gauge;
+mod level;
 mod runner;
 
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-pub use gauge::Gauge;
-use vramscope_wire::errand::{CENSUS, INTRODUCE, SEARCH};
+pub use level::Level;
+pub use runner::with_gil;
+use vramscope_wire::errand::{ATTACHED, CENSUS, INTRODUCE, SEARCH};
 use vramscope_wire::now;
 
 use crate::session::Session;
@@ -82,6 +83,11 @@ impl Errands {
             self.census(session, Reason::Settled);
         }
         self.request(session, if count == 1 { INTRODUCE } else { 0 });
+    }
+
+    /// The census finds what was there before. It also starts the helper, which is the one to leave.
+    pub fn after_attaching(&self, session: &'static Session) {
+        self.request(session, ATTACHED | INTRODUCE | CENSUS | SEARCH);
     }
 
     pub fn after_context(&self, session: &'static Session) {

@@ -1,14 +1,19 @@
 //! Gets the GIL, and calls the census library.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_int, c_void};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use vramscope_wire::errand::{CAPTURING, CENSUS, EXIT, GRAPH_BUSY, INTRODUCE, OOM, RELEASE, SEARCH};
+use vramscope_wire::errand::{
+    CAPTURING, CENSUS, EXIT, GRAPH_BUSY, INTRODUCE, LATE, LEAVE, OOM, RELEASE, SEARCH,
+};
 use vramscope_wire::{Detail, now, thread_time};
 
 use super::{MILLISECOND, Reason};
+use crate::late::{self, Late};
 use crate::session::{self, Session};
 use crate::stacks::python;
 use crate::symbols::{self, real};
@@ -18,6 +23,8 @@ use crate::torch::workers;
 const GRACE: Duration = Duration::from_millis(40);
 /// How long a census waits for a backward pass to end.
 const LONGEST_WAIT: u64 = 2000 * MILLISECOND;
+/// How often a late session looks whether its supervisor is still there.
+const VIGIL: Duration = Duration::from_millis(250);
 /// A doorbell bit that only wakes the helper.
 const WAKE: u32 = 1 << 31;
 
@@ -88,54 +95,79 @@ pub fn start_helper(session: &'static Session) {
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
         type Start = extern "C" fn(*mut c_void) -> *mut c_void;
         let start = std::mem::transmute::<extern "C-unwind" fn(*mut c_void) -> *mut c_void, Start>(helper);
-        if libc::pthread_create(&mut thread, std::ptr::null(), start, std::ptr::null_mut()) == 0 {
+        if libc::pthread_create(&mut thread, std::ptr::null(), start, (&raw const *session).cast_mut().cast())
+            == 0
+        {
             libc::pthread_detach(thread);
         }
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
     }
 }
 
-extern "C-unwind" fn helper(_: *mut c_void) -> *mut c_void {
-    // SAFETY: the name is terminated, and short enough.
-    unsafe { libc::prctl(libc::PR_SET_NAME, c"vramscope".as_ptr()) };
-    let (Some(take_gil), Some(drop_gil)) = (TAKE_GIL.get(), DROP_GIL.get()) else {
-        return std::ptr::null_mut();
-    };
-    while let Some(Some((runner, release))) = session::record(await_work) {
+/// CPython may end the thread in here, so `work` is `Copy`, and has no destructor.
+pub fn with_gil(work: impl FnOnce() + Copy) {
+    if let (Some(take_gil), Some(drop_gil)) = (TAKE_GIL.get(), DROP_GIL.get()) {
         let state = take_gil();
-        if release != 0 {
-            run(RELEASE);
-        }
-        run(if release != 0 { CENSUS } else { 0 });
+        work();
         drop_gil(state);
-        runner.helping.store(false, Release);
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Work {
+    Pending,
+    Release,
+    Leave,
+}
+
+extern "C-unwind" fn helper(session: *mut c_void) -> *mut c_void {
+    // SAFETY: the name is terminated, and short enough. Sessions are never freed.
+    let session = unsafe {
+        libc::prctl(libc::PR_SET_NAME, c"vramscope".as_ptr());
+        &*session.cast::<Session>()
+    };
+    while let Ok(Some(work)) = catch_unwind(AssertUnwindSafe(|| await_work(session))) {
+        with_gil(|| match work {
+            Work::Pending => run(0),
+            Work::Release => [RELEASE, CENSUS].into_iter().for_each(run),
+            Work::Leave => _ = catch_unwind(AssertUnwindSafe(|| late::leave(session))),
+        });
+        session.errands.runner.helping.store(false, Release);
+        if work == Work::Leave {
+            break;
+        }
     }
     std::ptr::null_mut()
 }
 
-/// Returns once there is work for this thread, with any that is its alone, or `None` once Python is exiting.
-fn await_work(session: &'static Session) -> Option<(&'static Runner, u32)> {
+/// Returns once there is work for this thread, or `None` once there will be no more.
+fn await_work(session: &'static Session) -> Option<Work> {
     let (errands, runner) = (&session.errands, &session.errands.runner);
-    let is_neglected = || {
-        errands.pending.load(Acquire) != 0
-            && now() - runner.summoned_at.load(Relaxed) >= GRACE.as_nanos() as u64
-    };
+    let is_pending = || errands.pending.load(Acquire) != 0;
+    let is_neglected = || is_pending() && now() - runner.summoned_at.load(Relaxed) >= GRACE.as_nanos() as u64;
     loop {
-        let asked =
-            session.ring.await_requests((errands.pending.load(Acquire) != 0).then_some(GRACE)) & !WAKE;
-        if asked & RELEASE == 0 && asked != 0 && errands.affords(Reason::Supervisor) {
+        let patience = is_pending().then_some(GRACE).or(session.late.as_ref().map(|_| VIGIL));
+        let asked = session.ring.await_requests(patience);
+        let is_current = session::current().is_some_and(|current| std::ptr::eq(current, session));
+        if is_current && asked & (RELEASE | CENSUS) == CENSUS && errands.affords(Reason::Supervisor) {
             errands.request(session, asked & (CENSUS | SEARCH));
         }
         runner.helping.store(true, SeqCst);
-        let stopped = runner.stopped.load(SeqCst) || !python_is_running();
-        if !stopped && (asked & RELEASE != 0 || is_neglected()) {
-            runner.summoned_at.store(now(), Relaxed);
-            return Some((runner, asked & RELEASE));
-        }
-        runner.helping.store(false, SeqCst);
-        if stopped {
-            return None;
-        }
+        let is_over = |late: &Late| !is_current || asked & LEAVE != 0 || late.is_abandoned();
+        let work = match () {
+            _ if runner.stopped.load(SeqCst) || !python_is_running() => None,
+            _ if session.late.as_ref().is_some_and(is_over) => Some(Work::Leave),
+            _ if !is_current => None,
+            _ if asked & RELEASE != 0 => Some(Work::Release),
+            _ if is_neglected() => Some(Work::Pending),
+            _ => {
+                runner.helping.store(false, SeqCst);
+                continue;
+            }
+        };
+        runner.summoned_at.store(now(), Relaxed);
+        runner.helping.store(work.is_some(), SeqCst);
+        return work;
     }
 }
 
@@ -174,7 +206,7 @@ fn begin(session: &'static Session, extra: u32) -> Option<(CensusEntry, u32, u64
     };
     let entry = census_entry(session).filter(|_| errands != 0 && python_is_running())?;
     let began = now();
-    if errands & CENSUS != 0 && session.passes.hold() {
+    if errands & CENSUS != 0 && session.passes.hold(session) {
         runner.waiting_since.store(0, Relaxed);
     } else if errands & CENSUS != 0 {
         session.passes.resume();
@@ -187,28 +219,40 @@ fn begin(session: &'static Session, extra: u32) -> Option<(CensusEntry, u32, u64
         runner.waiting_since.store(0, Relaxed);
         errands |= GRAPH_BUSY;
     }
+    errands |= if session.late.is_some() { LATE } else { 0 };
     Some((entry, errands, session.totals.live(), thread_time()))
+}
+
+/// It lies beside the agent, under the same name but for one word.
+fn load_census() -> Option<usize> {
+    let (agent, path) = symbols::agent()?;
+    // The agent may have been preloaded through a link.
+    let path = std::fs::canonicalize(OsStr::from_bytes(path.to_bytes())).ok()?;
+    let path = path.with_file_name(path.file_name()?.to_str()?.replace("agent", "census"));
+    let path = CString::new(path.into_os_string().into_vec()).ok()?;
+    // SAFETY: the strings are terminated, the results are checked, and the census library defines both so.
+    unsafe {
+        let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
+        let find = |name: &CStr| {
+            let address =
+                (!library.is_null()).then(|| symbols::next_dlsym()(library, name.as_ptr()) as usize);
+            address.filter(|&address| address != 0)
+        };
+        std::mem::transmute::<usize, extern "C" fn(*mut c_void)>(find(c"vramscope_meet_agent")?)(agent);
+        find(c"vramscope_run_errands")
+    }
 }
 
 fn census_entry(session: &Session) -> Option<CensusEntry> {
     const MISSING: usize = 1;
     static ENTRY: AtomicUsize = AtomicUsize::new(0);
     if ENTRY.load(Relaxed) == 0 {
-        // SAFETY: the path and the name are terminated, and the handle is checked.
-        let entry = session::settings().census.as_ref().map_or(0, |path| unsafe {
-            let library = libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
-            if library.is_null() {
-                0
-            } else {
-                symbols::next_dlsym()(library, c"vramscope_run_errands".as_ptr()) as usize
-            }
-        });
-        if entry == 0 {
-            session
-                .ring
-                .detail(&Detail::Notice("holders are not seen: the census library did not load".into()));
+        let entry = load_census();
+        if entry.is_none() {
+            let notice = "holders are not seen: the census library did not load";
+            session.ring.detail(&Detail::Notice(notice.into()));
         }
-        ENTRY.store(entry.max(MISSING), Relaxed);
+        ENTRY.store(entry.unwrap_or(MISSING), Relaxed);
     }
     let entry = Some(ENTRY.load(Relaxed)).filter(|&entry| entry != MISSING)?;
     // SAFETY: the census library of this version exports it with this signature.

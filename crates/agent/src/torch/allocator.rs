@@ -6,14 +6,14 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use vramscope_wire::{Alloc, Detail, Oom, Space, StackId};
+use vramscope_wire::{Alloc, Detail, Oom, Space, StackId, allocator};
 
 use super::cache::Cache;
 use super::sizes::Sizes;
 use super::{autograd, operations};
-use crate::errands::Gauge;
+use crate::errands::Level;
 use crate::session::{self, Session};
-use crate::symbols::real;
+use crate::symbols::wrapped;
 use crate::{driver, libraries};
 
 /// `c10::Device`, passed by value: its type, then its index.
@@ -22,7 +22,7 @@ const CPU: u8 = 0;
 const CUDA: u8 = 1;
 const MOST_GPUS: usize = 64;
 
-real! {
+wrapped! {
     REPORT_USAGE: extern "C-unwind" fn(u64, i64, u64, u64, Device)
         = c"libc10.so", c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE";
     REPORT_OOM: extern "C-unwind" fn(i64, u64, u64, Device)
@@ -38,29 +38,29 @@ real! {
 /// Running totals, to notice changes.
 pub struct Totals {
     reserved: [AtomicU64; MOST_GPUS],
-    gpus: [Gauge; MOST_GPUS],
+    gpus: [Level; MOST_GPUS],
     cache: OnceLock<Cache>,
     sizes: Sizes,
     /// The blocks in `sizes`: CPU, shared, pinned and cudaMallocAsync ones together.
     sized_bytes: AtomicU64,
-    sized: Gauge,
+    sized: Level,
 }
 
 impl Totals {
     pub fn new() -> Totals {
         Totals {
             reserved: std::array::from_fn(|_| AtomicU64::new(0)),
-            gpus: std::array::from_fn(|_| Gauge::new()),
+            gpus: std::array::from_fn(|_| Level::new()),
             cache: OnceLock::new(),
             sizes: Sizes::new(),
             sized_bytes: AtomicU64::new(0),
-            sized: Gauge::new(),
+            sized: Level::new(),
         }
     }
 
     /// Roughly how many bytes of tensors are live.
     pub fn live(&self) -> u64 {
-        self.gpus.iter().chain([&self.sized]).map(Gauge::level).sum()
+        self.gpus.iter().chain([&self.sized]).map(Level::bytes).sum()
     }
 
     /// The driver has taken memory back, so the allocator's next total is news even if it repeats the last.
@@ -118,24 +118,16 @@ extern "C-unwind" fn report_usage(address: u64, change: i64, live: u64, reserved
         [CUDA, index] => {
             let slot = usize::from(index) % MOST_GPUS;
             if session.totals.reserved[slot].load(Relaxed) != reserved {
-                let before = session.totals.reserved[slot].swap(reserved, Relaxed);
-                if change > 0 && reserved > before {
-                    session.totals.cache.get_or_init(|| Cache::find(session)).grew(
-                        session,
-                        index,
-                        reserved - before,
-                    );
-                }
-                if before == 0 {
-                    // By its first tensor PyTorch has started CUDA, and can take an OOM observer.
-                    session.errands.after_context(session);
-                }
-                session.ring.detail(&Detail::Reserved { device: index, bytes: reserved });
+                cache_resized(session, index, reserved, change > 0);
             }
             if change > 0 {
                 allocated(session, address, change as u64, Space::Gpu(index), autograd::origin(session));
             } else {
                 session.ring.free(address);
+            }
+            if let Some(late) = &session.late {
+                let totals = allocator::Totals { device: index, live, reserved, is_exact: true };
+                late.count(session, address, change > 0, totals);
             }
             session.totals.gpus[slot].observe(session, live);
         }
@@ -152,12 +144,32 @@ extern "C-unwind" fn report_usage(address: u64, change: i64, live: u64, reserved
     }
 }
 
+#[cold]
+fn cache_resized(session: &'static Session, device: u8, bytes: u64, for_a_tensor: bool) {
+    let before = session.totals.reserved[usize::from(device) % MOST_GPUS].swap(bytes, Relaxed);
+    let is_from_before = before == 0 && session.late.is_some();
+    if is_from_before {
+        driver::find_contexts(session);
+    }
+    let cache = session.totals.cache.get_or_init(|| Cache::find(session));
+    if for_a_tensor && bytes > before && !is_from_before {
+        cache.grew(session, device, bytes - before);
+    }
+    if before == 0 {
+        // By its first tensor PyTorch has started CUDA, and can take an OOM observer.
+        session.errands.after_context(session);
+    }
+    session.ring.detail(&Detail::Reserved { device, bytes });
+}
+
 #[unsafe(export_name = "_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE")]
 extern "C-unwind" fn report_oom(size: i64, live: u64, reserved: u64, device: Device) {
     if let [CUDA, index] = device.to_le_bytes() {
         session::record(move |session| {
             session.ring.detail(&Detail::Reserved { device: index, bytes: reserved });
-            out_of_gpu_memory(session, index, size as u64, None, !driver::take_refusal());
+            // A late session does not see the driver refuse.
+            let is_capped = !driver::take_refusal() && session.late.is_none();
+            out_of_gpu_memory(session, index, size as u64, None, is_capped);
         });
     }
     if let Some(real) = REPORT_OOM.get() {

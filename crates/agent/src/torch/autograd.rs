@@ -8,13 +8,21 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use vramscope_internals::torch;
 use vramscope_wire::{Backward, Detail, StackId};
 
+use crate::late::Late;
 use crate::session::{self, Session};
-use crate::symbols::real;
+use crate::symbols::{real, wrapped};
 use crate::unwinding::watched_call;
 
-real! {
+wrapped! {
+    EXECUTE: extern "C-unwind" fn(usize, usize, usize, usize, u8, u8, u8, usize) -> usize = c"libtorch_cpu.so",
+        c"_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_";
+    EXECUTE_WITH_FLAG: extern "C-unwind" fn(usize, usize, usize, usize, u8, u8, u8, usize, u8) -> usize = c"libtorch_cpu.so",
+        c"_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_b";
     SAVE: extern "C-unwind" fn(usize, usize, u8, u8)
         = c"libtorch_cpu.so", c"_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb";
+}
+
+real! {
     CURRENT_TASK: extern "C-unwind" fn() -> c_int
         = c"libtorch_cpu.so", c"_ZN5torch8autograd25get_current_graph_task_idEv";
 }
@@ -50,9 +58,17 @@ thread_local! {
 
 impl Passes {
     /// Keeps new passes from starting until `resume`, and says whether none is in progress.
-    pub fn hold(&self) -> bool {
+    pub fn hold(&self, session: &Session) -> bool {
         self.held.store(true, SeqCst);
-        self.active.load(SeqCst) == 0
+        self.active.load(SeqCst) == 0 && !session.late.as_ref().is_some_and(Late::may_be_in_unseen_pass)
+    }
+
+    /// A node that runs with no pass in progress is part of one that began before the agent came.
+    #[inline]
+    pub fn note_node(&self, session: &Session) {
+        if let Some(late) = session.late.as_ref().filter(|_| self.active.load(Relaxed) == 0) {
+            late.note_unseen_pass();
+        }
     }
 
     pub fn resume(&self) {
@@ -113,44 +129,41 @@ fn begin(session: &Session, backward: Backward) -> (u64, bool) {
 }
 
 /// `torch::autograd::Engine::execute`. `result` is the returned vector.
-macro_rules! execute {
-    ($function:ident, $name:literal, $c_name:literal $(, $later:ident)*) => {
-        #[unsafe(export_name = $name)]
-        extern "C-unwind" fn $function(
-            result: usize,
-            engine: usize,
-            roots: usize,
-            inputs: usize,
-            keep_graph: u8,
-            create_graph: u8,
-            accumulate: u8,
-            outputs: usize,
-            $($later: u8,)*
-        ) -> usize {
-            real! {
-                EXECUTE: extern "C-unwind" fn(usize, usize, usize, usize, u8, u8, u8, usize $(, $later: u8)*) -> usize
-                    = c"libtorch_cpu.so", $c_name;
-            }
-            let Some(real) = EXECUTE.get() else { return result };
-            around_pass([keep_graph, create_graph, accumulate], move || {
-                real(result, engine, roots, inputs, keep_graph, create_graph, accumulate, outputs $(, $later)*)
-            })
-        }
-    };
+#[unsafe(export_name = "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_")]
+extern "C-unwind" fn execute(
+    result: usize,
+    engine: usize,
+    roots: usize,
+    inputs: usize,
+    keep_graph: u8,
+    create_graph: u8,
+    accumulate: u8,
+    outputs: usize,
+) -> usize {
+    let Some(real) = EXECUTE.get() else { return result };
+    around_pass([keep_graph, create_graph, accumulate], move || {
+        real(result, engine, roots, inputs, keep_graph, create_graph, accumulate, outputs)
+    })
 }
 
-execute!(
-    execute,
-    "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_",
-    c"_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_"
-);
-// Later releases take one more flag.
-execute!(
-    execute_with_flag,
-    "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_b",
-    c"_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_b",
-    disallow_implicit_accumulation
-);
+/// Later releases take one more flag.
+#[unsafe(export_name = "_ZN5torch8autograd6Engine7executeERKSt6vectorINS0_4EdgeESaIS3_EERKS2_IN2at6TensorESaIS9_EEbbbS7_b")]
+extern "C-unwind" fn execute_with_flag(
+    result: usize,
+    engine: usize,
+    roots: usize,
+    inputs: usize,
+    keep_graph: u8,
+    create_graph: u8,
+    accumulate: u8,
+    outputs: usize,
+    flag: u8,
+) -> usize {
+    let Some(real) = EXECUTE_WITH_FLAG.get() else { return result };
+    around_pass([keep_graph, create_graph, accumulate], move || {
+        real(result, engine, roots, inputs, keep_graph, create_graph, accumulate, outputs, flag)
+    })
+}
 
 /// `pass` is `Copy`, and so has no destructor for an exception to run.
 fn around_pass<F: Fn() -> usize + Copy>([keep_graph, create_graph, accumulate]: [u8; 3], pass: F) -> usize {

@@ -8,3 +8,8 @@ pub mod operations;
 mod shapes;
 mod sizes;
 pub mod workers;
+
+/// The name of each function that has a wrapper here.
+pub fn wrapped() -> impl Iterator<Item = &'static std::ffi::CStr> {
+    [allocator::WRAPPED, autograd::WRAPPED, nodes::WRAPPED, shapes::WRAPPED].into_iter().flatten().copied()
+}

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use vramscope_internals::calls::sequence_number;
 use vramscope_wire::StackId;
 
-use crate::symbols::{self, real};
+use crate::symbols::{self, wrapped};
 use crate::{session, stacks};
 
 /// A longer forward pass overwrites its own beginning, whose gradients then have no module.
@@ -18,7 +18,7 @@ const REMEMBERED: usize = 1 << 15;
 /// A view's node allocates nothing, so the next node that does stands in. They come a few at a time.
 const MOST_VIEWS_IN_A_ROW: u64 = 16;
 
-real! {
+wrapped! {
     EVALUATE: extern "C-unwind" fn(usize, usize, usize, usize, usize) = c"libtorch_cpu.so",
         c"_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_11InputBufferERKS2_INS0_10ReadyQueueEE";
 }
@@ -85,6 +85,7 @@ extern "C-unwind" fn evaluate(engine: usize, task: usize, node: usize, inputs: u
     let Some(real) = EVALUATE.get() else { return };
     let is_nested = IS_NESTED.replace(true);
     session::record(move |session| {
+        session.passes.note_node(session);
         let nodes = &session.operations.torch().nodes;
         // SAFETY: the engine holds the node while it runs.
         let number = unsafe { sequence_number(node, nodes.held_by_shared_ptr) };

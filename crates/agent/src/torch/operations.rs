@@ -126,6 +126,10 @@ impl Operations {
         Operations { cache: stacks::zeroed(CACHE_SLOTS), tables: Mutex::default(), torch: OnceLock::new() }
     }
 
+    pub fn clear(&self) {
+        _ = self.tables.lock().map(|mut tables| *tables = Tables::default());
+    }
+
     #[inline]
     pub fn torch(&self) -> &Torch {
         // No thread waits here for another, which may be waiting for the loader's lock that this one holds.

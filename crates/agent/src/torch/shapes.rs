@@ -6,7 +6,7 @@ use std::cell::Cell;
 
 use vramscope_wire::operation::{Dtype, SMALLEST_DESCRIBED, Shape};
 
-use crate::symbols::real;
+use crate::symbols::wrapped;
 
 const MOST_DIMS: usize = 8;
 
@@ -56,7 +56,7 @@ fn around(dims: usize, rank: usize, dtype: usize, make: impl Fn() -> usize + Cop
 }
 
 // Every argument is of the integer class, so each is passed on as the word that it came in.
-real! {
+wrapped! {
     EMPTY: extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> usize = c"libtorch_cpu.so",
         c"_ZN2at6detail13empty_genericEN3c108ArrayRefIlEEPNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeESt8optionalINS1_12MemoryFormatEE";
     EMPTY_STRIDED: extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize, usize) -> usize = c"libtorch_cpu.so",

@@ -62,6 +62,7 @@ pub fn describe(walk: &Walk, models: &Models, mut owners: Owners, wanted: impl F
             address: storage.data,
             size: storage.bytes,
             on_gpu: storage.on_gpu,
+            ordinal: storage.ordinal,
             viewed: uses.get(index).and_then(|all| all.viewed).filter(|_| storage.bytes >= WORTH_MEASURING),
             usage: uses.get(index).and_then(|all| all.usage),
             shape: has_new_size.then(|| walk.tensor(first)?.shape()).flatten(),

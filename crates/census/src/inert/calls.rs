@@ -159,6 +159,11 @@ impl<'s> Call<'s> {
         self.function == function && self.file.ends_with(file)
     }
 
+    pub fn runs_backward(&self) -> bool {
+        ["backward", "grad"].iter().any(|function| self.is("torch/autograd/__init__.py", function))
+            || self.is("torch/autograd/graph.py", "_engine_run_backward")
+    }
+
     pub fn is_worker_loop(&self) -> bool {
         self.is("_utils/worker.py", "_worker_loop")
     }

@@ -1,11 +1,13 @@
 //! One module for each verb.
 
+mod attach;
 mod completions;
 mod diff;
 mod explain;
 mod export;
 mod fit;
 mod fix;
+mod hook;
 mod release;
 mod report;
 mod run;
@@ -17,6 +19,10 @@ use std::process::ExitCode;
 pub enum Command {
     /// Record a command and all its descendants, then print the verdict
     Run(run::Args),
+    /// Watch a job that is already running, print the verdict, and leave it running
+    Attach(attach::Args),
+    /// Let `attach` into an environment's jobs without root
+    Hook(hook::Args),
     /// Print the verdict of a recording: finished, killed or still running
     Report(report::Args),
     /// Make the edits that cure a recording's findings
@@ -33,7 +39,7 @@ pub enum Command {
     FitJob(fit::JobArgs),
     /// Show who holds what on each GPU, now
     Top(top::Args),
-    /// Have recorded processes give back the memory that they no longer use
+    /// Have processes give back the memory that they no longer use
     Release(release::Args),
     /// Print a script that completes these commands in your shell
     Completions(completions::Args),
@@ -43,6 +49,8 @@ impl Command {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         match self {
             Command::Run(args) => run::run(args),
+            Command::Attach(args) => attach::run(args),
+            Command::Hook(args) => hook::run(args),
             Command::Report(args) => report::run(args),
             Command::Fix(args) => fix::run(args),
             Command::Diff(args) => diff::run(args),

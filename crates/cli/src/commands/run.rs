@@ -11,6 +11,8 @@ use crate::output::Output;
 use crate::say;
 use crate::supervisor::{self, Destination, Finished, Outcome, Storage};
 
+pub const DEFAULT_MAX_SIZE: u32 = 1024;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The folder to record into [default: a new vramscope-N]
@@ -18,7 +20,7 @@ pub struct Args {
     output: Option<PathBuf>,
 
     /// The most that the recording may take on disk; past it, only the oldest raw events go
-    #[arg(long, value_name = "MIB", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "MIB", default_value_t = DEFAULT_MAX_SIZE, value_parser = clap::value_parser!(u32).range(1..))]
     max_size: u32,
 
     /// Let other users read the recording, which holds your source code, as far as the umask allows
@@ -53,7 +55,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(verdict.filter(|_| status.success()).unwrap_or_else(|| supervisor::pass_on(status)))
 }
 
-fn emit(verdict: &Output, ledger: &Ledger, destination: Option<&Destination>) -> ExitCode {
+pub fn emit(verdict: &Output, ledger: &Ledger, destination: Option<&Destination>) -> ExitCode {
     let mut report = vramscope_diagnose::report(std::slice::from_ref(ledger));
     // Many images set NODE_RANK for a job of one node, so a node that knows no count looks for the others.
     let is_one_of_several = |Destination { folder, .. }: &&Destination| {

@@ -34,7 +34,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         crate::say(format_args!("serving http://{}/metrics", exporter.address()?));
         exporter.serve();
     } else if has_screen && !args.once && args.json.is_none() {
-        screen::run(style.colour).context("cannot use this terminal; try --once")?;
+        if let Some(pid) = screen::run(style.colour).context("cannot use this terminal; try --once")? {
+            return super::attach::with_defaults(pid);
+        }
     } else {
         let snapshot = Observer::default().snapshot();
         if !output::replaces_text(args.json.as_deref()) {

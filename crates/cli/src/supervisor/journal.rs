@@ -32,7 +32,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    pub fn new(job: Job, start: u64, writer: Result<Writer, Unwritable>) -> Journal {
+    pub fn new(job: Job, start: u64, writer: Option<Result<Writer, Unwritable>>) -> Journal {
         let (ledger, symbols, operators) = Default::default();
         let sources = Sources::new(UNIX_EPOCH + Duration::from_micros(job.started_unix_micros));
         let mut journal = Journal {
@@ -47,8 +47,9 @@ impl Journal {
             operators,
         };
         match writer {
-            Ok(writer) => journal.writer = Some(writer),
-            Err(Unwritable(reason)) => journal.lose_disk(&reason),
+            Some(Ok(writer)) => journal.writer = Some(writer),
+            Some(Err(Unwritable(reason))) => journal.lose_disk(&reason),
+            None => (),
         }
         journal.record(Record::Job(job));
         journal.write(Writer::flush);

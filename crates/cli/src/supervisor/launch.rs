@@ -8,7 +8,7 @@ use std::process::{Child, Command, ExitCode};
 use std::{env, fs, io};
 
 use anyhow::Context;
-use vramscope_wire::{CENSUS_VARIABLE, SUPERVISOR_VARIABLE};
+use vramscope_wire::SUPERVISOR_VARIABLE;
 
 use super::signals::Relay;
 use crate::say;
@@ -17,8 +17,8 @@ use crate::say;
 const AGENT_VARIABLE: &str = "VRAMSCOPE_AGENT";
 
 pub struct Installation {
-    agent: PathBuf,
-    census: PathBuf,
+    /// The other libraries lie beside it.
+    pub agent: PathBuf,
 }
 
 impl Installation {
@@ -33,25 +33,26 @@ impl Installation {
         // Several Pythons can share a prefix, each with its own release.
         let this_release = concat!("vramscope-", env!("CARGO_PKG_VERSION"), ".dist-info");
         let packages = sites.chain([prefix.into()]).filter(|site| site.join(this_release).exists());
-        let in_folder = |folder: &Path, agent: &str, census: &str| {
-            let library = |start| {
-                children(folder, start).find(|path| path.extension().is_some_and(|found| found == "so"))
-            };
-            Some(Installation { agent: library(agent)?, census: library(census)? })
+        let in_folder = |folder: &Path, start: &str| {
+            children(folder, start).find(|path| path.extension().is_some_and(|found| found == "so"))
         };
-        let found = in_folder(scripts, "libvramscope_agent.", "libvramscope_census.").or_else(|| {
-            packages.into_iter().find_map(|site| in_folder(&site.join("vramscope"), "_agent.", "_census."))
-        });
-        let found = found.with_context(|| {
+        let agent = in_folder(scripts, "libvramscope_agent.")
+            .or_else(|| packages.into_iter().find_map(|site| in_folder(&site.join("vramscope"), "_agent.")));
+        let agent = agent.with_context(|| {
             format!("the agent library is not installed with {}: reinstall vramscope", executable.display())
         })?;
-        Ok(Installation { agent: preloadable(found.agent)?, ..found })
+        Ok(Installation { agent })
+    }
+
+    /// The agent's path, for `LD_PRELOAD`.
+    pub fn preloadable(self) -> anyhow::Result<Installation> {
+        Ok(Installation { agent: preloadable(self.agent)? })
     }
 }
 
 /// The folder that holds vramscope's libraries.
 pub fn library_folder() -> anyhow::Result<PathBuf> {
-    Ok(Installation::find()?.census.with_file_name(""))
+    Ok(Installation::find()?.agent.with_file_name(""))
 }
 
 fn children(folder: &Path, start: &str) -> impl Iterator<Item = PathBuf> + use<> {
@@ -66,23 +67,26 @@ fn preloadable(agent: PathBuf) -> anyhow::Result<PathBuf> {
     if !agent.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
         return Ok(agent);
     }
+    let mut hasher = DefaultHasher::new();
+    agent.hash(&mut hasher);
+    let link = private_folder().map(|folder| folder.join(format!("agent-{:x}.so", hasher.finish())));
+    let link = link.filter(|link| {
+        let _ = std::os::unix::fs::symlink(&agent, link);
+        fs::read_link(link).is_ok_and(|target| target == agent)
+    });
+    link.context(
+        "cannot link to the agent from /tmp: install vramscope in a folder whose path has no space or colon",
+    )
+}
+
+/// For files that a job's processes may want after vramscope has ended.
+pub fn private_folder() -> Option<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let folder = PathBuf::from(format!("/tmp/vramscope-{user}"));
     let _ = fs::DirBuilder::new().mode(0o700).create(&folder);
     let is_private =
         fs::symlink_metadata(&folder).is_ok_and(|found| found.uid() == user && found.mode() & 0o077 == 0);
-    let mut hasher = DefaultHasher::new();
-    agent.hash(&mut hasher);
-    let link = folder.join(format!("agent-{:x}.so", hasher.finish()));
-    if is_private {
-        let _ = std::os::unix::fs::symlink(&agent, &link);
-    }
-    anyhow::ensure!(
-        is_private && fs::read_link(&link).is_ok_and(|target| target == agent),
-        "cannot link to the agent from {}: install vramscope in a folder whose path has no space or colon",
-        folder.display()
-    );
-    Ok(link)
+    is_private.then_some(folder)
 }
 
 pub fn start(
@@ -95,7 +99,6 @@ pub fn start(
     job.args(&command[1..])
         .env("LD_PRELOAD", preload(installation.agent.as_os_str()))
         .env(AGENT_VARIABLE, &installation.agent)
-        .env(CENSUS_VARIABLE, &installation.census)
         .env(SUPERVISOR_VARIABLE, run);
     signals.restore_in(&mut job);
     job.spawn()

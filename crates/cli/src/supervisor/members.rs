@@ -84,10 +84,15 @@ impl Members {
                 member.gone = true;
                 self.drain(journal, watch);
             }
-            if !self.by_pid.contains_key(&pid) {
-                self.enrol(pid, journal);
-            }
+            self.expect(pid, journal);
             self.by_pid.entry(pid).and_modify(|member| member.ring = Some(ring));
+        }
+    }
+
+    /// Makes a process known before its ring comes.
+    pub fn expect(&mut self, pid: u32, journal: &mut Journal) {
+        if !self.by_pid.contains_key(&pid) {
+            self.enrol(pid, journal);
         }
     }
 

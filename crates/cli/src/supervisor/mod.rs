@@ -17,6 +17,7 @@ mod signals;
 mod sources;
 mod symbols;
 mod wakeup;
+mod watch;
 
 use std::ffi::OsString;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -25,11 +26,12 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::Context;
 pub use destination::{Destination, Storage};
-pub use launch::library_folder;
+pub use launch::{Installation, library_folder};
 pub use signals::pass_on;
 use vramscope_ledger::Ledger;
 use vramscope_recording::Job;
 use vramscope_wire::handshake;
+pub use watch::{Reach, Watch, candidates};
 
 use crate::say;
 
@@ -45,26 +47,30 @@ pub struct Finished {
     pub destination: Option<Destination>,
 }
 
-pub fn supervise(command: &[OsString], storage: &Storage) -> anyhow::Result<Outcome> {
-    let node = node::identify(command);
-    let job = Job {
+fn describe(command: &[OsString], job: Job) -> Job {
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+    Job {
         command: secrets::masked(command),
         host: rustix::system::uname().nodename().to_string_lossy().into(),
-        started_unix_micros: SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros()
-            as u64,
+        started_unix_micros: now.as_micros() as u64,
         recorder_version: env!("CARGO_PKG_VERSION").into(),
-        ..node.job
-    };
+        ..job
+    }
+}
+
+pub fn supervise(command: &[OsString], storage: &Storage) -> anyhow::Result<Outcome> {
+    let node = node::identify(command);
+    let job = describe(command, node.job);
     let start = vramscope_wire::now();
     let run = format!("{}-{start:x}", std::process::id());
-    let installation = launch::Installation::find()?;
+    let installation = Installation::find()?.preloadable()?;
     let signals = signals::Relay::prepare(command.len()).context("cannot prepare to pass signals on")?;
     let rings = handshake::Listener::bind(&run).context("cannot listen for the job's processes")?;
     let conflict =
         storage.folder.map_or(Ok(None), |folder| destination::check(folder, &job, node.has_launcher))?;
     let (destination, writer) = destination::create(storage, &job);
     // Before the job starts, so that the recording opens at every moment of the job's life.
-    let mut journal = journal::Journal::new(job, start, writer);
+    let mut journal = journal::Journal::new(job, start, Some(writer));
     conflict.into_iter().for_each(say);
     if let Some(notice) = node.out_of_reach {
         say(&notice);

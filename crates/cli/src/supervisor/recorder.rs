@@ -30,8 +30,8 @@ const BUSY: usize = 50_000;
 const SETTLING: Duration = Duration::from_secs(3);
 
 pub struct Recorder {
-    journal: Journal,
-    members: Members,
+    pub journal: Journal,
+    pub members: Members,
     sampler: Result<Sampler, String>,
     requests: Requests,
     alerts: Alerts,
@@ -64,28 +64,10 @@ impl Recorder {
             if let Some(status) = job.try_wait().transpose() {
                 break status;
             }
-            let events = self.tick();
-            self.alerts.review(&self.journal.ledger, &self.members);
-            self.members.sample_host_memory(&mut self.journal);
-            self.journal.flush_if_due();
-            let pause = match events {
-                BUSY.. => SHORT_TICK,
-                _ if self.is_settled() => LONG_TICK,
-                _ => TICK,
-            };
-            self.members.wait(pause, &self.wakeup);
+            self.turn();
         };
         signals::job_has_ended();
-        self.members.check_all();
-        self.tick();
-        let unrecorded = self
-            .members
-            .unrecorded
-            .iter()
-            .map(|(reason, pids)| format!("nothing was recorded in {}: {reason}", Numbered("pid", pids)));
-        let notices: Vec<String> =
-            unrecorded.chain(self.blind_spot(program)).chain(self.journal.sources.notices()).collect();
-        notices.into_iter().for_each(|notice| self.journal.notice(notice));
+        self.conclude(|recorder| recorder.blind_spot(program).into_iter().collect());
         if let Ok(status) = status {
             if !status.success() && deaths::kills_for_memory() > kills_before {
                 self.journal.notice(
@@ -101,8 +83,42 @@ impl Recorder {
         self.journal.finish()
     }
 
+    /// Takes in what has happened, and then sleeps a little.
+    pub fn turn(&mut self) {
+        let events = self.tick();
+        self.alerts.review(&self.journal.ledger, &self.members);
+        self.members.sample_host_memory(&mut self.journal);
+        self.journal.flush_if_due();
+        let pause = match events {
+            BUSY.. => SHORT_TICK,
+            _ if self.is_settled() => LONG_TICK,
+            _ => TICK,
+        };
+        self.members.wait(pause, &self.wakeup);
+    }
+
     fn is_settled(&self) -> bool {
         Instant::now() >= self.settles_at
+    }
+
+    /// Ends the recording of a job that goes on.
+    pub fn finish(mut self, notices: Vec<String>) -> Ledger {
+        self.conclude(|_| notices);
+        self.journal.finish()
+    }
+
+    /// Takes in the last events, and notes what was not seen.
+    fn conclude(&mut self, limits: impl FnOnce(&Recorder) -> Vec<String>) {
+        self.members.check_all();
+        self.tick();
+        let unrecorded = self
+            .members
+            .unrecorded
+            .iter()
+            .map(|(reason, pids)| format!("nothing was recorded in {}: {reason}", Numbered("pid", pids)));
+        let notices: Vec<String> =
+            unrecorded.chain(limits(self)).chain(self.journal.sources.notices()).collect();
+        notices.into_iter().for_each(|notice| self.journal.notice(notice));
     }
 
     /// Returns how many events there were.

@@ -221,7 +221,9 @@ impl Pids {
             .iter()
             .filter(|p| listed_pids().all(|pid| self.owners.get(&pid) != Some(&p.id)))
             .collect();
-        if let Some(earliest) = missing.iter().map(|process| process.started).min() {
+        let first_listed =
+            |process: &Process| if process.earlier.is_some() { Time(0) } else { process.started };
+        if let Some(earliest) = missing.iter().map(|process| first_listed(process)).min() {
             let is_new_stranger = |pid: &u32| {
                 self.listed
                     .get(&(gpu, *pid))

@@ -65,6 +65,8 @@ pub struct Leak<'a> {
     pub processes: Vec<&'a Process>,
     pub device: Device,
     pub bytes: u64,
+    /// What its parts add up to. The rest is what their holders had before an attach.
+    pub recorded: u64,
 }
 
 /// What the parts of one leak have in common.
@@ -146,11 +148,19 @@ fn gather<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Option<Leak<'a>> {
     parts
         .iter()
         .for_each(|part| *by_device.entry(Reverse(case.device(part.heap))).or_default() += part.bytes);
-    let (Reverse(device), bytes) = by_device.into_iter().max_by_key(|&(_, bytes)| bytes)?;
+    let (Reverse(device), recorded) = by_device.into_iter().max_by_key(|&(_, bytes)| bytes)?;
     let processes: BTreeMap<_, _> = parts.iter().map(|part| (part.process.id, part.process)).collect();
     parts.retain(|part| case.device(part.heap) == device);
     parts.sort_by_key(|part| Reverse(part.bytes));
-    Some(Leak { parts, processes: processes.into_values().collect(), device, bytes })
+    let earlier: u64 =
+        parts.iter().filter_map(|part| part.trend.and(part.holder)).map(|holder| holder.earlier).sum();
+    Some(Leak {
+        parts,
+        processes: processes.into_values().collect(),
+        device,
+        bytes: recorded + earlier,
+        recorded,
+    })
 }
 
 impl<'a> Leak<'a> {
@@ -161,7 +171,7 @@ impl<'a> Leak<'a> {
     /// The share of its bytes that are in parts that pass `test`.
     pub fn share(&self, test: impl Fn(&Part) -> bool) -> f64 {
         self.parts.iter().filter(|part| test(part)).map(|part| part.bytes).sum::<u64>() as f64
-            / self.bytes as f64
+            / self.recorded as f64
     }
 
     /// Whether most of its bytes are in parts that pass `test`.
@@ -203,17 +213,15 @@ impl<'a> Leak<'a> {
     ) -> Finding {
         let Part { process, site, trend, .. } = *self.lead();
         let trend = trend.filter(|trend| trend.course == Course::Growing);
-        let growth = trend.map(|trend| rate::of(case, process, self.lead().heap, &trend, self.bytes));
+        let growth = trend.map(|trend| rate::of(case, process, self.lead().heap, &trend, self.recorded));
         let established = self.is_mostly(|part| part.trend.is_none_or(|trend| trend.established));
-        let severity = alarm_if(
-            established,
-            self.bytes,
-            if trend.is_some() { Severity::Error } else { Severity::Warning },
-        );
+        let (earlier, bytes) = (self.bytes - self.recorded, self.bytes);
+        let severity =
+            alarm_if(established, bytes, if trend.is_some() { Severity::Error } else { Severity::Warning });
         let pace = growth.as_ref().map_or(String::new(), rate::pace);
         let summary = format!(
             "{} on {}{} {what}{pace}",
-            Bytes(self.bytes),
+            Bytes(bytes),
             self.device,
             case.in_whom(&self.processes_here())
         );
@@ -224,6 +232,12 @@ impl<'a> Leak<'a> {
                 .filter(|_| severity > Severity::Note)
                 .and_then(|growth| rate::forecast(self.device, growth)),
         );
+        if earlier > 0 {
+            let is_whole = process.earlier.as_ref().is_some_and(|earlier| earlier.is_whole);
+            let more =
+                if is_whole { "" } else { ", and it may hold more: there was no time to count it all" };
+            details.push(format!("{} of this was there before vramscope attached{more}", Bytes(earlier)));
+        }
         let elsewhere: Vec<&Process> = self
             .processes
             .iter()
@@ -243,14 +257,14 @@ impl<'a> Leak<'a> {
             .chain([case.caller(site.stack)]);
         Finding {
             device: Some(self.device),
-            bytes: Some(self.bytes),
+            bytes: Some(bytes),
             holder: holder.map(|holder| describe_holder(case, holder)),
             doubt: (!established)
                 .then(|| "it grew for too short a time to tell a leak from a buffer that is filling".into()),
             locations: distinct(locations),
             details,
             growth,
-            saves_bytes: Some(self.bytes),
+            saves_bytes: Some(bytes),
             pids: pids(&self.processes),
             ..Finding::new(kind, severity, summary)
         }

@@ -32,7 +32,9 @@ pub fn find<'a>(case: &'a Case<'a>) -> Vec<Leak<'a>> {
             let Some(trend) = Trend::of(&site.climb, site.series.highest(), process) else { continue };
             let part =
                 Part { process, heap, site, holder: holder(site), bytes: trend.bytes, trend: Some(trend) };
-            parts.extend(Some(part).filter(|part| outlives_its_turn(case, part, &trend)));
+            let is_growth =
+                |part: &Part| outlives_its_turn(case, part, &trend) && !replaces_earlier(part, &trend);
+            parts.extend(Some(part).filter(is_growth));
         }
     }
     leak::group(case, parts)
@@ -50,6 +52,17 @@ fn holder(site: &Site) -> Option<&Holder> {
         .iter()
         .filter(explains)
         .min_by_key(|holder| (has_died(holder), starts_in_passing(&holder.path)))
+}
+
+/// In a buffer that was full before an attach, new blocks pile up just as fast as the earlier ones are freed.
+fn replaces_earlier(Part { process, holder, .. }: &Part, trend: &Trend) -> bool {
+    let Some(earlier) = &process.earlier else { return false };
+    // The first half also frees what the step that was under way had made.
+    let (middle, top) = (trend.run.marks[trend.run.marks.len() / 2 - 1], trend.top);
+    let added = top.blocks.saturating_sub(middle.blocks);
+    added > 0
+        && earlier.freed_between(middle.tick, top.tick) * 2 >= added
+        && !holder.is_some_and(|holder| earlier.has_lengthened(holder))
 }
 
 fn outlives_its_turn(case: &Case, part: &Part, trend: &Trend) -> bool {

@@ -101,6 +101,9 @@ fn is_stray(case: &Case, process: &Process, context: &Context) -> bool {
     if process.is_loader_worker() {
         return true;
     }
+    if process.earlier.is_some() {
+        return is_on_another_ranks_gpu(case, process, device);
+    }
     // Receiving tensors is a reason to be there, unless they only came along with a task.
     let mut imports =
         heaps().filter(|heap| matches!(heap.kind, HeapKind::Imported(_))).flat_map(|heap| &heap.sites);
@@ -137,6 +140,16 @@ fn is_stray(case: &Case, process: &Process, context: &Context) -> bool {
     device != home
         && allocations(process, home) >= AT_WORK
         && (only_by_accident || only_at_set_up || only_scalars)
+}
+
+/// After an attach, other libraries and earlier imports are unseen, and could be a reason to be on a GPU.
+fn is_on_another_ranks_gpu(case: &Case, process: &Process, device: usize) -> bool {
+    let works = |rank: &Process| {
+        case.ledger.rank_of(rank).and(home(rank)).filter(|&home| allocations(rank, home) >= AT_WORK)
+    };
+    works(process).is_some_and(|home| home != device)
+        && allocations(process, device) == 0
+        && case.ledger.processes.iter().any(|other| works(other) == Some(device))
 }
 
 /// A parent that tried the GPU out with a tensor or two, and then left the work to its children.

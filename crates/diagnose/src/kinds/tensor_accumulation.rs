@@ -69,7 +69,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
         ..finding
     };
     let outgrows_the_device = |bound: u64| {
-        let whole = u128::from(leak.bytes / (trend.run.rises + 1)) * u128::from(bound);
+        let whole = u128::from(leak.recorded / (trend.run.rises + 1)) * u128::from(bound);
         case.ledger.device_of(lead.heap).total.is_some_and(|total| whole > total.into())
     };
     Some(match fate::of(case, lead, &trend, retainer.as_ref()) {

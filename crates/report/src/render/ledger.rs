@@ -124,7 +124,13 @@ fn rows(out: &Writer, device: &DeviceReport, processes: &HashMap<u32, &ProcessRe
         let depth = usize::from(process.is_some());
         for row in rows {
             add(row.bytes, depth, label(row));
-            for line in row.lines.iter().take(LINES_SHOWN).filter(|line| line.bytes * 100 >= row.bytes) {
+            // What was there before an attach is shown nowhere else, so it does not count against the limit.
+            let mut left = [LINES_SHOWN, 2 * LINES_SHOWN];
+            let has_room = |line: &&LineUse| {
+                let left = &mut left[usize::from(line.earlier_holder.is_some())];
+                std::mem::replace(left, left.saturating_sub(1)) > 0
+            };
+            for line in row.lines.iter().filter(has_room).filter(|line| line.bytes * 100 >= row.bytes) {
                 add(line.bytes, depth + 1, line_label(out, line));
             }
         }
@@ -174,6 +180,10 @@ fn label(row: &Row) -> String {
 }
 
 fn line_label(out: &Writer, line: &LineUse) -> String {
-    let place = line.location.as_ref().map_or("no Python line".into(), |location| out.place(location));
+    let place = match (&line.location, &line.earlier_holder) {
+        (Some(location), _) => out.place(location),
+        (None, Some(holder)) => format!("from before: {holder}"),
+        (None, None) => "no Python line".into(),
+    };
     format!("{:22}{place}", line.role.to_string())
 }

@@ -75,6 +75,22 @@ pub fn release(observer: &mut Observer, target: Target) -> Result<Outcome, Error
     Ok(Outcome { format: FORMAT, returned_bytes, processes, notices })
 }
 
+/// The processes that `release` could ask only after attaching to them.
+pub fn unrecorded(observer: &mut Observer, target: Target) -> Vec<u32> {
+    let (snapshot, jobs) = observer.observe(PATIENCE);
+    let mut pids: Vec<u32> = match target {
+        Target::Pid(pid) => vec![pid],
+        Target::Gpu(index) => {
+            let uses = snapshot
+                .uses()
+                .filter(|(gpu, process)| gpu.device == Device::Gpu(index) && !process.recorded);
+            uses.map(|(_, process)| process.pid).collect()
+        }
+    };
+    pids.retain(|&pid| !jobs.iter().flat_map(Job::running).any(|(own, _)| own == pid));
+    pids
+}
+
 /// A process that NVML does not list may still be recorded, and hold garbage or others' tensors.
 fn unlisted(observer: &mut Observer, jobs: &[Job], pid: u32) -> Option<ProcessUse> {
     let mut process = describe(observer.identify(pid)?, None);

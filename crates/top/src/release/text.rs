@@ -7,8 +7,9 @@ use crate::snapshot::title;
 use crate::view::detail::figure;
 use crate::view::size;
 
-const OPTIONS: [&str; 4] = [
+const OPTIONS: [&str; 5] = [
     "Only a process under `vramscope run`, of your own user, can be asked. For any other:",
+    "  - add --attach, if it is yours and uses PyTorch;",
     "  - call vramscope.release() in it, or gc.collect() and torch.cuda.empty_cache();",
     "  - restart it as `vramscope run -- COMMAND`;",
     "  - or end it: exit returns everything, the context too.",

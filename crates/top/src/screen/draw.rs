@@ -17,6 +17,7 @@ Keys
   Up, Down, PgUp, PgDn, Home, End   move (also k, j, g, G)
   Enter                             open the selected line; Esc goes back
   s                                 sort by memory, growth, pid or user
+  a                                 attach to the selected process, and diagnose
   r                                 release the selected process or GPU
   q                                 quit
 
@@ -139,12 +140,18 @@ fn keys(state: &State) -> String {
         (Prompt::Confirm(target), _) => {
             format!(" Release the idle memory of {target}? Live tensors stay. [y/N]")
         }
+        (Prompt::ConfirmAttach(pid), _) => {
+            format!(" Leave this screen, and watch pid {pid}? It keeps running. [y/N]")
+        }
         (Prompt::Releasing(target), _) => format!(" Releasing the idle memory of {target}..."),
         (Prompt::None, View::Listing) => {
             let place = format!("{}/{}", state.subjects.len().min(state.cursor + 1), state.subjects.len());
-            format!(" q quit  Enter details  r release  s sort: {:6}  ? help  {place}", state.order.label())
+            format!(
+                " q quit  Enter details  a attach  r release  s sort: {:6}  ? help  {place}",
+                state.order.label()
+            )
         }
-        (Prompt::None, View::Detail(_)) => " q quit  Esc back  r release  Up/Down scroll".into(),
+        (Prompt::None, View::Detail(_)) => " q quit  Esc back  a attach  r release  Up/Down scroll".into(),
         (Prompt::None, _) => " q quit  Esc back  Up/Down scroll".into(),
     }
 }

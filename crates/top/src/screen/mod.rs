@@ -26,8 +26,8 @@ enum News {
     Quit,
 }
 
-/// Takes over the terminal until the user quits, and restores it.
-pub fn run(colour: bool) -> io::Result<()> {
+/// Takes over the terminal until the user quits, and restores it. Returns the process to attach to, if any.
+pub fn run(colour: bool) -> io::Result<Option<u32>> {
     let (news, inbox) = mpsc::channel();
     let (releases, requests) = mpsc::channel();
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
@@ -40,7 +40,7 @@ pub fn run(colour: bool) -> io::Result<()> {
     let restored = terminal.show_cursor().and(ratatui::try_restore());
     // Its destructor reports a failure with `eprintln!`, which panics once the terminal has hung up.
     std::mem::forget(terminal);
-    shown.and(restored)
+    shown.and_then(|pid| restored.map(|()| pid))
 }
 
 fn show(
@@ -48,7 +48,7 @@ fn show(
     colour: bool,
     inbox: &Receiver<News>,
     releases: &Sender<Target>,
-) -> io::Result<()> {
+) -> io::Result<Option<u32>> {
     let mut state = State::default();
     loop {
         terminal.draw(|frame| draw::screen(frame, &mut state, colour))?;
@@ -56,9 +56,10 @@ fn show(
             News::Snapshot(snapshot) => state.update(snapshot),
             News::Released(lines) => state.show_outcome(lines),
             News::Resized => {}
-            News::Quit => return Ok(()),
+            News::Quit => return Ok(None),
             News::Key(key) => match state.press(key) {
-                Some(Action::Quit) => return Ok(()),
+                Some(Action::Quit) => return Ok(None),
+                Some(Action::Attach(pid)) => return Ok(Some(pid)),
                 Some(Action::Release(target)) => releases.send(target).map_err(io::Error::other)?,
                 None => {}
             },

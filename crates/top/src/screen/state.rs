@@ -40,6 +40,7 @@ pub(super) enum Prompt {
     #[default]
     None,
     Confirm(Target),
+    ConfirmAttach(u32),
     Releasing(Target),
 }
 
@@ -47,6 +48,7 @@ pub(super) enum Prompt {
 pub(super) enum Action {
     Quit,
     Release(Target),
+    Attach(u32),
 }
 
 impl State {
@@ -80,6 +82,10 @@ impl State {
             self.prompt = if agreed { Prompt::Releasing(target) } else { Prompt::None };
             return agreed.then_some(Action::Release(target));
         }
+        if let Prompt::ConfirmAttach(pid) = self.prompt {
+            self.prompt = Prompt::None;
+            return matches!(key.code, KeyCode::Char('y' | 'Y')).then_some(Action::Attach(pid));
+        }
         let is_listing = matches!(self.view, View::Listing);
         match key.code {
             KeyCode::Char('q') => return Some(Action::Quit),
@@ -95,6 +101,11 @@ impl State {
             KeyCode::Char('?' | 'h') => self.open(View::Help),
             KeyCode::Char('r') if matches!(self.prompt, Prompt::None) => {
                 self.prompt = Prompt::Confirm(self.target()?)
+            }
+            KeyCode::Char('a') if matches!(self.prompt, Prompt::None) => {
+                if let Target::Pid(pid) = self.target()? {
+                    self.prompt = Prompt::ConfirmAttach(pid);
+                }
             }
             _ => {}
         }

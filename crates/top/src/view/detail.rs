@@ -68,7 +68,7 @@ fn process_page(snapshot: &Snapshot, first: Device, pid: u32) -> Option<Vec<Stri
         add_breakdown(&mut page, process);
     }
     if !process.recorded {
-        page.extend([String::new(), "Start it under `vramscope run` to see what this memory is.".into()]);
+        page.extend([String::new(), "Press a to attach to it, and see what this memory is.".into()]);
     }
     add_findings(&mut page, snapshot, |finding| finding.pids.contains(&pid));
     Some(page)

@@ -12,7 +12,7 @@ use crate::session::Session;
 const MIB: u64 = 1 << 20;
 const SHORTEST_WINDOW: u64 = 24;
 
-pub struct Gauge {
+pub struct Level {
     level: AtomicU64,
     events: AtomicU64,
     window_end: AtomicU64,
@@ -24,9 +24,9 @@ pub struct Gauge {
     settled_mark: AtomicU64,
 }
 
-impl Gauge {
-    pub fn new() -> Gauge {
-        Gauge {
+impl Level {
+    pub fn new() -> Level {
+        Level {
             level: 0.into(),
             events: 0.into(),
             window_end: SHORTEST_WINDOW.into(),
@@ -38,7 +38,7 @@ impl Gauge {
         }
     }
 
-    pub fn level(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         self.level.load(Relaxed)
     }
 
