@@ -54,6 +54,19 @@ def record(tmp_path):
     return record
 
 
+@pytest.fixture
+def replay(tmp_path):
+    """Gives what `vramscope report` says of a recording, as if its job had just run."""
+
+    def replay(recording):
+        command = ["vramscope", "report", recording, "--json", tmp_path / "replayed.json"]
+        verdict = subprocess.check_output(command, text=True)
+        report = json.loads((tmp_path / "replayed.json").read_text())
+        return Run(report["job"]["exit_status"], "", verdict, report, recording)
+
+    return replay
+
+
 @pytest.fixture(scope="session")
 def prelude(tmp_path_factory):
     """A line of Python that loads a stand-in for PyTorch's allocator as `c10`."""

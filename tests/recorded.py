@@ -27,6 +27,10 @@ def _rows(recording):
             yield io.BytesIO(block.read(_number(block)))
 
 
+def has_source(recording, text):
+    return any(text.encode() in rows.getvalue() for rows in _rows(recording))
+
+
 def events(recording):
     """Each as (kind, fields), of all processes together."""
     for rows in _rows(recording):

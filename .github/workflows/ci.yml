@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1"
 
 permissions:
   contents: read
@@ -28,6 +30,9 @@ jobs:
             3.11
       - name: Make room for PyTorch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
+      - name: Once a week, run the programs whose kept recordings otherwise stand in for them
+        if: github.event_name == 'schedule'
+        run: echo VRAMSCOPE_TEST_ALL=1 >>"$GITHUB_ENV"
       - run: .ci/run
 
   wheel:

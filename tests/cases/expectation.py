@@ -24,8 +24,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+from recorded import has_source
+
 BLAME = "  # blamed"
 LABELS = {"kind", "runs-on", "simulator", "gpus", "holder", "says", "avoids", "mib", "device", "edit", "exit"}
+
+# With any of these, no kept recording stands in for a run.
+LIVE = {"VRAMSCOPE_TEST_ALL", "VRAMSCOPE_TEST_GPU", "VRAMSCOPE_KEEP"}
 
 
 class Program:
@@ -45,10 +50,18 @@ class Program:
     def faulty(self):
         return self.labels["kind"] != "none"
 
-    def keep(self, run):
+    def _folder(self, fixed):
+        return Path(__file__).with_name("kept") / (f"{self.name}_fixed" if fixed else self.name)
+
+    def kept(self, *, fixed=False):
+        """A recording of the program as it now reads, which spares a test the start of PyTorch."""
+        folder = self._folder(fixed)
+        return folder if LIVE.isdisjoint(os.environ) and has_source(folder, self.script) else None
+
+    def keep(self, run, *, fixed=False):
         """Under `scripts/renew-verdicts --record`, puts the recording in kept/, without local paths."""
         if tool := os.environ.get("VRAMSCOPE_KEEP"):
-            kept = Path(__file__).with_name("kept") / self.name
+            kept = self._folder(fixed)
             shutil.rmtree(kept, ignore_errors=True)
             kept.parent.mkdir(exist_ok=True)
             places = {run.recording.parent: "/job", sys.prefix: "/venv", sys.base_prefix: "/usr"}

@@ -1,6 +1,7 @@
 """Each faulty program in programs/ gets its diagnosis and a working edit. Healthy ones are left alone.
 
-With VRAMSCOPE_TEST_GPU=1, the programs that can use a real GPU do, and the rest are skipped.
+A test that only judges a verdict uses the program's recording in kept/, if it has one. VRAMSCOPE_TEST_ALL=1
+runs every program. With VRAMSCOPE_TEST_GPU=1, those that can use a real GPU do, and the rest are skipped.
 """
 
 import os
@@ -15,21 +16,27 @@ PROGRAMS = [Program(path) for path in sorted(Path(__file__).with_name("programs"
 ON_REAL_GPU = os.environ.get("VRAMSCOPE_TEST_GPU") == "1"
 
 
+def is_simulated(program):
+    return "simulator" in program.labels or "gpus" in program.labels
+
+
+def device_of(program):
+    on_gpu = ON_REAL_GPU or is_simulated(program) or program.labels.get("runs-on") == "gpu"
+    return "gpu:0" if on_gpu else "cpu"
+
+
 def launch(record, program, *arguments, job=None):
-    """Returns the run, and the device that the program works on."""
     labels, job = program.labels, job or program.script
-    simulated = "simulator" in labels or "gpus" in labels
-    runs_on = labels.get("runs-on", "any")
     environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     if ON_REAL_GPU:
-        if simulated or runs_on == "cpu":
+        if is_simulated(program) or labels.get("runs-on") == "cpu":
             pytest.skip("does not run on a real GPU")
-        return record(job, *arguments, env=environment), "gpu:0"
-    if simulated or runs_on == "gpu":
-        environment.pop("CUDA_VISIBLE_DEVICES", None)
-        machine = {"gpus": int(labels.get("gpus", 1)), "simulator": labels.get("simulator", "").split()}
-        return record(job, *arguments, env=environment, **machine), "gpu:0"
-    return record(job, *arguments, env={**environment, "CUDA_VISIBLE_DEVICES": ""}), "cpu"
+        return record(job, *arguments, env=environment)
+    if device_of(program) == "cpu":
+        return record(job, *arguments, env={**environment, "CUDA_VISIBLE_DEVICES": ""})
+    environment.pop("CUDA_VISIBLE_DEVICES", None)
+    machine = {"gpus": int(labels.get("gpus", 1)), "simulator": labels.get("simulator", "").split()}
+    return record(job, *arguments, env=environment, **machine)
 
 
 def each(*, faulty):
@@ -38,29 +45,33 @@ def each(*, faulty):
 
 
 @each(faulty=True)
-def test_fault(record, program):
-    run, device = launch(record, program)
+def test_fault(record, replay, program):
+    edit = program.labels.get("edit")
+    kept = None if edit else program.kept()
+    run = replay(kept) if kept else launch(record, program)
     program.keep(run)
-    program.check_diagnosis(run, device)
-    if edit := program.labels.get("edit"):
+    program.check_diagnosis(run, device_of(program))
+    if edit:
         script = run.recording.with_name("train.py")
         fix = ["vramscope", "fix", run.recording]
         subprocess.run(fix, check=True)
         if edit == "unsafe":
             assert script.read_text() == program.script
             subprocess.run([*fix, "--unsafe"], check=True)
-        edited, _ = launch(record, program, job=[sys.executable, "train.py"])
-        check_healthy(edited)
+        check_healthy(launch(record, program, job=[sys.executable, "train.py"]))
 
 
 @each(faulty=False)
-def test_healthy(record, program):
-    run, _ = launch(record, program)
+def test_healthy(record, replay, program):
+    kept = program.kept()
+    run = replay(kept) if kept else launch(record, program)
     program.keep(run)
     check_healthy(run)
 
 
 @each(faulty=True)
-def test_fixed(record, program):
-    run, _ = launch(record, program, "--fixed")
+def test_fixed(record, replay, program):
+    kept = program.kept(fixed=True)
+    run = replay(kept) if kept else launch(record, program, "--fixed")
+    program.keep(run, fixed=True)
     check_healthy(run)

@@ -50,8 +50,11 @@ def test_a_planted_leak_is_found_and_the_job_is_unchanged(record, program):
 
 
 @pytest.mark.parametrize("name", WITH_A_LEAK)
-def test_without_the_leak_there_is_no_alarm(record, program):
-    check_healthy(record(program.script, "--fixed", env=ENVIRONMENT))
+def test_without_the_leak_there_is_no_alarm(record, replay, program):
+    kept = program.kept(fixed=True)
+    run = replay(kept) if kept else record(program.script, "--fixed", env=ENVIRONMENT)
+    program.keep(run, fixed=True)
+    check_healthy(run)
 
 
 @pytest.mark.parametrize("name", HEALTHY)
