@@ -129,6 +129,7 @@ impl Process {
         let (born, role) = (books.sequence, Role::Other);
         let block = Block { size, born, site, origin: 0, step: 0, saved_in: None, heap, role };
         let heap = &mut self.heaps[usize::from(heap)];
+        let allocations = heap.allocations;
         heap.add(
             &block,
             books.devices[heap.device].peak.mark,
@@ -136,7 +137,9 @@ impl Process {
             self.clock.current(),
             books.now,
         );
-        heap.allocations -= 1;
+        heap.allocations = allocations;
+        let site = &mut heap.sites[site as usize];
+        (site.allocations, site.first_tick, site.last_tick) = (0, 0, 0);
         books.devices[heap.device].live += size;
         self.blocks.insert(address, block);
     }

@@ -236,7 +236,7 @@ impl<'a> Graph<'a> {
             ),
         };
         // Detached, each turn would still build a graph that is worth an alarm of its own.
-        let is_large = never_trains && self.leak.bytes / (self.trend.run.rises + 1) >= WORTH_AN_ALARM;
+        let is_large = never_trains && self.leak.recorded / (self.trend.run.rises + 1) >= WORTH_AN_ALARM;
         let without_gradients =
             no_grad::patch(case, process, self.lead.site).filter(|_| is_large || detach.is_none());
         if never_trains {
