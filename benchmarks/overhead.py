@@ -1,182 +1,227 @@
-"""What recording costs a job, beside PyTorch's own recorder.
+"""What recording costs a job, against processes that have no vramscope in them.
 
-    python benchmarks/overhead.py [allocation] [described] [gpt2] [resnet50] [transformer]
+    python benchmarks/overhead.py [--minute] [allocation] [gpt2] [resnet50] [transformer]
 
-The same step can differ by a third between two processes, so each recorder is switched on and off
-inside one, in turn, and compared with the same round's plain run. While vramscope is off, its supervisor
-is stopped too. The models need a GPU, transformers and torchvision.
+Several processes of each kind run the same work, and take short turns in a shuffled order, so that a change in
+the machine's speed reaches them all. A process and its supervisor are stopped while it is another's turn.
+With --minute, one job runs undisturbed instead, to count its censuses and its supervisor's time.
+
+The models need a GPU, transformers and torchvision.
 """
 
-import ctypes
+import argparse
 import json
 import os
+import random
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEPTH = 30
-# Enough to write all through the ring, whose pages each fault once in the life of a job.
-WARM_UP = 125
-Work = Callable[[], None]
+ALLOCATIONS = 2000
+WARM_UP = 20
+TURN = 4
+BARE, RECORDED = "bare", "vramscope"
+# These are values of `stacks` for PyTorch's own recorder.
+PYTORCH = {"PyTorch, Python stacks": "python", "PyTorch, default": "all"}
+Step = Callable[[], None]
 
 
-def pause(paused: bool) -> None:
-    ctypes.CDLL(None).vramscope_pause(paused)
-    os.kill(os.getppid(), signal.SIGSTOP if paused else signal.SIGCONT)
+def at_depth(depth: int, step: Step) -> None:
+    return step() if depth <= 1 else at_depth(depth - 1, step)
 
 
-@contextmanager
-def vramscope() -> Iterator[None]:
-    pause(False)
-    yield
-    pause(True)
-
-
-@contextmanager
-def pytorch(stacks: str) -> Iterator[None]:
-    torch.cuda.memory._record_memory_history(stacks=stacks, max_entries=100_000)
-    yield
-    torch.cuda.memory._record_memory_history(None)
-
-
-def at_depth(depth: int, work: Work) -> None:
-    return work() if depth <= 1 else at_depth(depth - 1, work)
-
-
-def allocation(values: int = 1024) -> tuple[Work, int]:
-    count, device = 5000, torch.device(DEVICE)
+def allocation() -> Step:
+    device = torch.device(DEVICE)
 
     def allocate_and_free() -> None:
-        for _ in range(count):
-            torch.empty(values, device=device)
+        for _ in range(ALLOCATIONS):
+            # This is large enough for its operator and shape to be recorded.
+            torch.empty(16384, device=device)
 
-    # Five frames lead here, and one more is the loop's.
-    return partial(at_depth, DEPTH - 6, allocate_and_free), count
-
-
-def described() -> tuple[Work, int]:
-    """An allocation that is large enough for its operator and shape to be recorded."""
-    return allocation(16384)
+    # Four frames lead here, and one more is the loop's.
+    return partial(at_depth, DEPTH - 5, allocate_and_free)
 
 
-def training(model: torch.nn.Module, loss: Callable[[], torch.Tensor], count: int) -> tuple[Work, int]:
+def training(model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
     optimizer = torch.optim.AdamW(model.parameters())
 
-    def train() -> None:
-        for _ in range(count):
-            optimizer.zero_grad()
-            loss().backward()
-            optimizer.step()
+    def step() -> None:
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
 
-    return train, count
+    return step
 
 
-def gpt2() -> tuple[Work, int]:
+def gpt2() -> Step:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = GPT2LMHeadModel(GPT2Config()).to(DEVICE, torch.bfloat16)
-    tokens = torch.randint(50_000, (4, 256), device=DEVICE)
-    return training(model, lambda: model(tokens, labels=tokens).loss, 2)
+    with torch.device(DEVICE):
+        model, tokens = GPT2LMHeadModel(GPT2Config()).bfloat16(), torch.randint(50_000, (4, 256))
+    return training(model, lambda: model(tokens, labels=tokens).loss)
 
 
-def resnet50() -> tuple[Work, int]:
+def resnet50() -> Step:
     import torchvision
 
     model, images = torchvision.models.resnet50().to(DEVICE), torch.randn(32, 3, 224, 224, device=DEVICE)
-    return training(model, lambda: model(images).square().mean(), 2)
+    return training(model, lambda: model(images).square().mean())
 
 
-def transformer() -> tuple[Work, int]:
+def transformer() -> Step:
     layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
     model, inputs = torch.nn.TransformerEncoder(layer, 12).to(DEVICE), torch.randn(8, 32, 128, device=DEVICE)
-    return training(model, lambda: model(inputs).square().mean(), 2)
+    return training(model, lambda: model(inputs).square().mean())
 
 
-WORKLOADS = {work.__name__: work for work in (allocation, described, gpt2, resnet50, transformer)}
+WORKLOADS = {work.__name__: work for work in (allocation, gpt2, resnet50, transformer)}
 
 
-def seconds(work: Work, recorder: Callable[[], AbstractContextManager[Any]]) -> float:
-    wait = torch.cuda.synchronize if DEVICE == "cuda" else lambda: None
-    with recorder():
-        wait()
-        began = time.perf_counter()
-        work()
-        wait()
-        return time.perf_counter() - began
+def seconds(step: Step) -> float:
+    began = time.perf_counter()
+    step()
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - began
 
 
-def compare(name: str, rounds: int, recorders: dict[str, Callable[[], AbstractContextManager[Any]]]) -> None:
-    work, count = WORKLOADS[name]()
-    for _ in range(WARM_UP):
-        seconds(work, vramscope)
-    before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
-    work()
-    allocations = (torch.cuda.memory_stats().get("allocation.all.allocated", 0) - before) // count
-    print(f"{name}: {allocations} GPU allocations each")
-    for label, recorder in recorders.items():
-        plain, added = [], []
-        for turn in range(rounds if label == "vramscope" else rounds // 6):
-            order = [nullcontext, recorder][:: 1 if turn % 2 else -1]
-            times = {each: seconds(work, each) / count for each in order}
-            plain.append(times[nullcontext])
-            added.append(times[recorder] - times[nullcontext])
-        base, (low, middle, high) = statistics.median(plain), statistics.quantiles(added, n=4)
-        error = 1.57 * (high - low) / len(added) ** 0.5
-        print(
-            f"  {label:16} {base * 1e6:10.3f} us {middle * 1e6:+10.3f} us = {middle / base:+7.2%}"
-            f" +-{error / base:.2%} (95%), quartiles {low / base:+.2%} to {high / base:+.2%}",
-            flush=True,
+def serve(workload: str, kind: str) -> None:
+    """For each number that it reads, it takes that many steps and prints their times."""
+    if kind in PYTORCH:
+        torch.cuda.memory._record_memory_history(stacks=PYTORCH[kind], max_entries=100_000)
+    step = WORKLOADS[workload]()
+    for line in sys.stdin:
+        print(json.dumps([seconds(step) for _ in range(int(line))]), flush=True)
+
+
+class Job(subprocess.Popen[str]):
+    def __init__(self, workload: str, kind: str, folder: str) -> None:
+        self.kind, self.recording = kind, Path(folder, "recording")
+        self.turns: list[float] = []
+        recorder = ["vramscope", "run", "--output", str(self.recording), "--"] if kind == RECORDED else []
+        super().__init__(
+            [*recorder, sys.executable, __file__, "--serve", kind, workload],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**os.environ, "PYTHONHASHSEED": "0"},
+            text=True,
+            start_new_session=True,
         )
 
+    def begin(self, steps: int) -> None:
+        os.killpg(self.pid, signal.SIGCONT)
+        print(steps, file=self.stdin, flush=True)
 
-def inside(name: str) -> None:
-    recorders = {"vramscope": vramscope}
-    if DEVICE == "cuda":
-        recorders |= {
-            "PyTorch, python": partial(pytorch, "python"),
-            "PyTorch, default": partial(pytorch, "all"),
-        }
-    try:
-        compare(name, 96, recorders)
-    finally:
-        os.kill(os.getppid(), signal.SIGCONT)
-    fields = Path(f"/proc/{os.getppid()}/stat").read_text().rpartition(")")[2].split()
-    print(f"  supervisor: {(int(fields[11]) + int(fields[12])) / os.sysconf('SC_CLK_TCK'):.2f} s of CPU")
+    def times(self) -> list[float]:
+        assert self.stdout
+        return list(json.loads(self.stdout.readline()))
+
+    def stop(self) -> None:
+        os.killpg(self.pid, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        os.killpg(self.pid, signal.SIGCONT)
+
+    def supervisor_seconds(self) -> float:
+        fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def outside(name: str) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["vramscope", "run", "--output", f"{folder}/run", "--json", f"{folder}/json", "--"]
-        job = subprocess.run([*command, sys.executable, __file__, "--inside", name], stderr=subprocess.PIPE)
-        if job.returncode:
-            sys.exit(job.stderr.decode())
-        report = json.loads(Path(folder, "json").read_text())
-        disk = sum(path.stat().st_size for path in Path(folder).rglob("*.segment"))
-    process = report["processes"][0]
-    events = sum(use["allocations"] + use["frees"] for use in process["devices"])
+def start(stack: ExitStack, workload: str, kind: str) -> Job:
+    job = stack.enter_context(Job(workload, kind, stack.enter_context(tempfile.TemporaryDirectory())))
+    stack.callback(job.resume)
+    job.begin(WARM_UP)
+    return job
+
+
+def compare(workload: str, copies: int, rounds: int) -> None:
+    kinds = [BARE, RECORDED] * copies + (list(PYTORCH) if DEVICE == "cuda" else [])
+    chance = random.Random(17)
+    with ExitStack() as stack:
+        jobs = [start(stack, workload, kind) for kind in kinds]
+        for job in jobs:
+            job.times()
+        for job in jobs:
+            job.stop()
+        for _ in range(rounds):
+            for job in chance.sample(jobs, len(jobs)):
+                # The first step of a turn finds the processor's caches full of another's.
+                job.begin(1 + TURN)
+                job.turns.append(statistics.median(job.times()[1:]))
+                job.stop()
+    describe(workload, jobs)
+
+
+def describe(workload: str, jobs: list[Job]) -> None:
+    """Each turn is divided by its round's bare ones. The interval is over processes, which differ most."""
+    bare = [
+        statistics.fmean(turns)
+        for turns in zip(*(job.turns for job in jobs if job.kind == BARE), strict=True)
+    ]
+    ratios: dict[str, list[float]] = {}
+    for job in jobs:
+        ratio = statistics.median(own / usual for own, usual in zip(job.turns, bare, strict=True))
+        ratios.setdefault(job.kind, []).append(ratio)
+    unit = statistics.median(bare) * 1e6 / (ALLOCATIONS if workload == "allocation" else 1)
+    print(f"{workload}: {unit:,.2f} us bare")
+    usual = ratios.pop(BARE)
+    for kind, own in ratios.items():
+        added = statistics.fmean(own) / statistics.fmean(usual) - 1
+        spread = statistics.variance(own if len(own) > 1 else usual)
+        error = 2 * (spread / len(own) + statistics.variance(usual) / len(usual)) ** 0.5
+        print(f"  {kind:24} {added * unit:+10,.2f} us = {added:+.2%} +-{error:.2%} (95%)", flush=True)
+
+
+def minute(workload: str) -> None:
+    with ExitStack() as stack:
+        job = start(stack, workload, RECORDED)
+        job.times()
+        began, used = time.monotonic(), job.supervisor_seconds()
+        reports = []
+        for until in 30, 60:
+            while time.monotonic() < began + until:
+                job.begin(TURN)
+                job.times()
+            reports.append(subprocess.check_output(["vramscope", "report", job.recording, "--json", "-"]))
+        share = (job.supervisor_seconds() - used) / (time.monotonic() - began)
+    halfway, last = (json.loads(report)["processes"][0] for report in reports)
     print(
-        f"  {report['job']['seconds']:.1f} s, {events:,} allocations and frees,"
-        f" {report['dropped_events']} dropped, {disk / events:.2f} bytes each on disk;"
-        f" {process['censuses']} censuses took {process['census_seconds'] * 1e3:.0f} ms,"
-        f" the longest {process['longest_census_seconds'] * 1e3:.0f} ms",
-        flush=True,
+        f"{workload}: {last['censuses']} censuses took {last['census_seconds']:.3f} s, the longest"
+        f" {last['longest_census_seconds']:.3f} s; {last['censuses'] - halfway['censuses']} came after 30 s;"
+        f" the supervisor took {share:.1%} of a core"
     )
 
 
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument(
+        "workloads", nargs="*", default=list(WORKLOADS) if DEVICE == "cuda" else ["allocation"]
+    )
+    parser.add_argument("--minute", action="store_true")
+    parser.add_argument("--copies", type=int, default=6, help="processes with vramscope, and as many without")
+    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    for workload in options.workloads:
+        if options.serve:
+            serve(workload, options.serve)
+        elif options.minute:
+            minute(workload)
+        else:
+            compare(workload, options.copies, options.rounds)
+
+
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--inside"]:
-        inside(sys.argv[2])
-    else:
-        for workload in sys.argv[1:] or (WORKLOADS if DEVICE == "cuda" else ["allocation"]):
-            outside(workload)
+    main()
