@@ -16,6 +16,7 @@ mod driver;
 mod errands;
 mod late;
 mod libraries;
+mod memo;
 mod session;
 mod stacks;
 mod symbols;

@@ -7,7 +7,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 
@@ -17,22 +17,14 @@ use vramscope_internals::python::{self, Code, Layout};
 use vramscope_wire::operation::ModuleCall;
 use vramscope_wire::{Detail, Frame, Function, Ring, StackId};
 
+use crate::memo::{LARGEST_ID, Memo, mix};
 use crate::{session, symbols};
 
-const CACHE_SLOTS: usize = 1 << 17;
-const RECENT_SLOTS: usize = 1 << 10;
-const ID_BITS: u32 = 24;
-pub const ID_MASK: u64 = (1 << ID_BITS) - 1;
 /// The tables start afresh at this size, which keeps them under 8 MB.
 const MOST_FRAMES: usize = 100_000;
 const DEEPEST: usize = 256;
 /// Every call of a module passes through this method, from PyTorch 2.1. No closure shares its `self`.
 const MODULE_CALL: (&str, &str) = ("torch/nn/modules/module.py", "_wrapped_call_impl");
-
-#[inline]
-pub fn mix(hash: u64, word: u64) -> u64 {
-    (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
 
 /// The parts of CPython that may be called without the GIL.
 pub struct Python {
@@ -112,12 +104,8 @@ unsafe extern "C-unwind" fn free_code(code: usize) {
 }
 
 pub struct Stacks {
-    /// The top bits of a stack's hash, above its id.
-    cache: Box<[AtomicU64]>,
-    /// The same for the stacks last used. Between two allocations PyTorch pushes a table as sparse as `cache`
-    /// out of the processor's caches, and this one stays.
-    recent: [AtomicU64; RECENT_SLOTS],
-    /// Mixed into every hash, so that changing it empties the cache.
+    known: Memo<{ 1 << 15 }>,
+    /// Mixed into every hash, so that changing it empties `known`.
     epoch: AtomicU64,
     /// The address of the code of [`MODULE_CALL`], or one that no code has.
     module_call: AtomicUsize,
@@ -154,17 +142,10 @@ thread_local! {
     static IS_MAIN: Cell<bool> = const { Cell::new(false) };
 }
 
-/// A table of zeros whose pages cost nothing until they are written.
-pub fn zeroed(slots: usize) -> Box<[AtomicU64]> {
-    // SAFETY: `AtomicU64` has the layout of `u64` on this target.
-    unsafe { Box::from_raw(Box::into_raw(vec![0u64; slots].into_boxed_slice()) as *mut [AtomicU64]) }
-}
-
 impl Stacks {
     pub fn new() -> Stacks {
         Stacks {
-            cache: zeroed(CACHE_SLOTS),
-            recent: [const { AtomicU64::new(0) }; RECENT_SLOTS],
+            known: Memo::new(),
             epoch: AtomicU64::new(0),
             module_call: AtomicUsize::new(usize::MAX),
             tables: Mutex::default(),
@@ -194,7 +175,7 @@ impl Stacks {
     /// A number that no stack has, for something that stands in a stack's place.
     pub fn new_id(&self) -> Option<StackId> {
         let mut tables = self.tables.lock().ok()?;
-        (u64::from(tables.last_frame) < ID_MASK).then(|| {
+        (tables.last_frame < LARGEST_ID).then(|| {
             tables.last_frame += 1;
             tables.last_frame
         })
@@ -227,34 +208,32 @@ impl Stacks {
             return base;
         }
         // SAFETY: the state is this thread's own, and this thread is inside a C call.
-        let frames = || unsafe { python.layout.frames(thread) };
+        let frames = unsafe { python.layout.frames(thread) };
         let seed = mix(0, self.epoch.load(Acquire) << 32 | u64::from(base));
         let module_call = self.module_call.load(Relaxed);
-        let hash = frames().fold(seed, |hash, frame| match frame.code_address() == module_call {
+        let hash = frames.fold(seed, |hash, frame| match frame.code_address() == module_call {
             // SAFETY: that code is a method's, so it has a first variable.
             true => mix(mix(hash, frame.position()), unsafe { frame.local(0) }.unwrap_or(0) as u64),
             false => mix(hash, frame.position()),
         });
-        // The slot depends on the bits that the tag leaves out, so together they check at least 50 of them.
-        let (slot, tag) = ((hash ^ hash >> 40) as usize, hash & !ID_MASK);
-        let (recent, slots) =
-            (&self.recent[slot % RECENT_SLOTS], &self.cache[(slot % CACHE_SLOTS) & !1..][..2]);
-        let is_this = |entry: &u64| entry & !ID_MASK == tag;
-        if let Some(entry) = Some(recent.load(Acquire)).filter(is_this) {
-            return (entry & ID_MASK) as StackId;
-        }
-        if let Some(entry) = slots.iter().map(|slot| slot.load(Acquire)).find(is_this) {
-            recent.store(entry, Release);
-            return (entry & ID_MASK) as StackId;
-        }
-        let running: Vec<Running> = frames().filter_map(|frame| Some((frame, frame.running()?))).collect();
-        let Some(stack) = self.intern(ring, base, &running) else { return 0 };
-        slots[1].store(slots[0].swap(tag | u64::from(stack), AcqRel), Release);
-        stack
+        self.known.get(hash).unwrap_or_else(|| {
+            // SAFETY: as above.
+            unsafe { self.learn(python, thread, ring, base, hash) }
+        })
+    }
+
+    /// # Safety
+    /// `thread` is the caller's own state.
+    #[cold]
+    #[inline(never)]
+    unsafe fn learn(&self, python: &Python, thread: usize, ring: &Ring, base: StackId, hash: u64) -> StackId {
+        // SAFETY: the caller's promise, and this thread is inside a C call.
+        let frames = unsafe { python.layout.frames(thread) };
+        let running: Vec<Running> = frames.filter_map(|frame| Some((frame, frame.running()?))).collect();
+        self.intern(ring, base, &running).inspect(|&stack| self.known.insert(hash, stack)).unwrap_or(0)
     }
 
     /// `None` if a definition was dropped. It is tried again next time.
-    #[cold]
     fn intern(&self, ring: &Ring, base: StackId, running: &[Running]) -> Option<StackId> {
         let mut tables = self.tables.lock().ok()?;
         if tables.frames.len() > MOST_FRAMES {
@@ -307,7 +286,7 @@ impl Tables {
             return Some((id, module.is_some()));
         }
         let frame = Frame { id: self.last_frame + 1, caller, function: *function, line, instruction };
-        (u64::from(frame.id) <= ID_MASK && ring.detail(&Detail::Frame(frame))).then_some(())?;
+        (frame.id <= LARGEST_ID && ring.detail(&Detail::Frame(frame))).then_some(())?;
         self.last_frame = frame.id;
         self.positions.insert(frame.id, (frame.function, instruction));
         if let Some(module) = module {

@@ -15,6 +15,7 @@ mod shared;
 
 pub use event::{Alloc, Backward, Detail, Event, Frame, Function, Identity, Oom, Space, StackId};
 pub use ring::Ring;
+pub use shared::prefetch;
 
 /// The environment variable that holds the name of the run, from which its sockets' addresses follow.
 pub const SUPERVISOR_VARIABLE: &str = "VRAMSCOPE_SUPERVISOR";

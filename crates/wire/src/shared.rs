@@ -70,7 +70,7 @@ impl<const WORDS: usize> Drop for Shared<WORDS> {
 
 /// Starts to take a word's cache line from whichever core wrote it last.
 #[inline]
-pub(crate) fn prefetch(word: &AtomicU64) {
+pub fn prefetch(word: &AtomicU64) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes nothing, and is ignored by processors that lack it.
     unsafe {

@@ -11,7 +11,7 @@ use vramscope_internals::calls::sequence_number;
 use vramscope_wire::StackId;
 
 use crate::symbols::{self, wrapped};
-use crate::{session, stacks};
+use crate::{memo, session};
 
 /// A longer forward pass overwrites its own beginning, whose gradients then have no module.
 const REMEMBERED: usize = 1 << 15;
@@ -49,7 +49,7 @@ impl Nodes {
             count: count.map(|count| unsafe { std::mem::transmute::<usize, extern "C" fn() -> u64>(count) }),
             held_by_shared_ptr: find(c"_ZNK5torch8autograd13SavedVariable6unpackESt10shared_ptrINS0_4NodeEE")
                 .is_some(),
-            tables: [stacks::zeroed(REMEMBERED), stacks::zeroed(REMEMBERED)],
+            tables: [memo::zeroed(REMEMBERED), memo::zeroed(REMEMBERED)],
         }
     }
 

@@ -5,8 +5,6 @@
 //! one that is new. The usual cost is one look-up.
 
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
@@ -15,11 +13,10 @@ use vramscope_wire::{Detail, StackId};
 
 use super::nodes::{self, Nodes};
 use super::shapes::{self, Request};
+use crate::memo::{Memo, mix};
 use crate::session::Session;
-use crate::stacks::{self, ID_MASK, mix};
 use crate::{libraries, symbols};
 
-const CACHE_SLOTS: usize = 1 << 15;
 /// Past this, allocations go by their stacks alone. It keeps the tables under 8 MB.
 const MOST_OPERATIONS: usize = 50_000;
 /// An operation's later shapes are sent only if they are its largest, so that varying lengths cost little.
@@ -29,8 +26,8 @@ const NATIVE_FRAMES: usize = 64;
 const CUDA: i8 = 1;
 
 pub struct Operations {
-    /// The top bits of the hash of a key and a size, above the operation's id.
-    cache: Box<[AtomicU64]>,
+    /// By key and size.
+    known: Memo<{ 1 << 13 }>,
     tables: Mutex<Tables>,
     torch: OnceLock<Torch>,
 }
@@ -123,7 +120,7 @@ pub fn identify(session: &Session, size: u64, (stack, in_backward): (StackId, bo
 
 impl Operations {
     pub fn new() -> Operations {
-        Operations { cache: stacks::zeroed(CACHE_SLOTS), tables: Mutex::default(), torch: OnceLock::new() }
+        Operations { known: Memo::new(), tables: Mutex::default(), torch: OnceLock::new() }
     }
 
     pub fn clear(&self) {
@@ -147,14 +144,8 @@ impl Operations {
             request.map_or(0, |request| request.bytes),
         ];
         let hash = words.into_iter().fold(0, mix);
-        let (slot, tag) = (&self.cache[(hash ^ hash >> 40) as usize % CACHE_SLOTS], hash & !ID_MASK);
-        match slot.load(Relaxed) {
-            entry if entry & !ID_MASK == tag => (entry & ID_MASK) as StackId,
-            _ => self.describe(session, key, request).map_or(key.stack, |id| {
-                slot.store(tag | u64::from(id), Relaxed);
-                id
-            }),
-        }
+        let describe = || self.describe(session, key, request).inspect(|&id| self.known.insert(hash, id));
+        self.known.get(hash).or_else(describe).unwrap_or(key.stack)
     }
 
     /// `None` if a definition was dropped. It is tried again next time.

@@ -17,7 +17,7 @@ pub struct Sizes(Box<[AtomicU64]>);
 
 impl Sizes {
     pub fn new() -> Sizes {
-        Sizes(crate::stacks::zeroed(SLOTS))
+        Sizes(crate::memo::zeroed(SLOTS))
     }
 
     /// Returns the size as it will be remembered.
