@@ -172,6 +172,10 @@ impl Stacks {
         self.tables.lock().ok()?.positions.get(&stack).copied()
     }
 
+    pub fn newest(&self) -> StackId {
+        self.tables.lock().map_or(0, |tables| tables.last_frame)
+    }
+
     /// A number that no stack has, for something that stands in a stack's place.
     pub fn new_id(&self) -> Option<StackId> {
         let mut tables = self.tables.lock().ok()?;

@@ -14,6 +14,7 @@ mod identity;
 pub mod inert;
 mod interpreter;
 #[forbid(unsafe_code)]
+mod missing;
 mod survey;
 
 pub use interpreter::release;

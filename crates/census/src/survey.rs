@@ -1,31 +1,31 @@
-//! The censuses of a recorded job: how long each may take, when it searches, and what the supervisor is told.
+//! The censuses of a recorded job: how long each may take, and what the supervisor is told.
 
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicI64, AtomicU32};
 use std::time::Duration;
 
 use vramscope_wire::Detail;
 use vramscope_wire::census::Census;
-use vramscope_wire::errand::{EXIT, INTRODUCE, OOM, SEARCH};
+use vramscope_wire::errand::INTRODUCE;
 
 use crate::agent;
-use crate::heap;
+use crate::heap::{self, Reached};
 use crate::inert::{Call, Still, Torch, failed_features};
+use crate::missing::Missing;
 
 /// When the walk must end, and when its description. What follows is bounded by the size of an event, so a
 /// pause stays under 100 ms.
 pub const END_OF_WALK: Duration = Duration::from_millis(55);
 const END_OF_DESCRIPTION: Duration = Duration::from_millis(75);
-const WORTH_A_SEARCH: i64 = 8 << 20;
 
-/// The bytes that the last search could not find. Searching again is worthwhile only once there are more.
-static UNFOUND: AtomicI64 = AtomicI64::new(i64::MIN);
+static MISSING: Mutex<Missing> = Mutex::new(Missing::new());
 /// A bit set of the failed features that the supervisor knows of.
 static TOLD: AtomicU32 = AtomicU32::new(0);
 
 /// A new supervisor has come.
 pub fn forget() {
-    UNFOUND.store(i64::MIN, Relaxed);
+    _ = MISSING.try_lock().map(|mut missing| *missing = Missing::new());
     TOLD.store(0, Relaxed);
 }
 
@@ -38,17 +38,16 @@ pub fn describe_dataset(still: &Still, calls: &[Call]) {
 
 pub fn take_census<'s>(torch: Option<&'s Torch<'s>>, calls: Vec<Call<'s>>, errands: u32, live: u64) {
     let missing = |found: u64| live as i64 - found as i64;
-    let searches = |found: u64| {
-        let more = missing(found).saturating_sub(UNFOUND.fetch_min(missing(found), Relaxed));
-        errands & (SEARCH | OOM | EXIT) != 0
-            && more >= WORTH_A_SEARCH
-            && !(0..WORTH_A_SEARCH).contains(&missing(found))
+    // Only a thread that vanished in a fork can have left it locked.
+    let mut history = MISSING.try_lock().ok();
+    let choose = |reached: Reached| {
+        history.as_mut()?.choose(missing(reached.bytes), errands, reached.is_building_module)
     };
     let unread = || (Census { partial: true, ..Census::default() }, None);
-    let (census, found) =
-        torch.map_or_else(unread, |torch| heap::take(torch, calls, END_OF_DESCRIPTION, searches));
-    if let Some(found) = found {
-        UNFOUND.store(missing(found), Relaxed);
+    let (census, searched) =
+        torch.map_or_else(unread, |torch| heap::take(torch, calls, END_OF_DESCRIPTION, choose));
+    if let Some((mut history, (search, found))) = history.zip(searched) {
+        history.note(search, missing(found));
     }
     agent::submit(&Detail::Census(Census { errands, allowed: agent::take_allowed(), ..census }));
 }

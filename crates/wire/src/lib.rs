@@ -44,6 +44,8 @@ pub mod errand {
     pub const LEAVE: u32 = 1 << 9;
     /// Not an errand: the process was running before it was recorded.
     pub const LATE: u32 = 1 << 10;
+    /// As [`SEARCH`], though nothing is suspected yet. So only garbage is searched, until memory stays missing.
+    pub const MAY_SEARCH: u32 = 1 << 11;
 }
 
 /// Nanoseconds on the clock that all of a machine's processes share.

@@ -11,12 +11,14 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 
 pub use level::Level;
 pub use runner::with_gil;
-use vramscope_wire::errand::{ATTACHED, CENSUS, INTRODUCE, SEARCH};
+use vramscope_wire::errand::{ATTACHED, CENSUS, INTRODUCE, MAY_SEARCH, SEARCH};
 use vramscope_wire::now;
 
 use crate::session::Session;
 
 const MILLISECOND: u64 = 1_000_000;
+/// A job that only repeats itself gets this many more censuses, and then none.
+const MOST_REPEATS: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub enum Reason {
@@ -39,6 +41,9 @@ pub struct Errands {
     deferred: AtomicU32,
     backwards: AtomicU64,
     imports: AtomicU64,
+    /// The censuses since memory last rose or new code last allocated, and the newest stack at the latest.
+    repeats: AtomicU32,
+    newest_stack: AtomicU32,
 }
 
 impl Errands {
@@ -53,6 +58,8 @@ impl Errands {
             deferred: 0.into(),
             backwards: 0.into(),
             imports: 0.into(),
+            repeats: 0.into(),
+            newest_stack: 0.into(),
         }
     }
 
@@ -70,8 +77,12 @@ impl Errands {
 
     /// Asks for a census, if the budget for that reason allows.
     pub fn census(&self, session: &'static Session, reason: Reason) {
-        if self.affords(reason) {
-            let search = if matches!(reason, Reason::Floor | Reason::Settled) { SEARCH } else { 0 };
+        let newest = session.stacks.newest();
+        if self.newest_stack.swap(newest, Relaxed) != newest || !matches!(reason, Reason::Settled) {
+            self.repeats.store(0, Relaxed);
+        }
+        if self.repeats.fetch_add(1, Relaxed) < MOST_REPEATS && self.affords(reason) {
+            let search = if matches!(reason, Reason::Floor | Reason::Settled) { MAY_SEARCH } else { 0 };
             self.request(session, CENSUS | search);
         }
     }

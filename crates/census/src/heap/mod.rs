@@ -33,16 +33,30 @@ use crate::inert::{Call, Torch};
 const MOST_HOLDINGS: usize = 1000;
 const MOST_MODULES: usize = 4000;
 
-/// The walk has until the deadline that is set, and its description until `end`. Given the bytes that the
-/// user's names reach, `searches` says whether to look for the rest.
+/// Where to look for what the user's names do not reach.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Search {
+    /// The collector may soon free it, so this cannot wait.
+    Garbage,
+    /// Libraries' globals too. In a large program that takes all the time there is.
+    Everywhere,
+}
+
+/// What the walk from the user's names came to.
+pub struct Reached {
+    pub bytes: u64,
+    pub is_building_module: bool,
+}
+
+/// The walk has until the deadline that is set, and its description until `end`.
 ///
-/// Also returns the bytes that were found, if there was a search.
+/// Also returns the search that was made, and the bytes that were found in all.
 pub fn take<'s>(
     torch: &'s Torch<'s>,
     calls: Vec<Call<'s>>,
     end: Duration,
-    searches: impl Fn(u64) -> bool,
-) -> (Census, Option<u64>) {
+    choose: impl FnOnce(Reached) -> Option<Search>,
+) -> (Census, Option<(Search, u64)>) {
     let (still, began) = (torch.still, Instant::now());
     let roots = still.with_share(0.25, || Roots::find(still, calls));
     let (mut walk, mut users) = (Walk::new(torch, &roots), Vec::new());
@@ -54,9 +68,15 @@ pub fn take<'s>(
     });
     let owners = still.with_share(0.5, || Owners::find(&walk, &users));
     // What a search finds is held by no name, which only a whole walk can show.
-    let searches = is_whole && searches(walk.found_bytes);
-    if searches {
-        is_whole = search(&roots, &mut walk);
+    let reached = Reached { bytes: walk.found_bytes, is_building_module: roots.is_building_module() };
+    let chosen = is_whole.then(|| choose(reached)).flatten();
+    match chosen {
+        Some(Search::Everywhere) => is_whole = search(&roots, &mut walk),
+        Some(Search::Garbage) => {
+            let unreached = still.with_share(0.4, || garbage::Unreached::find(&walk));
+            is_whole = still.completes(|| unreached.walk_garbage(&mut walk));
+        }
+        None => (),
     }
 
     still.allow(end);
@@ -64,9 +84,9 @@ pub fn take<'s>(
     let mut census = holdings::describe(&walk, &models, owners, |_| true);
     census.partial |= !is_whole || !torch.reads_graphs() || census.holdings.len() > MOST_HOLDINGS;
     census.holdings.truncate(MOST_HOLDINGS);
-    census.exhaustive = searches && !census.partial;
+    census.exhaustive = chosen == Some(Search::Everywhere) && !census.partial;
     models.add_to(&mut census);
-    let found = searches.then_some(walk.found_bytes);
+    let found = chosen.map(|search| (search, walk.found_bytes));
     drop(walk);
     census.pause_micros = began.elapsed().as_micros() as u64;
     (census, found)

@@ -107,6 +107,13 @@ impl<'s> Roots<'s> {
             .is_some_and(|module| self.users_modules.contains(&module))
     }
 
+    /// Layers that have yet to be put in their model are on Python's own stack, where no name reaches them.
+    pub fn is_building_module(&self) -> bool {
+        let is_module = |object: Object| self.module_class.is_some_and(|class| object.is_instance(class));
+        let mut constructors = self.calls.iter().filter(|call| call.function == "__init__");
+        constructors.any(|call| call.slots().next().is_some_and(|slot| is_module(slot.value)))
+    }
+
     fn calls_in(&self, libraries: bool) -> impl Iterator<Item = &Call<'s>> {
         self.calls
             .iter()
