@@ -91,3 +91,8 @@ def traces(pid):
         "buffer": "memfd:vramscope" in maps,
     }
     return {sign for sign, is_there in signs.items() if is_there}
+
+
+def machine_of(pid):
+    """The environment in which `vramscope-sim` runs its command, so that another sees the same GPUs."""
+    return dict(line.split("=", 1) for line in Path(f"/proc/{pid}/environ").read_text().split("\0") if line)

@@ -9,7 +9,7 @@ import venv
 from pathlib import Path
 
 import pytest
-from attaching import ENVIRONMENT, ON_REAL_GPU, ask, running, traces, watching
+from attaching import ENVIRONMENT, ON_REAL_GPU, ask, machine_of, running, traces, watching
 
 MIB = 1 << 20
 # Each line of input is a number of steps to take, or an expression to print.
@@ -100,10 +100,7 @@ def test_on_a_gpu_the_rows_add_up_and_the_cache_can_be_released(tmp_path):
     environment = {name: value for name, value in ENVIRONMENT.items() if name != "CUDA_VISIBLE_DEVICES"}
     machine = ["vramscope-sim", "--gpus", "1", "--"]
     with running([*machine, sys.executable, "train.py"], tmp_path, env=environment) as job:
-        pid, environment = (
-            ask(job, "os.getpid()"),
-            json.loads(ask(job, "__import__('json').dumps(dict(os.environ))")),
-        )
+        pid, environment = ask(job, "os.getpid()"), machine_of(job.pid)
         with watching(pid, tmp_path, env=environment) as watch:
             ask(job, 40)
         check_verdict(watch, "gpu:0", 400)

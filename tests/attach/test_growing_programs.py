@@ -4,6 +4,7 @@ A few of the programs run by default, and all that grow with VRAMSCOPE_TEST_ALL=
 """
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -23,14 +24,18 @@ def chosen():
     return [pytest.param(it, id=it.name) for it in programs if it.labels.get("runs-on", "any") != "gpu"]
 
 
+def lengthened(script):
+    """Its outermost loops run twice as long, since their first turns go unseen."""
+    script = re.sub(r"^(for \w+ in range\()(\d+\):)", r"\g<1>2 * \2", script, flags=re.MULTILINE)
+    return re.sub(r"^(for \w+ in )(\(.*\):)", r"\g<1>2 * \2", script, flags=re.MULTILINE)
+
+
 @pytest.mark.parametrize("program", chosen())
 def test_the_holder_and_the_line_are_named(program, tmp_path):
-    environment = {
-        **ENVIRONMENT,
-        "PYTHONPATH": str(HERE / "paused"),
-        "PAUSE_AT": " ".join(map(str, program.blamed)),
-    }
-    (tmp_path / "train.py").write_text(program.script)
+    loops = [number for number, line in enumerate(program.script.splitlines(), 1) if line.startswith("for ")]
+    pauses = " ".join(map(str, program.blamed or loops))
+    environment = {**ENVIRONMENT, "PYTHONPATH": str(HERE / "paused"), "PAUSE_AT": pauses}
+    (tmp_path / "train.py").write_text(lengthened(program.script))
     with running([sys.executable, "train.py"], tmp_path, env=environment, stderr=subprocess.DEVNULL) as job:
         with watching(job.pid, tmp_path) as watch:
             job.communicate("\n")
@@ -41,4 +46,4 @@ def test_the_holder_and_the_line_are_named(program, tmp_path):
     (alarm,) = watch.alarms
     assert any(name in alarm["holder"] for name in program.labels.get("holder", "").split("|")), watch.text
     lines = {place["line"] for place in alarm["locations"][:3] if Path(place["file"]).name == "train.py"}
-    assert lines & program.blamed, watch.text
+    assert lines & program.blamed if program.blamed else lines, watch.text

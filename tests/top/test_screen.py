@@ -77,3 +77,13 @@ def test_it_ends_when_its_terminal_has_gone_though_no_signal_says_so(machine):
             assert top.wait(20) in (0, 2)
         finally:
             top.kill()
+
+
+def test_attach_takes_over_the_terminal(machine):
+    holder = machine.simulate().hold("0:600")
+    with Terminal(machine, "vramscope top") as terminal:
+        terminal.wait_for("holder.py")
+        terminal.press("Down", "a")
+        terminal.wait_for(f"watch pid {holder.pid}?")
+        terminal.press("y")
+        assert "sort: " not in terminal.wait_for("has not imported PyTorch", "restored 2")

@@ -45,6 +45,12 @@ impl<'a> Part<'a> {
         libraries::recognise(case, self.holder.map(|holder| &*holder.path), self.site.stack)
     }
 
+    /// What its holder had when an attach began to count. Its own line may have made the last of that.
+    fn earlier(&self) -> Option<u64> {
+        self.process.earlier.as_ref()?;
+        Some(self.holder?.earlier + self.trend?.start.bytes)
+    }
+
     /// Whether the two grew at the same time.
     fn is_beside(&self, other: &Part) -> bool {
         self.trend.zip(other.trend).is_none_or(|(one, other)| one.overlaps(&other))
@@ -152,8 +158,7 @@ fn gather<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Option<Leak<'a>> {
     let processes: BTreeMap<_, _> = parts.iter().map(|part| (part.process.id, part.process)).collect();
     parts.retain(|part| case.device(part.heap) == device);
     parts.sort_by_key(|part| Reverse(part.bytes));
-    let earlier: u64 =
-        parts.iter().filter_map(|part| part.trend.and(part.holder)).map(|holder| holder.earlier).sum();
+    let earlier: u64 = parts.iter().filter_map(Part::earlier).sum();
     Some(Leak {
         parts,
         processes: processes.into_values().collect(),

@@ -232,4 +232,12 @@ mod tests {
         state.update(Snapshot::default());
         assert_eq!(press(&mut state, "y"), Some(Action::Release(Target::Pid(4021))));
     }
+
+    #[test]
+    fn attach_asks_first_and_only_of_a_process() {
+        let mut state = watched();
+        assert_eq!(press(&mut state, "ay"), None);
+        assert_eq!(press(&mut state, "jjan"), None);
+        assert_eq!(press(&mut state, "ay"), Some(Action::Attach(4021)));
+    }
 }
