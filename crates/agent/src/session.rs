@@ -71,17 +71,6 @@ pub fn exiting() {
     }
 }
 
-/// Stops or resumes recording, so that a benchmark can compare the two within one process.
-#[unsafe(no_mangle)]
-extern "C" fn vramscope_pause(paused: bool) {
-    static PAUSED: AtomicUsize = AtomicUsize::new(OFF);
-    match (paused, STATE.load(Acquire)) {
-        (true, state) if state > OFF => PAUSED.store(STATE.swap(OFF, AcqRel), Relaxed),
-        (false, OFF) => STATE.store(PAUSED.swap(OFF, Relaxed), Release),
-        _ => (),
-    }
-}
-
 #[cold]
 fn start() -> Option<&'static Session> {
     if STATE.load(Relaxed) == OFF {
