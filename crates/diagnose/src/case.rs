@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use vramscope_ledger::{Heap, HeapKind, Holder, Ledger, Place, Process, Stack};
+use vramscope_ledger::{Heap, HeapKind, Holder, Ledger, Place, Process, Stack, Title};
 use vramscope_report::{Count, Device, Location, Severity};
 use vramscope_source::{Call, Form, Node, Source};
 
 use crate::thresholds::WORTH_AN_ALARM;
 
 const NAMES_SPELLED_OUT: usize = 4;
+const RANKS_SPELLED_OUT: usize = 8;
 
 pub struct Case<'a> {
     pub ledger: &'a Ledger,
@@ -37,10 +38,10 @@ impl<'a> Case<'a> {
     }
 
     pub fn role(&self, process: &Process) -> String {
-        match self.ledger.role_of(process) {
-            role if role == "main" => "the main process".into(),
-            role if role == "launcher" => "the launcher".into(),
-            role => role,
+        match self.ledger.title_of(process) {
+            Title::Main => "the main process".into(),
+            Title::Launcher => "the launcher".into(),
+            Title::Other(name) => name,
         }
     }
 
@@ -50,7 +51,7 @@ impl<'a> Case<'a> {
         match (processes, ranks) {
             ([], _) => "no process".into(),
             ([process], _) => self.role(process),
-            (_, Some(ranks)) if ranks.len() > 2 * NAMES_SPELLED_OUT => format!("{} ranks", ranks.len()),
+            (_, Some(ranks)) if ranks.len() > RANKS_SPELLED_OUT => format!("{} ranks", ranks.len()),
             (_, Some(mut ranks)) => {
                 ranks.sort();
                 format!("ranks {}", listed(ranks.iter().map(u32::to_string)))
@@ -68,7 +69,7 @@ impl<'a> Case<'a> {
 
     /// " in rank 3", or nothing where the job has only one process that matters.
     pub fn in_whom(&self, processes: &[&Process]) -> String {
-        if self.who(processes) == "the main process" {
+        if matches!(processes, [only] if self.ledger.title_of(only) == Title::Main) {
             String::new()
         } else {
             format!(" in {}", self.who(processes))
@@ -90,7 +91,7 @@ impl<'a> Case<'a> {
         let outer = users.find(|outer| (outer.file, outer.line) != (inner.file, inner.line))?;
         let is_entry_point =
             self.sources.get(outer.file).is_some_and(|source| source.is_entry_point(outer.line));
-        (!is_entry_point).then(|| self.at(outer, "called from here"))
+        (!is_entry_point).then(|| self.at(outer, Location::CALLER))
     }
 
     pub fn file_of(&self, node: Node) -> &'a str {

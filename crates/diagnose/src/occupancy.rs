@@ -1,6 +1,7 @@
 //! The one classifier of failed allocations. A recording, a snapshot and a log each say what they know of
 //! the card at that moment, and get the same verdict from the same figures.
 
+use crate::thresholds::{is_half_or_more, is_most};
 use vramscope_report::{GIB, MIB};
 
 /// A GiB figure with two decimals is good to half of this, so a difference of two is good to this.
@@ -12,6 +13,18 @@ pub const LARGEST_CONTEXT: u64 = 3 * GIB / 2;
 const USUAL_CONTEXT: u64 = 300 * MIB;
 /// The allocator asks the driver for up to this much more than the tensor needs.
 pub const SEGMENT_ROUNDING: u64 = 32 * MIB;
+/// A request of this many times a cap is at fault itself.
+const DWARFING: u64 = 4;
+/// Where only live tensors are known, the context and the cache may take one part in this many of the card, up to this.
+const UNSEEN_PART: u64 = 7;
+const MOST_UNSEEN: u64 = 2 * LARGEST_CONTEXT;
+/// A message's figures may disagree by one part in this many of the card.
+pub const IMPRECISION: u64 = 50;
+const LEAST_MARGIN: u64 = 128 * MIB;
+/// One part in so many of the card is much idle cache, is notable in another's hands, and is abnormal outside tensors.
+pub const MUCH_IDLE: u64 = 20;
+pub const NOTABLE_PART: u64 = 10;
+const ABNORMAL_PART: u64 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
@@ -100,7 +113,7 @@ impl Occupancy {
     pub fn cause(&self) -> Cause {
         let Occupancy { request, free, .. } = *self;
         // Under a cap, a request that the card itself could hold is the cap's doing, unless it dwarfs the cap.
-        let dwarfs_cap = self.is_capped() && self.limit.is_some_and(|limit| request > 4 * limit);
+        let dwarfs_cap = self.is_capped() && self.limit.is_some_and(|limit| request > DWARFING * limit);
         if self.whole().is_some_and(|whole| request > whole) || dwarfs_cap {
             return Cause::GiantRequest;
         }
@@ -126,7 +139,7 @@ impl Occupancy {
             return Cause::RoomLeft;
         }
         if self.idle.is_none() || free.is_none() {
-            let is_full = self.live + request + (self.scale() / 7).min(2 * LARGEST_CONTEXT) >= self.scale();
+            let is_full = self.live + request + (self.scale() / UNSEEN_PART).min(MOST_UNSEEN) >= self.scale();
             return match self.is_fragmented() {
                 true => Cause::Fragmentation,
                 false if is_full => Cause::Capacity,
@@ -143,14 +156,14 @@ impl Occupancy {
             _ if self.request == 0 => LARGEST_CONTEXT + USUAL_CONTEXT,
             Some(_) => SEGMENT_ROUNDING,
             // A message's figures are rounded, and were read a moment later.
-            None => (self.scale() / 50).max(128 * MIB),
+            None => (self.scale() / IMPRECISION).max(LEAST_MARGIN),
         }
     }
 
     /// Idle cache is to blame if there is much of it, and the job would fit were it in one piece.
     fn is_fragmented(&self) -> bool {
         self.idle.is_some_and(|idle| {
-            idle >= self.scale() / 20 && idle >= self.lacking() && idle >= self.request / 2
+            idle >= self.scale() / MUCH_IDLE && idle >= self.lacking() && is_half_or_more(idle, self.request)
         })
     }
 
@@ -160,20 +173,21 @@ impl Occupancy {
         let suffices = |bytes: u64| bytes + idle >= self.lacking();
         // A context, NCCL and cuBLAS take their share in every job.
         let is_abnormal = |bytes: u64| match is_measured {
-            true => bytes >= total / 5 && suffices(bytes),
+            true => bytes >= total / ABNORMAL_PART && suffices(bytes),
             false => {
-                (bytes >= LARGEST_CONTEXT + total / 10 || bytes >= (total / 2).max(GIB))
+                (bytes >= LARGEST_CONTEXT + total / NOTABLE_PART
+                    || (is_half_or_more(bytes, total) && bytes >= GIB))
                     && suffices(bytes - USUAL_CONTEXT)
             }
         };
         let Occupancy { others, bare_contexts, graph_pools, unowned, .. } = *self;
         let outside = self.outside.unwrap_or(0);
-        let mostly_contexts = bare_contexts * 2 > others;
+        let mostly_contexts = is_most(bare_contexts, others);
         let least_others =
-            if self.request == 0 { 1 } else { (total / 10).max(if is_measured { 0 } else { GIB }) };
+            if self.request == 0 { 1 } else { (total / NOTABLE_PART).max(if is_measured { 0 } else { GIB }) };
         let candidates = [
             (Cause::Fragmentation, idle, self.is_fragmented()),
-            (Cause::GraphPools, graph_pools, graph_pools >= total / 5 && suffices(graph_pools)),
+            (Cause::GraphPools, graph_pools, graph_pools >= total / ABNORMAL_PART && suffices(graph_pools)),
             (Cause::StrayContexts, bare_contexts, mostly_contexts && bare_contexts >= self.lacking()),
             (Cause::OtherProcesses, others, !mostly_contexts && others >= least_others && suffices(others)),
             (Cause::OutsideAllocator, outside, is_abnormal(outside)),

@@ -30,3 +30,9 @@ pub fn is_a_chain(path: &Path) -> bool {
     matches!(&path.steps[..], [.., Step::Attribute { class: link, .. }, Step::Attribute { class, .. }] if link == class)
         && path.steps.iter().all(|step| matches!(step, Step::Attribute { .. }))
 }
+
+/// The path as a Python expression, as far as the first container whose items it goes into.
+pub fn first_container(path: &Path) -> String {
+    let steps = path.steps.iter().take_while(|step| !matches!(step, Step::Item { .. })).cloned().collect();
+    Path { root: path.root.clone(), steps }.expression().0
+}

@@ -198,9 +198,8 @@ impl<'a> Scene<'a> {
             ),
             (None, None) => ("at the failure".into(), tensors.to_vec()),
         };
-        let parts: Vec<String> = parts
-            .iter()
-            .filter(|(bytes, name)| *bytes > 0 || *name == "live")
+        let parts: Vec<String> = (parts[..1].iter())
+            .chain(parts[1..].iter().filter(|(bytes, _)| *bytes > 0))
             .map(|(bytes, name)| format!("{} {name}", Bytes(*bytes)))
             .collect();
         format!("{whole}: {}", parts.join(", "))

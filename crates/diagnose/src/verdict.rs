@@ -56,6 +56,8 @@ fn findings_across(ledgers: &[Ledger], layout: &Layout) -> Vec<Finding> {
             .for_each(|finding| duplicates::attribute(finding, &ledgers[machine], layout.node(machine)));
     }
     let mut findings: Vec<Finding> = by_machine.into_iter().flatten().collect();
+    findings.sort_by_key(|finding| Reverse((finding.severity, finding.figures.is_some(), finding.bytes)));
+    let mut findings = duplicates::fold(findings);
     for finding in &mut findings {
         let doubt = finding.doubt.take();
         // A note is no fault, so nothing is edited for it.
@@ -64,8 +66,6 @@ fn findings_across(ledgers: &[Ledger], layout: &Layout) -> Vec<Finding> {
             (finding.edits, finding.applicability) = Default::default();
         }
     }
-    findings.sort_by_key(|finding| Reverse((finding.severity, finding.figures.is_some(), finding.bytes)));
-    let mut findings = duplicates::fold(findings);
     findings.truncate(findings.iter().filter(|finding| finding.is_alarm()).count() + NOTES_KEPT);
     findings
 }

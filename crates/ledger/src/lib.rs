@@ -40,6 +40,7 @@ pub use earlier::Earlier;
 pub use heap::{Account, Block, Burst, Heap, HeapKind, Site};
 pub use load::Loaded;
 pub use models::{FoundModule, Models};
+pub use names::Title;
 pub use operations::{Module, Operation, Operations};
 pub use ownership::Owned;
 pub use process::{BackwardSite, Failure, Neighbour, Process};

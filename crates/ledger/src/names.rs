@@ -2,6 +2,15 @@
 
 use crate::{Ledger, Process};
 
+/// What a process is to the job.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Title {
+    Main,
+    Launcher,
+    /// Such as "rank 3".
+    Other(String),
+}
+
 impl Process {
     pub fn is_loader_worker(&self) -> bool {
         self.identity.loader_worker.is_some() || self.identity.target.as_deref() == Some("_worker_loop")
@@ -27,8 +36,16 @@ impl Ledger {
 
     /// Such as "rank 3", "loader worker 1 of rank 3" or "launcher".
     pub fn role_of(&self, process: &Process) -> String {
+        match self.title_of(process) {
+            Title::Main => "main".into(),
+            Title::Launcher => "launcher".into(),
+            Title::Other(name) => name,
+        }
+    }
+
+    pub fn title_of(&self, process: &Process) -> Title {
         if let Some(rank) = self.rank_of(process) {
-            return format!("rank {rank}");
+            return Title::Other(format!("rank {rank}"));
         }
         let identity = &process.identity;
         let numbered =
@@ -39,16 +56,16 @@ impl Ledger {
                 numbered("worker", identity.child_number)
             }
             Some(target) => numbered(target, identity.child_number),
-            None if process.about.is_launcher || self.only_starts_ranks(process) => return "launcher".into(),
+            None if process.about.is_launcher || self.only_starts_ranks(process) => return Title::Launcher,
             None if identity.child_number.is_some() => numbered("child", identity.child_number),
-            None if process.about.parent.is_none() => return "main".into(),
+            None if process.about.parent.is_none() => return Title::Main,
             None => numbered(&process.about.name, process.about.pid),
         };
         let mut ancestors = std::iter::successors(self.parent_of(process), |inner| self.parent_of(inner));
-        match ancestors.find_map(|ancestor| self.rank_of(ancestor)) {
+        Title::Other(match ancestors.find_map(|ancestor| self.rank_of(ancestor)) {
             Some(rank) => format!("{own} of rank {rank}"),
             None => own,
-        }
+        })
     }
 
     fn only_starts_ranks(&self, process: &Process) -> bool {

@@ -141,6 +141,11 @@ pub struct Location {
     pub columns: Option<(u32, u32)>,
 }
 
+impl Location {
+    /// The label of a line that only leads to the others.
+    pub const CALLER: &str = "called from here";
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Applicability {

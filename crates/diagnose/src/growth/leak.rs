@@ -12,8 +12,9 @@ use super::trend::{Course, Trend};
 use crate::case::{Case, alarm_if, distinct, pids};
 use crate::holders::{describe_holder, names_on};
 use crate::libraries::{self, Known};
-use crate::paths::{has_graph, starts_in_passing};
+use crate::paths::{first_container, has_graph, starts_in_passing};
 use crate::retainer::Retainer;
+use crate::thresholds::is_most;
 
 /// The latest block or two are usually still in a loop variable, which is not the holder.
 pub const IN_LOOP_VARIABLES: u64 = 2;
@@ -22,6 +23,7 @@ const WORTH_A_NOTE: u64 = 256 * KIB;
 const COMPARABLE: u64 = 4;
 /// A line is shown beside the largest if it is at least one part in this many of its size.
 const WORTH_SHOWING: u64 = 8;
+const OTHERS_SHOWN: usize = 2;
 
 /// One line's part in a leak.
 #[derive(Clone, Copy)]
@@ -92,8 +94,7 @@ fn cause(case: &Case, part: &Part) -> Option<Cause> {
         return Some(Cause::Container(class.clone()));
     }
     let steps = path.steps[..names_on(path).first().map_or(0, |name| name.steps)].into();
-    let (expression, _) = Path { root: path.root.clone(), steps }.expression();
-    expression.split("[*]").next().map(|container| Cause::Container(container.into()))
+    Some(Cause::Container(first_container(&Path { root: path.root.clone(), steps })))
 }
 
 pub fn group<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Vec<Leak<'a>> {
@@ -181,7 +182,7 @@ impl<'a> Leak<'a> {
 
     /// Whether most of its bytes are in parts that pass `test`.
     pub fn is_mostly(&self, test: impl Fn(&Part) -> bool) -> bool {
-        self.share(test) > 0.5
+        is_most(self.parts.iter().filter(|part| test(part)).map(|part| part.bytes).sum(), self.recorded)
     }
 
     /// What keeps it in the user's code: by this holder, or by the source alone if no census looked.
@@ -253,8 +254,10 @@ impl<'a> Leak<'a> {
             .extend((!elsewhere.is_empty()).then(|| format!("the same happens in {}", case.who(&elsewhere))));
         details
             .extend((holder.is_none() && kind != Kind::IpcHeld).then(|| self.why_no_holder(case)).flatten());
-        let others =
-            self.parts[1..].iter().filter(|part| part.bytes * WORTH_SHOWING >= self.lead().bytes).take(2);
+        let others = self.parts[1..]
+            .iter()
+            .filter(|part| part.bytes * WORTH_SHOWING >= self.lead().bytes)
+            .take(OTHERS_SHOWN);
         let locations = [self.allocation(case, self.lead())]
             .into_iter()
             .chain(keeping.into_iter().map(Some))

@@ -19,9 +19,12 @@ use crate::libraries::Purpose;
 use crate::libraries::torch::{Cut, MODEL_PARTS};
 use crate::paths::{growing_container, has_graph, starts_in_passing};
 use crate::retainer::Retainer;
+use crate::thresholds::is_half_or_more;
 
 /// One call into C++ may have this many temporaries at once.
 const MOST_TEMPORARIES: u64 = 16;
+/// Among so few blocks, those in loop variables cannot be told from the rest.
+const TOO_FEW_TO_CHOOSE: u64 = 2 * IN_LOOP_VARIABLES;
 
 pub fn find<'a>(case: &'a Case<'a>) -> Vec<Leak<'a>> {
     let mut parts = Vec::new();
@@ -42,8 +45,8 @@ pub fn find<'a>(case: &'a Case<'a>) -> Vec<Leak<'a>> {
 
 fn holder(site: &Site) -> Option<&Holder> {
     let explains = |holder: &&Holder| {
-        (holder.blocks > IN_LOOP_VARIABLES || site.most_blocks <= 2 * IN_LOOP_VARIABLES)
-            && holder.bytes * 2 >= site.untraced
+        (holder.blocks > IN_LOOP_VARIABLES || site.most_blocks <= TOO_FEW_TO_CHOOSE)
+            && is_half_or_more(holder.bytes, site.untraced)
     };
     // What became garbage only as the program ended is better known by the name that it had before.
     let has_died =
@@ -61,7 +64,7 @@ fn replaces_earlier(Part { process, holder, .. }: &Part, trend: &Trend) -> bool 
     let (middle, top) = (trend.run.marks[trend.run.marks.len() / 2 - 1], trend.top);
     let added = top.blocks.saturating_sub(middle.blocks);
     added > 0
-        && earlier.freed_between(middle.tick, top.tick) * 2 >= added
+        && is_half_or_more(earlier.freed_between(middle.tick, top.tick), added)
         && !holder.is_some_and(|holder| earlier.has_lengthened(holder))
 }
 
@@ -102,7 +105,7 @@ fn piles_up_models(Part { site, holder, .. }: &Part, trend: &Trend, is_known: bo
     let is_weights = site.role == Role::Parameter || matches!(usage, Some(Usage::Parameter | Usage::Buffer));
     let is_in_a_collection = holder.is_some_and(|holder| is_one_of_many(&holder.path));
     // A network that is deepened stage by stage trains for many steps between additions.
-    let grows_with_each_step = trend.run.rounds * 2 >= trend.backwards();
+    let grows_with_each_step = is_half_or_more(trend.run.rounds, trend.backwards());
     trend.run.rounds >= RISES_TO_MENTION
         && (is_in_a_collection || (is_weights && (is_known || holder.is_none() || grows_with_each_step)))
 }
@@ -188,5 +191,7 @@ fn is_not_its_own(Part { process, heap, site, holder, .. }: &Part) -> bool {
         .flat_map(|heap| &heap.sites);
     is_mapped
         || (holder.is_none()
-            && libraries.any(|taken| taken.stack == site.stack && taken.most_blocks * 2 >= site.most_blocks))
+            && libraries.any(|taken| {
+                taken.stack == site.stack && is_half_or_more(taken.most_blocks, site.most_blocks)
+            }))
 }

@@ -25,6 +25,10 @@ const COMPANIONS_GOING_ON: usize = 3;
 const LASTING_SHARE: f64 = 0.25;
 /// Growth that spans less than this share, and that other work follows, is set-up.
 const SET_UP_SHARE: f64 = 0.5;
+/// Blocks are getting larger if their bytes grow this many times as fast as their number.
+const RESIZING: f64 = 2.0;
+/// A loop has ended once it has been silent for this many of its longest waits.
+const WAITS_TO_BE_SURE: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Course {
@@ -67,14 +71,14 @@ impl<'a> Trend<'a> {
         let bytes = (top.bytes + usual_rise).min(highest.max(top.bytes)) - base;
         let (middle, gain) =
             (run.marks[run.marks.len() / 2], |from: u64, to: u64| 1.0 - from as f64 / to.max(1) as f64);
-        let is_resizing = gain(middle.blocks, top.blocks) * 2.0 < gain(middle.bytes, top.bytes);
+        let is_resizing = gain(middle.blocks, top.blocks) * RESIZING < gain(middle.bytes, top.bytes);
         let mut trend =
             Trend { run, course: Course::Growing, bytes, established: false, is_resizing, start, top };
         let (turns, ticks) = run.longest_wait;
         let patience = |wait: u64, length: u64| (wait + wait / 2).max(length / SLACK) + 1;
         let patience =
             (patience(turns, top.turn - first.turn), patience(ticks, top.tick.saturating_sub(first.tick)));
-        let reaches_the_end = top.tick + 2 * patience.1 >= process.clock.ticks;
+        let reaches_the_end = top.tick + WAITS_TO_BE_SURE * patience.1 >= process.clock.ticks;
         let later_backwards = process.backwards.saturating_sub(top.backwards);
         let in_training = trend.backwards() >= RISES_TO_MENTION
             && (later_backwards <= trend.backwards() || trend.backwards() >= RISES_TO_JUDGE);
@@ -130,7 +134,7 @@ fn loop_goes_on(process: &Process, first: Mark, top: Mark, patience: u64) -> boo
             && site.allocations >= RISES_TO_MENTION
     });
     let (going_on, all) = companions.fold((0, 0), |(going_on, all), site| {
-        (going_on + usize::from(site.last_tick > top.tick + 2 * patience), all + 1)
+        (going_on + usize::from(site.last_tick > top.tick + WAITS_TO_BE_SURE * patience), all + 1)
     });
     going_on * COMPANIONS_GOING_ON >= all && going_on > 0
 }

@@ -12,8 +12,9 @@
 //! whole, so the finding names the one that the job reads. It gives other advice where expandable segments
 //! are on already, or where the cache is split among CUDA streams, which cannot use each other's blocks.
 //!
-//! It is reported when reserved memory is three times the peak of live memory and still climbing late in
-//! the run, or wastes a quarter of the GPU, or when a job that failed would have fitted without it.
+//! It is reported when reserved memory is six times the peak of live memory, or two and a half times and
+//! still climbing late in the run, or half as much again and wastes a quarter of the GPU. So it is when a job that
+//! failed would have fitted without it. Twice the peak is a note, and under 128 MiB of waste is passed over.
 //! An idle cache by itself is no fault.
 
 use vramscope_ledger::{Heap, HeapKind, Process};
@@ -23,11 +24,24 @@ use vramscope_wire::allocator::Settings;
 
 use crate::case::{Case, alarm_if, distinct, pids};
 use crate::scene::Scene;
+use crate::thresholds::is_half_or_more;
 
 /// For evidence that does not show which variable the job reads.
 pub const SET_EXPANDABLE: &str = "add expandable_segments:True to PYTORCH_ALLOC_CONF (to PYTORCH_CUDA_ALLOC_CONF if you \
                                   set that, or if PyTorch is older than 2.10)";
 const WORTH_MENTIONING: u64 = 128 * MIB;
+/// Reserved memory, in times the peak of live memory.
+const LEAST_TIMES: f64 = 1.5;
+const TIMES_FOR_A_NOTE: f64 = 2.0;
+const TIMES_IF_CLIMBING: f64 = 2.5;
+const TIMES_IF_LEVEL: f64 = 6.0;
+/// It still climbs if the run's second half has this many rises, which add one part in this many of it.
+const LATE_RISES: usize = 3;
+const LATE_PART: u64 = 4;
+/// Waste of one part in this many of the GPU is an alarm.
+const OF_THE_CARD: u64 = 4;
+/// A line is shown if it reserved one part in this many.
+const WORTH_A_LINE: u64 = 8;
 
 pub fn check(case: &Case) -> Vec<Finding> {
     case.tensor_heaps().filter_map(|(process, heap)| in_heap(case, process, heap)).collect()
@@ -35,24 +49,25 @@ pub fn check(case: &Case) -> Vec<Finding> {
 
 fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
     let wasted = heap.peak_reserved.saturating_sub(heap.peak);
+    let times_live = heap.peak_reserved as f64 / heap.peak as f64;
     // After a gap the peak of live memory is too low.
-    if wasted < WORTH_MENTIONING || heap.peak_reserved < heap.peak * 3 / 2 || process.dropped > 0 {
+    if wasted < WORTH_MENTIONING || times_live < LEAST_TIMES || process.dropped > 0 {
         return None;
     }
     let levels = heap.reserved_series.levels(&process.clock);
     let late_rises = levels[levels.len() / 2..].windows(2).filter(|pair| pair[1].high > pair[0].high).count();
     let by_halfway = levels.iter().take(levels.len() / 2 + 1).map(|level| level.high).max().unwrap_or(0);
-    let still_climbs =
-        late_rises >= 3 && heap.peak_reserved.saturating_sub(by_halfway) * 4 >= heap.peak_reserved;
-    let fills_the_card = case.ledger.device_of(heap).total.is_some_and(|total| wasted * 4 >= total);
+    let still_climbs = late_rises >= LATE_RISES
+        && heap.peak_reserved.saturating_sub(by_halfway) * LATE_PART >= heap.peak_reserved;
+    let fills_the_card = case.ledger.device_of(heap).total.is_some_and(|total| wasted * OF_THE_CARD >= total);
     let is_alarming =
-        fills_the_card || heap.peak_reserved >= heap.peak * if still_climbs { 5 } else { 12 } / 2;
-    if !is_alarming && heap.peak_reserved < heap.peak * 2 {
+        fills_the_card || times_live >= if still_climbs { TIMES_IF_CLIMBING } else { TIMES_IF_LEVEL };
+    if !is_alarming && times_live < TIMES_FOR_A_NOTE {
         return None;
     }
     // What was reserved before a snapshot's history may have been needed then, unless it is in splinters.
     let is_witnessed =
-        heap.peak_reserved.saturating_sub(heap.first_reserved).max(heap.splinters) * 2 >= wasted;
+        is_half_or_more(heap.peak_reserved.saturating_sub(heap.first_reserved).max(heap.splinters), wasted);
     let when = if heap.first_reserved > 0 { "live in what the snapshot shows" } else { "ever live" };
     let summary = format!(
         "the allocator{} reserves {} on {}, though at most {} is {when}",
@@ -89,9 +104,8 @@ fn fix(process: &Process, heap: &Heap, wasted: u64, otherwise: &str) -> String {
     };
     // One stream's cache would do for all, so the others' share is what the split costs.
     let (all, most) = (streams.iter().sum::<u64>(), streams.iter().copied().max().unwrap_or(0));
-    if all > 0
-        && u128::from(all - most) * u128::from(heap.peak_reserved) * 2 >= u128::from(wasted) * u128::from(all)
-    {
+    let cost = (all - most) as f64 / all.max(1) as f64 * heap.peak_reserved as f64;
+    if all > 0 && is_half_or_more(cost as u64, wasted) {
         return format!(
             "the cache is split among {} CUDA streams, and none can use another's blocks: make a few streams once \
              and reuse them, or call torch.cuda.empty_cache() when a stream's work is done",
@@ -125,7 +139,7 @@ fn segments<'a>(process: &'a Process, heap: &Heap) -> Option<&'a Heap> {
 fn reserving_lines(case: &Case, process: &Process, heap: &Heap) -> Vec<Location> {
     let Some(segments) = segments(process, heap) else { return Vec::new() };
     let mut accounts = segments.accounts_at_peak();
-    accounts.retain(|account| account.bytes * 8 >= segments.peak);
+    accounts.retain(|account| account.bytes * WORTH_A_LINE >= segments.peak);
     accounts.sort_by_key(|account| {
         std::cmp::Reverse((segments.sites[account.site as usize].allocations, account.bytes))
     });

@@ -21,7 +21,7 @@ use vramscope_wire::census::Module;
 use crate::case::{Case, alarm_if, distinct, pids};
 use crate::edits::{no_grad, with_fix};
 use crate::scene::Scene;
-use crate::thresholds::WORTH_AN_ALARM;
+use crate::thresholds::{WORTH_AN_ALARM, is_most};
 
 const FIX: &str = "run this forward pass under `with torch.no_grad():` or torch.inference_mode(); model.eval() alone does not turn gradients off";
 const FIX_BESIDE_TRAINING: &str = "this line also trains: run it under `with torch.set_grad_enabled(training):`, which is no_grad for \
@@ -30,6 +30,10 @@ const FIX_BESIDE_TRAINING: &str = "this line also trains: run it under `with tor
 /// The graph sets the peak if what was live with it is this share of the peak. Less will do if it is above training's.
 const AT_THE_PEAK: f64 = 0.9;
 const NEAR_THE_PEAK: f64 = 0.7;
+/// Blocks of this many times a line's first size are not training's batches.
+const LARGER_BATCH: u64 = 2;
+/// To be a failure's cause, the activations are one part in this many of what was live.
+const OF_ALL_LIVE: u64 = 5;
 
 pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     case.tensor_heaps().filter_map(|(process, heap)| in_heap(case, process, heap)).collect()
@@ -46,7 +50,7 @@ fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
         .filter(|_| wasted >= WORTH_AN_ALARM)?;
     let site = &heap.sites[lead as usize];
     // A training step that is skipped now and then drops its graph too.
-    let is_its_habit = site.saved_in_vain * 2 > site.saved - site.live_blocks.min(site.saved);
+    let is_its_habit = is_most(site.saved_in_vain, site.saved.saturating_sub(site.live_blocks));
     let exceeds_training = graph.live >= heap.peak_in_training + WORTH_AN_ALARM;
     // Graphs that wait in a queue for their pass need their gradients, even if some are dropped.
     if site.used_later > 0 || (!is_its_habit && !exceeds_training) {
@@ -55,7 +59,8 @@ fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
     let sets_peak =
         graph.live as f64 >= heap.peak as f64 * if exceeds_training { NEAR_THE_PEAK } else { AT_THE_PEAK };
     // Its graph is as large as any step's, and adds to the peak by lasting into the next.
-    let is_skipped_step = !is_its_habit && !graph.is_repeated && site.largest_block < 2 * site.first_block;
+    let is_skipped_step =
+        !is_its_habit && !graph.is_repeated && site.largest_block < LARGER_BATCH * site.first_block;
     let effect = if sets_peak { ", and that sets the peak" } else { "; the peak is elsewhere" };
     let summary = format!(
         "{} on {}{} is saved for a backward pass that never comes{effect}",
@@ -89,7 +94,7 @@ pub fn at_failure(case: &Case, scene: &Scene) -> Option<Finding> {
     let is_evaluation = consumed == 0
         && (site.saved_in_vain > 0 || (scene.failure.in_eval_mode && !trains_the_rest(scene.process)))
         && !scene.failure.oom.in_backward;
-    (is_evaluation && bytes >= scene.shortfall() && bytes * 5 >= scene.failure.live).then(|| {
+    (is_evaluation && bytes >= scene.shortfall() && bytes * OF_ALL_LIVE >= scene.failure.live).then(|| {
         let why =
             format!(" while {} was saved for a backward pass, in what looks like evaluation", Bytes(bytes));
         let finding = scene.finding(case, Kind::GradInEval, &why, bytes);

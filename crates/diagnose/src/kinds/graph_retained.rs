@@ -27,15 +27,16 @@ use crate::growth::fate::{self, Fate};
 use crate::growth::leak::{Leak, Part};
 use crate::growth::trend::{Course, RISES_TO_JUDGE, Trend};
 use crate::libraries::torch::Cut;
-use crate::paths::has_graph;
+use crate::paths::{first_container, has_graph};
 use crate::retainer::{self, Retainer};
-use crate::thresholds::WORTH_AN_ALARM;
+use crate::thresholds::{WORTH_AN_ALARM, is_half_or_more};
 
 /// The tensors that keep the graph are part of the leak too, and may be the larger part.
 const GRAPHS_SHARE: f64 = 0.25;
 
 pub fn claims(leak: &Leak) -> bool {
-    let is_saved = |part: &Part| part.holder.is_none() && part.site.saved * 2 >= part.site.most_blocks;
+    let is_saved =
+        |part: &Part| part.holder.is_none() && is_half_or_more(part.site.saved, part.site.most_blocks);
     leak.share(is_graph) > GRAPHS_SHARE || (leak.share(is_saved) > GRAPHS_SHARE && leak.is_beyond_python())
 }
 
@@ -95,7 +96,7 @@ impl<'a> Graph<'a> {
     fn is_used(&self) -> bool {
         let is_used = |part: &Part| {
             part.trend.is_some_and(|trend| {
-                trend.run.used * 2 >= trend.bytes
+                is_half_or_more(trend.run.used, trend.bytes)
                     || (trend.course != Course::Growing && part.site.used_later > 0)
             })
         };
@@ -172,8 +173,8 @@ impl<'a> Graph<'a> {
         let retaining =
             self.passes().find(|(_, pass)| pass.retain_graph && !pass.create_graph && pass.calls > 1);
         if let Some(((stack, _), name)) = retaining.zip(name.as_ref()).filter(|_| is_carried) {
-            let what = match name.strip_suffix("[*]") {
-                Some(name) => format!(".detach() on each tensor in {name}"),
+            let what = match self.holder.map(|holder| first_container(&holder.path)).filter(|it| it != name) {
+                Some(container) => format!(".detach() on each tensor in {container}"),
                 None => format!("{name} = {name}.detach()"),
             };
             let fix = format!("cut the history once a step with {what}, and remove retain_graph=True");

@@ -12,6 +12,7 @@ use vramscope_report::{Bytes, Finding, Kind, Location, Part, PartGroup, Role};
 
 use crate::case::{Case, distinct, listed};
 use crate::scene::Scene;
+use crate::thresholds::is_most;
 
 /// Optimizer state explains nothing if it is less than a fiftieth of what was live.
 const LEAST_STATE: u64 = 50;
@@ -57,7 +58,7 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
     let on = Some(analysis.already_on()).filter(|on| !on.is_empty());
     let alone = savings
         .iter()
-        .filter(|saving| !advice.fix.contains(&saving.remedy.how))
+        .filter(|saving| !advice.remedies.contains(&saving.remedy.name))
         .map(|saving| format!("also possible: {}", offer(scene, saving)));
     let details = (finding.details.iter().cloned())
         .chain(second_step(scene))
@@ -77,6 +78,8 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
 /// What to do, and the peak that its first choice leaves.
 pub struct Advice {
     pub fix: String,
+    /// The names of those that the fix spells out.
+    remedies: Vec<String>,
     pub peak: Option<u64>,
     pub cause: Option<String>,
 }
@@ -102,12 +105,18 @@ impl Advice {
                 steps.join("; and "),
                 outcome(scene, Some(plan.peak), changes_results)
             );
-            return Advice { fix, peak: Some(plan.peak), cause };
+            return Advice {
+                fix,
+                remedies: names(&plan.savings),
+                peak: Some(plan.peak),
+                cause,
+            };
         }
         let offers: Vec<String> =
             choices.iter().take(CHOICES_IN_FIX).map(|saving| offer(scene, saving)).collect();
         Advice {
             fix: offers.join(". Or "),
+            remedies: names(choices.iter().copied().take(CHOICES_IN_FIX)),
             peak: choices[0].remedy.peak_allocated_bytes,
             cause: choices[0].cause.clone(),
         }
@@ -118,7 +127,8 @@ impl Advice {
             parts.iter().filter(|part| roles.contains(&part.role)).map(|part| part.bytes).sum::<u64>()
         };
         let all: u64 = parts.iter().map(|part| part.bytes).sum();
-        let last_resort = match bytes(&[Role::Parameter, Role::Gradient, Role::OptimizerState]) * 2 > all {
+        let last_resort = match is_most(bytes(&[Role::Parameter, Role::Gradient, Role::OptimizerState]), all)
+        {
             true => {
                 "the weights and their state are most of it: quantise them, shard them across GPUs, or use a larger GPU"
             }
@@ -128,8 +138,17 @@ impl Advice {
             Some(best) => format!("{}. If that is not enough, {last_resort}", offer(scene, best)),
             None => last_resort.into(),
         };
-        Advice { fix, peak: None, cause: savings.iter().find_map(|saving| saving.cause.clone()) }
+        Advice {
+            fix,
+            remedies: names(savings.first()),
+            peak: None,
+            cause: savings.iter().find_map(|saving| saving.cause.clone()),
+        }
     }
+}
+
+fn names<'a>(savings: impl IntoIterator<Item = &'a Saving>) -> Vec<String> {
+    savings.into_iter().map(|saving| saving.remedy.name.clone()).collect()
 }
 
 fn offer(scene: &Scene, Saving { remedy, .. }: &Saving) -> String {

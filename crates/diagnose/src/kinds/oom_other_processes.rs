@@ -17,6 +17,9 @@ use vramscope_report::{Bytes, Device, Finding, Kind};
 use crate::case::{Case, distinct, pids};
 use crate::scene::Scene;
 
+/// A neighbour is asked to empty its cache if one part in this many of its memory is idle.
+const IDLE_PART: u64 = 4;
+
 pub fn finding(case: &Case, scene: &Scene) -> Finding {
     let others = scene.others();
     let split = &scene.failure.split;
@@ -76,7 +79,7 @@ fn recorded_neighbour(case: &Case, scene: &Scene, neighbour: &Neighbour) -> Find
     };
     let has_spare_gpu = case.ledger.devices.iter().any(is_spare);
     let (state, fix) = match () {
-        _ if all_idle >= scene.shortfall() && idle * 4 >= held => (
+        _ if all_idle >= scene.shortfall() && idle * IDLE_PART >= held => (
             format!("{} of it idle in its cache", Bytes(idle)),
             format!("call torch.cuda.empty_cache() in {who} once its work is done, or let it exit; `vramscope release` does it for a running job"),
         ),

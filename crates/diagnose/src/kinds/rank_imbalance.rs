@@ -34,6 +34,8 @@ const WORTH_A_LINE: u64 = 10;
 /// A peer is a measure if it has made one part in this many of the heavy rank's allocations, or a few over half as long.
 const COMPARABLE_WORK: u64 = 10;
 const A_FEW_ALLOCATIONS: u64 = 4;
+const COMPARABLE_TIME: f64 = 0.5;
+const LEAST_USUAL_EXCESS: u64 = WORTH_AN_ALARM / 2;
 
 #[derive(Clone, Copy)]
 struct Rank<'a> {
@@ -76,7 +78,8 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
         )
     };
     let is_comparable = typical.process.clock.ticks * COMPARABLE_WORK >= heavy.process.clock.ticks
-        || (typical.process.clock.ticks >= A_FEW_ALLOCATIONS && at_work(typical) * 2.0 >= at_work(heavy));
+        || (typical.process.clock.ticks >= A_FEW_ALLOCATIONS
+            && at_work(typical) >= at_work(heavy) * COMPARABLE_TIME);
     if excess < WORTH_AN_ALARM
         || (heavy.heap.peak as f64) < typical.heap.peak as f64 * HEAVIER
         || is_explained
@@ -120,7 +123,7 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
         differences.iter().flat_map(|&(.., stack)| sites_on(stack)).find_map(|site| site.holders.first());
     let caller = differences.first().and_then(|&(.., stack)| heavy.case.caller(stack));
     let is_habitual = usual_level(heavy)
-        >= (usual_level(typical) as f64 * HEAVIER) as u64 + WORTH_AN_ALARM / 2
+        >= (usual_level(typical) as f64 * HEAVIER) as u64 + LEAST_USUAL_EXCESS
         || rises_above(heavy, typical.heap.peak * SPIKE_HEIGHT + WORTH_AN_ALARM) >= SPIKES;
     let others = if peers.len() == 1 {
         format!("{peer} needs")

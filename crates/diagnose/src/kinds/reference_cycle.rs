@@ -20,6 +20,7 @@ use vramscope_wire::census::{Path, Root, Step};
 use crate::case::{Case, alarm_if, inserted};
 use crate::growth::leak::{self, Leak, Part};
 use crate::holders::is_cycle;
+use crate::paths::first_container;
 
 pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     let mut parts = Vec::new();
@@ -29,7 +30,7 @@ pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
                 continue;
             };
             // Censuses are rare, so more may have piled up than one saw, if that was nearly all there was.
-            let is_the_rule = holder.blocks >= 2 && site.holders[0].bytes == holder.bytes;
+            let is_the_rule = holder.blocks > 1 && site.holders[0].bytes == holder.bytes;
             let bytes = if is_the_rule {
                 holder.bytes.max(site.series.highest().saturating_sub(site.largest_block))
             } else {
@@ -69,8 +70,7 @@ fn finding(case: &Case, leak: &Leak) -> Option<Finding> {
             format!("a custom autograd function keeps its own output as ctx.{name}: use ctx.save_for_backward and ctx.saved_tensors")
         }
         (Some(_), _) if matches!(cycle[0], Step::Attribute { .. }) => {
-            let way_back = Path { root: holder.path.root.clone(), steps: cycle.into() }.expression().0;
-            let way_back = way_back.split("[*]").next().unwrap_or_default();
+            let way_back = first_container(&Path { root: holder.path.root.clone(), steps: cycle.into() });
             format!("break the cycle at {way_back}: set it to None when done, or make the way back a weakref")
         }
         _ => "break the cycle: clear one of its references when done, or make one a weakref".into(),
@@ -88,7 +88,7 @@ fn finding(case: &Case, leak: &Leak) -> Option<Finding> {
 }
 
 fn recurs(holder: &Holder, allocations: u64) -> bool {
-    allocations >= 2 && (holder.blocks >= 2 || holder.usage.is_some())
+    allocations > 1 && (holder.blocks > 1 || holder.usage.is_some())
 }
 
 fn closing_line(case: &Case, cycle: &[Step], attribute: Option<&str>) -> Option<Location> {

@@ -24,8 +24,8 @@ use crate::case::{Case, alarm_if, distinct, listed, pids};
 use crate::edits::{Patch, load, release, with_fix};
 use crate::growth::leak::{self, Leak};
 use crate::libraries::torch::Cut;
-use crate::paths::has_graph;
-use crate::thresholds::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
+use crate::paths::{first_container, has_graph};
+use crate::thresholds::{CENSUSES_TO_LAST, WORTH_AN_ALARM, is_half_or_more};
 use crate::unused::{self, Unused};
 
 /// It must stay for one part in this many of the run, and be one part in this many of the peak.
@@ -153,8 +153,8 @@ fn checkpoints_in_attributes<'a>(case: &'a Case<'a>) -> Vec<Finding> {
                 .flat_map(|read| read.calls_around())
                 .any(|call| call.name() == Some("load_state_dict"));
             let levels = lead.site.series.levels(&lead.process.clock);
-            let lasts = levels.iter().filter(|level| level.low + ROUNDING >= holder.bytes).count() * 2
-                >= levels.len();
+            let held = levels.iter().filter(|level| level.low + ROUNDING >= holder.bytes).count();
+            let lasts = is_half_or_more(held as u64, levels.len() as u64);
             if !restores
                 || !lasts
                 || lead.process.backwards < STEPS_OUTLIVED
@@ -197,8 +197,7 @@ fn weights_in_graphs<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     };
     let finding = |leak: &Leak| {
         let holder = leak.holder(|_| true)?;
-        let (name, _) = holder.path.expression();
-        let name = name.split('[').next()?;
+        let name = first_container(&holder.path);
         let retainer = leak.retainer(case, Some(holder));
         let bindings = retainer
             .iter()

@@ -21,6 +21,7 @@ use vramscope_source::{Form, Node};
 
 use crate::case::{Case, distinct, imported_holder, pids};
 use crate::edits::{Patch, load, with_fix};
+use crate::thresholds::is_most;
 
 const TABLE_ROWS: usize = 10;
 /// This many allocations on a GPU are work. Fewer, of less than this in all, only try it out.
@@ -171,7 +172,7 @@ fn only_probed_before_its_children(case: &Case, process: &Process) -> bool {
 }
 
 fn is_over_early(process: &Process, heap: &Heap) -> bool {
-    heap.sites.iter().all(|site| site.last_tick * 2 <= process.clock.ticks && !site.in_backward)
+    heap.sites.iter().all(|site| !is_most(site.last_tick, process.clock.ticks) && !site.in_backward)
 }
 
 fn is_unpickling_a_task(case: &Case, stack: Stack) -> bool {

@@ -10,6 +10,11 @@ use crate::postmortem::card::Card;
 use crate::postmortem::evidence::{arithmetic, contributors, foreign_parts, hint_verdict};
 use crate::postmortem::words::{CHECK_SHAPES, ONE_GPU_EACH, Size, WORKERS_OFF_GPU, error, gib, listed, who};
 
+/// A request of one part in this many of the card may come from a wrong shape.
+const LARGE_REQUEST: u64 = 4;
+/// A neighbour is named if it holds one part in this many of what all of them do.
+const WORTH_NAMING: u64 = 10;
+
 pub(super) fn finding(failure: &Failure, message: &Allocation) -> Finding {
     let place = match (message.backend, message.device) {
         (Backend::Mps, _) => "the Apple GPU".into(),
@@ -150,7 +155,7 @@ fn capacity(card: &Card, advice: Advice) -> Finding {
         _ => format!("its own live tensors take {} of {}", Size(live), Size(total)),
     };
     let (is_server, need_less) = (matches!(advice.0.program, Program::Server(_)), advice.need_less());
-    let fix = match request >= total / 4 && advice.0.program == Program::Unknown {
+    let fix = match request >= total / LARGE_REQUEST && advice.0.program == Program::Unknown {
         true => format!(
             "this one request is {}% of the card: {CHECK_SHAPES}. Otherwise {need_less}",
             request * 100 / total.max(1)
@@ -222,7 +227,8 @@ fn stray_contexts(card: &Card, device: Option<u32>) -> Finding {
 
 fn other_processes(card: &Card, device: Option<u32>, rank: Option<u32>, advice: Advice) -> Finding {
     let bytes = card.others_bytes();
-    let large = card.neighbours.iter().filter(|other| other.bytes * 10 >= bytes).map(|other| other.pid);
+    let large =
+        card.neighbours.iter().filter(|other| other.bytes * WORTH_NAMING >= bytes).map(|other| other.pid);
     let pids: Vec<u32> = large.collect();
     let mut fix = match pids.is_empty() {
         true => format!("see them in {}, on the host; stop them, or use another GPU", advice.monitor()),

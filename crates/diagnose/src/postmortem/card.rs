@@ -3,7 +3,14 @@
 use vramscope_import::text::{Allocation, Neighbour};
 use vramscope_report::GIB;
 
-use crate::occupancy::{LARGEST_CONTEXT, Occupancy, ROUNDING, SMALLEST_CONTEXT};
+use crate::occupancy::{IMPRECISION, LARGEST_CONTEXT, Occupancy, ROUNDING, SMALLEST_CONTEXT};
+
+/// A bare context is at most one part in this many of the process that failed.
+const SMALL_NEIGHBOUR: u64 = 4;
+/// The least that a process with gigabytes of tensors holds beside them.
+const CONTEXT_AND_LIBRARIES: u64 = GIB / 2;
+/// Sizes are alike within one part in this many.
+const ALIKE: u64 = 25;
 
 #[derive(Debug)]
 pub(super) struct Card {
@@ -59,7 +66,7 @@ impl Card {
             assumed_self,
             neighbours,
             unaccounted: used.saturating_sub(own.unwrap_or(reserved) + listed),
-            overcommitted: reserved > own.unwrap_or(used).saturating_add(total / 50),
+            overcommitted: reserved > own.unwrap_or(used).saturating_add(total / IMPRECISION),
         })
     }
 
@@ -90,7 +97,7 @@ impl Card {
     pub fn bare_contexts(&self) -> Vec<Neighbour> {
         let own = self.reserved() + self.own_outside.unwrap_or(0);
         // Copies of a job that share a card are alike too, but as large as the one that failed.
-        let small = self.neighbours.iter().filter(|other| other.bytes <= own / 4).copied();
+        let small = self.neighbours.iter().filter(|other| other.bytes <= own / SMALL_NEIGHBOUR).copied();
         like_sized_contexts(&small.collect::<Vec<_>>())
     }
 
@@ -122,7 +129,11 @@ fn likely_self(listed: &[Neighbour], reserved: u64, used: u64) -> Option<usize> 
     let unlisted = used.saturating_sub(listed.iter().map(|process| process.bytes).sum());
     match large_enough {
         // The list may leave it out, and what the list does not cover may then be the closer fit.
-        Some(index) if unlisted >= reserved + GIB / 2 && reserved > GIB && unlisted < listed[index].bytes => {
+        Some(index)
+            if unlisted >= reserved + CONTEXT_AND_LIBRARIES
+                && reserved > GIB
+                && unlisted < listed[index].bytes =>
+        {
             None
         }
         Some(index) => Some(index),
@@ -133,7 +144,7 @@ fn likely_self(listed: &[Neighbour], reserved: u64, used: u64) -> Option<usize> 
 
 /// Contexts of one program differ by the few kernels that each has loaded.
 pub(super) fn are_alike(model: u64, other: u64) -> bool {
-    other.abs_diff(model) <= model / 25
+    other.abs_diff(model) <= model / ALIKE
 }
 
 /// The largest group of two or more processes that are of one size, and no larger than a context.

@@ -1,6 +1,6 @@
 //! The sentences that show a failed allocation's arithmetic, whatever its cause.
 
-use crate::occupancy::{Cause, LARGEST_CONTEXT};
+use crate::occupancy::{Cause, IMPRECISION, LARGEST_CONTEXT, MUCH_IDLE};
 use crate::postmortem::card::Card;
 use crate::postmortem::words::{Size, gib, listed};
 
@@ -48,7 +48,7 @@ pub(super) fn foreign_parts(card: &Card) -> Vec<String> {
     }
     if !parts.is_empty() {
         parts.extend(
-            (card.unaccounted > card.total / 50)
+            (card.unaccounted > card.total / IMPRECISION)
                 .then(|| format!("{} with no listed owner", Size(card.unaccounted))),
         );
         details.push(format!("not this allocator's: {}", parts.join(", ")));
@@ -84,7 +84,7 @@ pub(super) fn contributors(cause: Cause, card: &Card) -> Vec<String> {
     if cause == Cause::Capacity
         && card.free.is_some()
         && card.idle.is_some()
-        && spare > card.shortfall().max(card.total / 50)
+        && spare > card.shortfall().max(card.total / IMPRECISION)
     {
         details.push(
             "clearing the card of all else would let this request through, but leave little room".into(),
@@ -103,7 +103,7 @@ pub(super) fn hint_verdict(cause: Cause, card: &Card) -> Option<String> {
         _ if card.live + card.request > card.total => {
             "live tensors and the request alone exceed the card".into()
         }
-        _ if idle < card.total / 20 => {
+        _ if idle < card.total / MUCH_IDLE => {
             format!("only {} is idle, {:.1}% of the card", Size(idle), gib(idle) * 100.0 / gib(card.total))
         }
         _ if idle < card.shortfall() => format!("all {} of idle cache would not make room", Size(idle)),

@@ -20,6 +20,8 @@ use vramscope_report::{Finding, Kind, Report, Severity};
 pub use crate::postmortem::incident::Log;
 pub use crate::postmortem::snapshots::Replayed;
 
+const OTHERS_QUOTED: usize = 3;
+
 /// The verdict on some texts and snapshots, taken as evidence about one job.
 pub fn report(sources: &[Log], snapshots: Vec<Replayed>) -> Report {
     let (mut report, mut replayed) = (of_texts(sources), snapshots::report(snapshots));
@@ -95,9 +97,9 @@ fn one_for_each_cause(mut findings: Vec<Finding>) -> Vec<Finding> {
         }
     }
     let with_others = |(mut finding, others): (Finding, Vec<String>)| {
-        finding.details.extend(others.iter().take(3).map(|summary| format!("also: {summary}")));
-        if others.len() > 3 {
-            finding.details.push(format!("and {} more of the kind", others.len() - 3));
+        finding.details.extend(others.iter().take(OTHERS_QUOTED).map(|summary| format!("also: {summary}")));
+        if others.len() > OTHERS_QUOTED {
+            finding.details.push(format!("and {} more of the kind", others.len() - OTHERS_QUOTED));
         }
         finding
     };

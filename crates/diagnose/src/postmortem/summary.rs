@@ -9,8 +9,11 @@ use vramscope_report::{
 
 use crate::kinds::fragmentation::SET_EXPANDABLE;
 use crate::postmortem::words::RECORD;
+use crate::thresholds::is_half_or_more;
 
 const SMALLEST_WASTE: u64 = 32 * MIB;
+/// Waste counts from one part in this many of what is reserved.
+const WASTED_PART: u64 = 4;
 
 /// With `failed`, a message of the log has explained the failure already, and from better figures.
 pub(super) fn add<'a>(summaries: impl Iterator<Item = &'a Summary>, failed: bool, report: &mut Report) {
@@ -83,8 +86,10 @@ fn finding(summary: &Summary) -> Option<Finding> {
     // A flush gives back every whole segment, so only what is reserved after it can be fragments.
     let waste = summary.reserved.zip(summary.allocated).and_then(|(reserved, allocated)| {
         let never_live = reserved.current.saturating_sub(allocated.peak);
-        let is_in_pieces = summary.non_releasable.is_none_or(|pieces| pieces.peak * 2 >= never_live);
-        (never_live >= SMALLEST_WASTE.max(reserved.current / 4) && is_in_pieces).then_some(never_live)
+        let is_in_pieces =
+            summary.non_releasable.is_none_or(|pieces| is_half_or_more(pieces.peak, never_live));
+        (never_live >= SMALLEST_WASTE.max(reserved.current / WASTED_PART) && is_in_pieces)
+            .then_some(never_live)
     });
     let mut finding = match waste {
         Some(waste) => Finding {

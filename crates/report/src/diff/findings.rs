@@ -30,7 +30,7 @@ pub enum Status {
 fn share_a_line(before: &Finding, after: &Finding) -> bool {
     // Callers say little: every leak of a script is called from its `main()`.
     fn own(finding: &Finding) -> Vec<&Location> {
-        let is_caller = |at: &Location| at.label.as_deref() == Some("called from here");
+        let is_caller = |at: &Location| at.label.as_deref() == Some(Location::CALLER);
         finding.locations.iter().filter(|at| !is_caller(at)).collect()
     }
     let (before, after) = (own(before), own(after));

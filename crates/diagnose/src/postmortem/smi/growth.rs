@@ -4,6 +4,7 @@ use vramscope_import::text::{Point, Series, Smi, Subject, Text};
 use vramscope_report::{Bytes, Count, Device, Finding, Growth, Kind, MIB, Severity};
 
 use crate::postmortem::advice::Advice;
+use crate::thresholds::is_half_or_more;
 
 /// A series is cut into this many parts. The first may be start-up, and each later one must stay above the last.
 const PARTS: usize = 5;
@@ -58,7 +59,8 @@ pub(super) fn finding(text: &Text, table: &Smi) -> Option<Finding> {
 fn climb(series: &Series) -> Option<(Point, Point)> {
     // A job that ended, or ran out, leaves a tail that is no part of its climb.
     let highest = series.points.iter().map(|point| point.bytes).max()?;
-    let points = &series.points[..=series.points.iter().rposition(|point| point.bytes >= highest / 2)?];
+    let points =
+        &series.points[..=series.points.iter().rposition(|point| is_half_or_more(point.bytes, highest))?];
     let floor = |part: usize| {
         points[part * points.len() / PARTS..(part + 1) * points.len() / PARTS]
             .iter()

@@ -8,9 +8,12 @@ use vramscope_report::{Bytes, Device, Finding, GIB, Kind, Severity};
 use crate::occupancy::LARGEST_CONTEXT;
 use crate::postmortem::smi::processes::working;
 use crate::postmortem::words::RECORD;
+use crate::thresholds::is_half_or_more;
 
 /// A launcher starts its ranks one after another, so their PIDs are close.
 const PID_STEP: u32 = 200;
+/// The lightest peer has at least this share of what the heaviest peer has.
+const AGREEING: f64 = 0.75;
 
 #[derive(Clone, Copy)]
 struct Load {
@@ -44,8 +47,12 @@ fn lopsided(loads: &[Load]) -> Option<Finding> {
     let (heavy, peers) = loads.split_last()?;
     let (lightest, next) = (peers.first()?, peers.last()?);
     let excess = heavy.bytes - next.bytes;
-    let peers_agree = lightest.bytes * 4 >= next.bytes * 3;
-    if excess < GIB.max(next.bytes / 2) || !peers_agree || peers.iter().any(|peer| peer.gpu == heavy.gpu) {
+    let peers_agree = lightest.bytes as f64 >= next.bytes as f64 * AGREEING;
+    if excess < GIB
+        || !is_half_or_more(excess, next.bytes)
+        || !peers_agree
+        || peers.iter().any(|peer| peer.gpu == heavy.gpu)
+    {
         return None;
     }
     let is_one_process = peers.iter().all(|peer| peer.pid == heavy.pid);

@@ -11,7 +11,9 @@ use vramscope_report::{
     Bytes, Category, Device, DeviceReport, Finding, GIB, Kind, Moment, ProcessReport, Report, Row, Severity,
 };
 
+use crate::occupancy::NOTABLE_PART;
 use crate::postmortem::advice::Advice;
+use crate::thresholds::is_half_or_more;
 
 /// Adds the fullest table's devices, and each sort of finding from the fullest table that shows it.
 pub(super) fn add(texts: &[&Text], report: &mut Report) {
@@ -69,7 +71,7 @@ fn unowned(table: &Smi) -> Option<Finding> {
     let unowned = |gpu: &SmiGpu| {
         let living = on_gpu(table, gpu.index).filter(|process| process.name.is_some());
         let bytes = gpu.used?.saturating_sub(living.filter_map(|process| process.bytes).sum());
-        (is_complete && bytes >= GIB.max(gpu.total? / 10)).then_some(bytes)
+        (is_complete && bytes >= GIB.max(gpu.total? / NOTABLE_PART)).then_some(bytes)
     };
     let is_idle = |gpu: &SmiGpu| gpu.utilisation == Some(0);
     let (gpu, bytes) = table
@@ -79,7 +81,7 @@ fn unowned(table: &Smi) -> Option<Finding> {
         .max_by_key(|&(gpu, bytes)| (is_idle(gpu), bytes))?;
     // An empty list is what every container sees, while a list that names others has a true gap.
     let sees_processes = !table.processes().is_empty();
-    let severity = if sees_processes || (is_idle(gpu) && bytes * 2 >= gpu.total?) {
+    let severity = if sees_processes || (is_idle(gpu) && is_half_or_more(bytes, gpu.total?)) {
         Severity::Warning
     } else {
         Severity::Note

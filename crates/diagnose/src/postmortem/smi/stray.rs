@@ -9,8 +9,12 @@ use crate::occupancy::{LARGEST_CONTEXT, SMALLEST_CONTEXT};
 use crate::postmortem::card::like_sized_contexts;
 use crate::postmortem::smi::processes::working;
 use crate::postmortem::words::{ONE_GPU_EACH, WORKERS_OFF_GPU, listed};
+use crate::thresholds::is_most;
 
 const MOST_TABLE_ROWS: usize = 16;
+/// A stray context is at most one part in this many of what its process has at home.
+pub(super) const PLAINLY_SMALLER: u64 = 3;
+const IDLE_PERCENT: u32 = 5;
 
 type Held<'a> = (&'a SmiProcess, u64);
 
@@ -36,10 +40,12 @@ fn on_other_gpus(table: &Smi, by_pid: &BTreeMap<u32, Vec<Held>>) -> Option<Findi
         let peers = &homes[&home.name];
         let is_stray = |&(row, bytes): &Held| match peers.len() > 1 && peers.contains(&row.gpu) {
             // On another rank's GPU, with perhaps a checkpoint beside the context.
-            true => bytes < at_home && (bytes <= LARGEST_CONTEXT || bytes * 2 <= at_home),
+            true => bytes < at_home && (bytes <= LARGEST_CONTEXT || !is_most(bytes, at_home)),
             // One process may well drive several GPUs, so the difference has to be plain.
             false => {
-                bytes <= LARGEST_CONTEXT && bytes * 3 <= at_home && !is_sole_user_of_busy_gpu(table, row)
+                bytes <= LARGEST_CONTEXT
+                    && bytes * PLAINLY_SMALLER <= at_home
+                    && !is_sole_user_of_busy_gpu(table, row)
             }
         };
         strays.extend(rows[1..].iter().filter(|held| held.1 >= SMALLEST_CONTEXT && is_stray(held)));
@@ -76,7 +82,8 @@ fn on_other_gpus(table: &Smi, by_pid: &BTreeMap<u32, Vec<Held>>) -> Option<Findi
 }
 
 fn is_sole_user_of_busy_gpu(table: &Smi, row: &SmiProcess) -> bool {
-    let is_busy = table.gpus.iter().any(|gpu| Some(gpu.index) == row.gpu && gpu.utilisation > Some(5));
+    let is_busy =
+        table.gpus.iter().any(|gpu| Some(gpu.index) == row.gpu && gpu.utilisation > Some(IDLE_PERCENT));
     is_busy && working(table).all(|(other, _)| other.gpu != row.gpu || other.pid == row.pid)
 }
 
@@ -89,7 +96,7 @@ fn of_workers(by_pid: &BTreeMap<u32, Vec<Held>>) -> Option<Finding> {
     programs.into_iter().find_map(|((gpu, _), processes)| {
         let parent = processes.iter().max_by_key(|process| process.bytes)?;
         let workers = like_sized_contexts(&processes);
-        (workers.first()?.bytes * 2 <= parent.bytes).then_some(())?;
+        (!is_most(workers.first()?.bytes, parent.bytes)).then_some(())?;
         let bytes = workers.iter().map(|worker| worker.bytes).sum();
         let pids: Vec<u32> = workers.iter().map(|worker| worker.pid).collect();
         let place = gpu.map_or(String::new(), |index| format!(" on {}", Device::Gpu(index)));

@@ -6,20 +6,23 @@ use vramscope_report::{Bytes, Device, Finding, Kind, Severity};
 use crate::occupancy::{LARGEST_CONTEXT, SMALLEST_CONTEXT};
 use crate::postmortem::card::are_alike;
 use crate::postmortem::smi::processes::working;
+use crate::postmortem::smi::stray::PLAINLY_SMALLER;
 use crate::postmortem::words::{ONE_GPU_EACH, WORKERS_OFF_GPU};
+
+/// Many more than any machine has would make the search slow.
+const MOST_ROWS: usize = 256;
 
 pub(super) fn finding(table: &Smi) -> Option<Finding> {
     let rows = || working(table).filter(|(process, _)| process.pid.is_none());
-    // Many more than any machine has would make this slow.
     let candidates =
-        rows().take(256).filter(|&(_, bytes)| bytes >= SMALLEST_CONTEXT).filter_map(|(small, size)| {
+        rows().take(MOST_ROWS).filter(|&(_, bytes)| bytes >= SMALLEST_CONTEXT).filter_map(|(small, size)| {
             let same_owner = || rows().filter(move |(other, _)| other.name == small.name);
             let alike: Vec<u64> = same_owner()
                 .filter(|&(other, bytes)| other.gpu == small.gpu && are_alike(size, bytes))
                 .map(|(_, bytes)| bytes)
                 .collect();
             let (here, elsewhere): (Vec<_>, Vec<_>) = same_owner()
-                .filter(|&(_, bytes)| bytes >= 3 * size)
+                .filter(|&(_, bytes)| bytes >= PLAINLY_SMALLER * size)
                 .partition(|(other, _)| other.gpu == small.gpu);
             // One for each of the other ranks is telling, even if they are larger than a context.
             let matches_ranks =
