@@ -135,7 +135,8 @@ type Running<'a> = (python::Frame<'a>, (Code<'a>, u32));
 struct KnownCode {
     function: u32,
     is_module_call: bool,
-    lines: FxHashMap<u32, u32>,
+    /// Each instruction's line and expression.
+    lines: FxHashMap<u32, (u32, u32)>,
 }
 
 thread_local! {
@@ -282,7 +283,9 @@ impl Tables {
                 .insert(code.address, KnownCode { function, is_module_call, lines: FxHashMap::default() });
         }
         let KnownCode { function, is_module_call, lines } = self.codes.get_mut(&code.address)?;
-        let line = *lines.entry(instruction).or_insert_with(|| code.line(instruction));
+        let (line, instruction) = *lines
+            .entry(instruction)
+            .or_insert_with(|| (code.line(instruction), code.expression(instruction)));
         // SAFETY: that code is a method's, so it has a first variable.
         let module = is_module_call.then(|| unsafe { frame.local(0) }).flatten();
         let key = (caller, *function, line, instruction, module.unwrap_or(0));

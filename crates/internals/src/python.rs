@@ -256,12 +256,25 @@ impl Code<'_> {
         self.layout.variables.iter().map(move |&offset| self.read(offset))
     }
 
-    pub fn line(self, instruction: u32) -> u32 {
+    fn line_table(&self) -> &[u8] {
         let bytes: usize = self.read(self.layout.line_table);
         // SAFETY: the table is a `bytes` that the code owns, with its length at 16 and its data at 32.
-        let table = unsafe { std::slice::from_raw_parts((bytes + 32) as *const u8, field(bytes, 16)) };
+        unsafe { std::slice::from_raw_parts((bytes + 32) as *const u8, field(bytes, 16)) }
+    }
+
+    pub fn line(self, instruction: u32) -> u32 {
         let decode = if self.layout.minor == 10 { lines::line_in_310 } else { lines::line_in_311 };
-        decode(table, self.first_line(), instruction)
+        decode(self.line_table(), self.first_line(), instruction)
+    }
+
+    /// One number for all the instructions of one expression. Once CPython has specialised a call or a
+    /// subscript, a frame may rest at another of them than before.
+    pub fn expression(self, instruction: u32) -> u32 {
+        if self.layout.minor == 10 {
+            instruction
+        } else {
+            lines::first_unit_in_311(self.line_table(), instruction)
+        }
     }
 }
 

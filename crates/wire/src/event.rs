@@ -111,7 +111,7 @@ pub struct Function {
     pub name: String,
 }
 
-/// One call site. Two instructions of one line are two frames.
+/// One call site. Two expressions of one line are two frames.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Frame {
     pub id: StackId,
