@@ -26,6 +26,10 @@ impl Process {
                 .for_each(|site| *votes.entry(site.allocations).or_default() += 1);
             return votes.into_iter().rev().max_by_key(|&(_, votes)| votes).map(|(count, _)| count);
         };
+        // An inner loop's turns look the same as those that skip training, so a count of steps is trusted over both.
+        if self.optimizer_steps > 1 {
+            return Some(calls);
+        }
         // One operation can allocate several tensors of different sizes each turn.
         let top_of_loop = outermost
             .iter()
