@@ -12,7 +12,7 @@ import sys, torch
 weight = torch.ones(512, 512, requires_grad=True)
 label, total = "caf\xe9", 0
 for step in range(48):
-    label = "\xe9"; total += (torch.rand(512, 512) * weight).mean()  # r\xe9sum\xe9
+    label = "\xe9"; total += (torch.rand(512, 512) * weight / len("\xe9")).mean()  # r\xe9sum\xe9
 if "--strict" in sys.argv:
     assert total.grad_fn
 """
@@ -81,6 +81,15 @@ def test_a_link_is_followed_unless_it_leads_into_a_package(script, tmp_path, fol
     script.symlink_to(target := shutil.move(script, tmp_path / folder))
     assert vramscope(script.parent, "fix", "before").returncode == status
     assert (os.readlink(script), script.read_text("utf-8")) == (target, text)
+
+
+def test_a_package_that_is_installed_in_any_folder_is_refused(script, tmp_path):
+    (tmp_path / "train-1.0.dist-info").mkdir()
+    (tmp_path / "train-1.0.dist-info" / "RECORD").write_text("train.py,sha256=0,1\n")
+    script.symlink_to(shutil.move(script, tmp_path))
+    done = vramscope(script.parent, "fix", "before")
+    assert (done.returncode, script.read_text("utf-8")) == (2, LEAK)
+    assert b"installed package" in done.stderr
 
 
 def test_a_read_only_file_is_refused(script):

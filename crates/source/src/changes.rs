@@ -36,6 +36,18 @@ impl Source {
         Some(text + self.text().get(done..bytes.end)?)
     }
 
+    /// The same change, without the text at its start that it leaves as it is.
+    pub fn narrowed(&self, Change { bytes, text }: Change) -> Change {
+        let old = self.text().get(bytes.clone()).unwrap_or_default();
+        let same: usize = old
+            .chars()
+            .zip(text.chars())
+            .take_while(|(old, new)| old == new)
+            .map(|(old, _)| old.len_utf8())
+            .sum();
+        Change { bytes: bytes.start + same..bytes.end, text: text[same..].into() }
+    }
+
     fn line_end(&self) -> &'static str {
         if self.text().split('\n').next().is_some_and(|first| first.ends_with('\r')) { "\r\n" } else { "\n" }
     }

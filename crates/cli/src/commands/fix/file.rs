@@ -28,7 +28,7 @@ impl File {
         let path = Path::new(name).canonicalize().with_context(unreadable)?;
         let (original, metadata) = (fs::read(&path).with_context(unreadable)?, fs::metadata(&path)?);
         ensure!(
-            !is_library(&path.to_string_lossy()),
+            !is_library(&path.to_string_lossy()) && !is_in_a_distribution(&path),
             "{name} is part of an installed package, which is never edited"
         );
         ensure!(
@@ -44,10 +44,8 @@ impl File {
         for Edit { start, end, text, .. } in edits {
             let bytes =
                 self.source.offset(start.line, start.column)?..self.source.offset(end.line, end.column)?;
-            changes.push(Change {
-                bytes,
-                text: Some(text).filter(|text| !text.contains(char::REPLACEMENT_CHARACTER))?.clone(),
-            });
+            let change = self.source.narrowed(Change { bytes, text: text.clone() });
+            changes.push(Some(change).filter(|change| !change.text.contains(char::REPLACEMENT_CHARACTER))?);
         }
         Source::parse(&self.source.changed(&changes)?).is_valid().then_some(changes)
     }
@@ -97,6 +95,18 @@ impl File {
         };
         write().with_context(|| format!("cannot write beside {name}"))
     }
+}
+
+/// Whether an installer has listed it as its own, as `pip install --target` does in any folder.
+fn is_in_a_distribution(path: &Path) -> bool {
+    path.ancestors().skip(1).any(|folder| {
+        let row = format!("{},", path.strip_prefix(folder).unwrap_or(path).display());
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        entries
+            .filter(|entry| entry.extension().is_some_and(|extension| extension == "dist-info"))
+            .filter_map(|entry| fs::read_to_string(entry.join("RECORD")).ok())
+            .any(|record| record.lines().any(|line| line.starts_with(&row)))
+    })
 }
 
 fn body(bytes: &[u8]) -> &[u8] {
