@@ -11,6 +11,12 @@ fn is_module_table(step: &Step) -> bool {
     matches!(step, Step::Attribute { name, .. } if MODULE_TABLES.contains(&name.as_str()))
 }
 
+/// The first step that picks a dict's entry by its key, other than a module's child.
+pub fn first_entry(steps: &[Step]) -> Option<usize> {
+    (0..steps.len())
+        .find(|&at| matches!(steps[at], Step::Key(_)) && !steps[..at].last().is_some_and(is_module_table))
+}
+
 /// Whether the path goes through a list or dict before it comes to any model or optimizer.
 pub fn is_one_of_many(path: &Path) -> bool {
     let is_optimizers = |step: &Step| matches!(step, Step::Attribute { name, .. } if name == "state" || name == "param_groups");

@@ -4,7 +4,7 @@
 
 use vramscope_ledger::Stack;
 use vramscope_report::Location;
-use vramscope_source::{Form, How, Node, Store, Use, Variable};
+use vramscope_source::{Call, Form, How, Node, Store, Use, Variable};
 use vramscope_wire::census::{Path, Root, Step};
 
 use crate::case::Case;
@@ -31,7 +31,7 @@ impl<'a> Retainer<'a> {
         let retainers = names_on(path).into_iter().map(|name| Retainer {
             name: name.text,
             root: path.root.variable(),
-            references: references(case, path, name),
+            references: [references(case, path, name), as_self(case, path.steps.get(name.steps))].concat(),
             steps: plain_steps(path).split_at_checked(name.steps),
         });
         let mut retainers: Vec<Retainer> = retainers.collect();
@@ -87,7 +87,9 @@ impl<'a> Retainer<'a> {
                 let inside = source.references.into_iter().filter(|reference| !reference.is_returned());
                 Retainer { name: source.name, references: inside.chain(self.references).collect(), ..self }
             }
-            None if is_only_a_result => self.running_value(case).unwrap_or(self),
+            None if is_only_a_result => {
+                self.running_value(case).or_else(|| self.carried_state(case, allocated)).unwrap_or(self)
+            }
             None => self,
         }
     }
@@ -114,6 +116,25 @@ impl<'a> Retainer<'a> {
         })
     }
 
+    /// The state in `out, state = cell(x, state)`, where this is another end of that state's graph.
+    fn carried_state(&self, case: &'a Case, allocated: Stack) -> Option<Retainer<'a>> {
+        let statement =
+            case.statements_on(allocated).filter(|it| it.loop_statements().next().is_some()).last()?;
+        let is_carried =
+            |target: &Node| matches!(target.usage(), Use::Filled(Store { how: How::Derived, .. }));
+        let [state] = statement.targets().filter(is_carried).collect::<Vec<_>>()[..] else { return None };
+        let name = state.last_name()?;
+        let references = state.variable().map_or_else(|| case.attributes(name), |it| it.references);
+        let is_beside =
+            self.references.iter().any(|&it| statement.loop_statements().any(|turn| turn.contains(it)));
+        (is_beside && self.steps?.1.is_empty()).then_some(Retainer {
+            name,
+            root: None,
+            references,
+            steps: None,
+        })
+    }
+
     pub fn uses(&self) -> impl Iterator<Item = (Node<'a>, Use<'a>)> {
         self.references.iter().map(|&reference| (reference, reference.usage()))
     }
@@ -137,10 +158,13 @@ impl<'a> Retainer<'a> {
             filled.filter(|store| !matches!(store.value.form(), Form::Literal)).collect();
         let class = self.class();
         let running: Vec<Node> = case.statements_on(allocated).map(Node::scope).collect();
-        let tests: [&dyn Fn(&Store) -> bool; 3] = [
+        let called: Vec<&str> =
+            case.statements_on(allocated).flat_map(Node::calls).filter_map(Call::name).collect();
+        let tests: [&dyn Fn(&Store) -> bool; 4] = [
             &|store| !cut.is_needless_for(store.value),
             &|store| class.is_some() && store.target.class() == class,
             &|store| running.contains(&store.target.scope()),
+            &|store| called.contains(&store.target.function()),
         ];
         for test in tests {
             if stores.iter().any(test) {
@@ -193,6 +217,15 @@ fn references<'a>(case: &'a Case, path: &'a Path, name: Name<'a>) -> Vec<Node<'a
             own.chain(if is_shared { case.attributes(name.text) } else { Vec::new() }).collect()
         }
     }
+}
+
+/// Where a container of the user's own class is filled, measured and emptied by its own methods.
+fn as_self<'a>(case: &'a Case, into: Option<&Step>) -> Vec<Node<'a>> {
+    let Some(Step::Item { container }) = into else { return Vec::new() };
+    let sources = case.sources.values().filter(|source| source.defines_class(container));
+    let inside =
+        sources.flat_map(|source| source.references("self")).filter(|it| it.class() == Some(container));
+    inside.filter(|it| !matches!(it.usage(), Use::Bound | Use::Whole)).collect()
 }
 
 /// A variable's references, with those of the parameters that it is passed to and of the arguments that it comes from.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use vramscope_ledger::{Owned, Process};
-use vramscope_source::{Future, Node, Variable};
+use vramscope_source::{Field, Future, Node, Variable};
 use vramscope_wire::census::{self, Path, Root};
 
 use crate::case::Case;
@@ -106,6 +106,11 @@ fn may_be_read_elsewhere(case: &Case, root: &Root) -> bool {
     let stem = std::path::Path::new(file).file_stem().and_then(|stem| stem.to_str()).unwrap_or(module);
     let mut others = case.sources.iter().filter(|(other, _)| *other != file);
     others.any(|(_, source)| {
-        (source.imports_from(stem) || source.imports_from("__main__")) && source.may_import(name)
+        let is_looked_up =
+            |table: &Node| matches!(table.field_picked(), Some(Field::Key(key)) if key == module);
+        (source.imports_from(stem)
+            || source.imports_from("__main__")
+            || source.references("modules").iter().any(is_looked_up))
+            && source.may_import(name)
     })
 }

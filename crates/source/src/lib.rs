@@ -4,6 +4,7 @@
 
 mod changes;
 mod expressions;
+mod fields;
 mod liveness;
 mod statements;
 mod tree;
@@ -12,6 +13,7 @@ mod variables;
 
 pub use changes::Change;
 pub use expressions::{Call, Form};
+pub use fields::Field;
 pub use liveness::Future;
 pub use statements::Loop;
 pub use tree::{Node, Source};

@@ -156,12 +156,14 @@ impl Source {
             .any(|word| word.parent().is_some_and(|path| path.is("dotted_name")))
     }
 
-    /// Whether the file has `import NAME`, or imports one of its submodules so.
-    pub fn imports(&self, name: &str) -> bool {
-        self.identifiers(name).into_iter().any(|word| {
-            let path = word.parent().filter(|path| path.bytes().start == word.bytes().start);
-            let statement = path.and_then(Node::parent).filter(|node| node.is("import_statement"));
-            statement.is_some_and(|statement| statement.scope() == self.root())
+    /// What the file calls a package that it has imported at its top level, itself or by a submodule.
+    pub fn imported_as(&self, package: &str) -> Option<&str> {
+        self.identifiers(package).into_iter().find_map(|word| {
+            let path = word.parent().filter(|path| path.bytes().start == word.bytes().start)?;
+            let alias = path.parent().filter(|_| path.text() == package).and_then(|it| it.field("alias"));
+            let statement = if alias.is_some() { path.parent()?.parent()? } else { path.parent()? };
+            (statement.is("import_statement") && statement.scope() == self.root())
+                .then(|| alias.unwrap_or(word).text())
         })
     }
 }
@@ -196,6 +198,10 @@ if __name__ == '__main__':
             [vec!["data", "range(3)"], vec!["range(3)"], vec![], vec!["items"]]
         );
         assert!(source.is_entry_point(11) && !source.is_entry_point(9));
-        assert!(source.imports("torch") && !source.imports("nn") && !source.imports("numpy"));
+        assert_eq!(
+            ["torch", "nn", "numpy"].map(|name| source.imported_as(name)),
+            [Some("torch"), None, None]
+        );
+        assert_eq!(Source::parse("import torch.nn as nn, torch as th").imported_as("torch"), Some("th"));
     }
 }

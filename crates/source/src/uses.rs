@@ -22,7 +22,7 @@ pub enum Use<'a> {
     Emptied,
     /// Some items are taken out.
     Evicted,
-    /// Only its length or its keys matter, or one item or the latest few are read.
+    /// Only its length or its keys matter, or one item, the best one or the latest few are read.
     Glanced,
     /// All of it is passed on, returned or gone through.
     Whole,
@@ -83,7 +83,7 @@ impl Source {
 }
 
 impl<'a> Node<'a> {
-    fn as_reference(self) -> Option<Node<'a>> {
+    pub(crate) fn as_reference(self) -> Option<Node<'a>> {
         let labels = ["keyword_argument", "function_definition", "class_definition"];
         match self.parent()? {
             parent if self.is_field("attribute", "attribute") => Some(parent),
@@ -103,8 +103,7 @@ impl<'a> Node<'a> {
         let store = |how, value| Use::Filled(Store { target: self, how, value });
         if let Some(assignment) = item.assigned_by() {
             let Some(value) = assignment.assigned_value() else { return Use::Bound };
-            let reads_itself =
-                value.inwards().any(|part| part.text() == item.text() && part.kind() == item.kind());
+            let reads_itself = value.inwards().any(|part| part.is_same_as(item));
             return match value.form() {
                 Form::Subscript(object) if object.text() == self.text() => Use::Evicted,
                 // As in `best = sorted(best)[:3]`.
@@ -147,17 +146,32 @@ impl<'a> Node<'a> {
                 .next()
                 .and_then(Call::name)
                 .is_some_and(|name| MEASURING_FUNCTIONS.contains(&name));
+        let is_searched = self
+            .calls_around()
+            .next()
+            .is_some_and(|call| matches!(call.name(), Some("max" | "min")) && call.keyword("key").is_some());
         // In a dict of lists, `log["loss"]` is the container.
         let picks_one = is_item
             && item.field("subscript").is_some_and(|index| !matches!(index.kind(), "slice" | "string"));
         if picks_one
             || (is_item && matches!(item.slice_bounds(), Some((Some(start), None)) if start.is_negated()))
             || is_measured
+            || is_searched
             || self.parent().is_some_and(is_tested)
         {
             Use::Glanced
         } else {
             Use::Whole
+        }
+    }
+
+    /// Whether it is written as `other` is, or gets that attribute by `getattr`.
+    fn is_same_as(self, other: Node) -> bool {
+        match (self.form(), other.form()) {
+            (Form::Call(call), Form::Attribute(object, name)) if call.name() == Some("getattr") => {
+                matches!(call.arguments()[..], [of, key, ..] if of.text() == object.text() && key.string() == Some(name))
+            }
+            _ => self.text() == other.text() && self.kind() == other.kind(),
         }
     }
 
@@ -220,7 +234,7 @@ impl<'a> Node<'a> {
     }
 
     /// The call in `self.method(...)`.
-    fn method_call(self) -> Option<Call<'a>> {
+    pub(crate) fn method_call(self) -> Option<Call<'a>> {
         let method = self.parent().filter(|_| self.is_field("attribute", "object"))?;
         Some(Call { node: method.parent().filter(|_| method.is_field("call", "function"))? })
     }
@@ -341,6 +355,7 @@ mod tests {
             ("out, log = cell(x, log)", "Derived cell(x, log)"),
             ("log[k] = log[k] + x", "Derived log[k] + x"),
             ("log.mul_(0.9).add_(y, alpha=a).div_(n)", "InPlace(\"add_\") y"),
+            ("s.log = getattr(s, 'log', 0) + x", "Derived getattr(s, 'log', 0) + x"),
             ("self.log = log", "bound"),
             ("log: list[Tensor] = []", "bound"),
             ("def f(x, *log): pass", "bound"),
@@ -362,6 +377,7 @@ mod tests {
             ("x = log[-1]", "glanced"),
             ("print(len(log))", "glanced"),
             ("if k in log: pass", "glanced"),
+            ("best = max(log.values(), key=score)", "glanced"),
             ("torch.cat(log)", "whole"),
             ("torch.cat(log['a'])", "whole"),
             ("for x in log.values(): pass", "whole"),

@@ -12,6 +12,9 @@ use crate::growth::leak::Leak;
 use crate::libraries::torch::{BACKWARD_CALLS, Cut, TENSOR_RESULTS, may_reach_backward};
 use crate::retainer::Retainer;
 
+/// A test writes its value out three times, which is unreadable for a long one.
+const MOST_NAMES_REPEATED: usize = 2;
+
 pub fn patch<'a>(
     case: &'a Case,
     leak: &Leak,
@@ -35,6 +38,10 @@ pub fn patch<'a>(
     } else {
         Derived::default()
     };
+    let made_it = |value: Node| {
+        let mut statements = leak.parts.iter().flat_map(|part| case.statements_on(part.site.stack));
+        statements.any(|statement| value.statement() == Some(statement))
+    };
     let mut changes = Vec::new();
     for store in stores {
         let paths = || leak.parts.iter().filter_map(|part| part.holder).map(|holder| &holder.path);
@@ -44,13 +51,21 @@ pub fn patch<'a>(
         let was_seen = stores.len() == 1 || store.subscripts().iter().any(is_seen);
         // Subscripts that the path lacks go into a tensor, as in `buffer[index] = row`.
         let depth = depth.max(store.subscripts().len()).checked_sub(store.depth())?;
+        if let Some(change) = item_by_item(store, &within[within.len().saturating_sub(depth)..], method, cut)
+        {
+            changes.push((store.value, change));
+            continue;
+        }
         let mut values = Vec::new();
         for value in tensors_in(case, new_part(store)?, depth, cut)? {
             values.extend(at_callers(case, value, object.or(retainer.root), cut).unwrap_or(vec![value]));
         }
         for &value in &values {
-            let is_sure =
-                (was_seen && values.len() == 1 && !may_be_anything(value, cut)) || derived.is_tensor(value);
+            let is_sure = (was_seen
+                && values.len() == 1
+                && (has_tensor_operand(value) || !may_be_anything(value, cut)))
+                || derived.is_tensor(value)
+                || (is_tensor_result(value) && made_it(value));
             let value = if is_sure || cut != Cut::Detach {
                 value
             } else {
@@ -66,6 +81,53 @@ pub fn patch<'a>(
         changes.extend(change.map(|change| (value, change)));
     }
     Patch::new(changes, is_safe)
+}
+
+/// Starts each turn from a new leaf, as `x = step(x)` must where the next turn takes a gradient with respect to `x`.
+pub fn new_leaf<'a>(retainer: &Retainer<'a>, stores: &[Store<'a>], is_safe: bool) -> Option<Patch<'a>> {
+    let [store] = stores else { return None };
+    let is_one_tensor = store.how == How::Derived && !store.is_shared() && retainer.steps?.1.is_empty();
+    let change = store.value.call_method("detach().requires_grad_");
+    Patch::new(vec![(store.value, change)], is_safe).filter(|_| is_one_tensor)
+}
+
+/// For a value that is not written out, and whose items the path shows to be the tensors.
+fn item_by_item(store: &Store, within: &[Step], method: &str, cut: Cut) -> Option<Change> {
+    let (value, [Step::Item { container }]) = (store.value, within) else { return None };
+    let is_opaque =
+        matches!(value.form(), Form::Name(_) | Form::Attribute(..) | Form::Subscript(_) | Form::Call(_));
+    let maker = match (store.how, container.as_str()) {
+        _ if !is_opaque || store.is_shared() || written_out(value).is_some() => return None,
+        (How::Extended, "list" | "deque") => "",
+        (How::Added, "tuple") => "tuple",
+        _ => return None,
+    };
+    let item = match cut {
+        Cut::Detach => format!("item.{method}() if {} else item", test(value, "item", method)),
+        _ if maker.is_empty() => format!("item.{method}()"),
+        _ => return None,
+    };
+    let items = format!("{item} for item in {}", value.text());
+    Some(value.replace(if maker.is_empty() { items } else { format!("{maker}({items})") }))
+}
+
+/// The tuple, list or dict that a variable is given in its one assignment, if nothing adds to it or differentiates it.
+fn written_out(name: Node<'_>) -> Option<Node<'_>> {
+    let variable = name.variable()?;
+    let [value] = variable.values()?[..] else { return None };
+    let is_filled = variable.references.iter().any(|it| matches!(it.usage(), Use::Filled(_)));
+    (matches!(value.form(), Form::Sequence(_) | Form::Dict(_))
+        && !is_filled
+        && !may_reach_backward(name, true))
+    .then_some(value)
+}
+
+fn is_tensor_result(value: Node) -> bool {
+    matches!(value.form(), Form::Call(call) if call.receiver().is_some() && call.name().is_some_and(|name| TENSOR_RESULTS.contains(&name)))
+}
+
+fn has_tensor_operand(value: Node) -> bool {
+    matches!(value.form(), Form::Arithmetic(sides) if sides.iter().any(|&side| is_tensor_result(side) || has_tensor_operand(side)))
 }
 
 /// The places in one function that read the leaked tensors, or values computed from them with their history.
@@ -94,12 +156,11 @@ impl<'a> Derived<'a> {
 
     /// Whether a value is a tensor's own method's result, as `output.mean()` is.
     fn is_tensor(&self, value: Node) -> bool {
-        let is_result = |value: Node| matches!(value.form(), Form::Call(call) if call.receiver().is_some() && call.name().is_some_and(|name| TENSOR_RESULTS.contains(&name)));
         let values = value
             .variable()
             .map_or(Some(vec![value]), |variable| variable.values().filter(|_| !is_rewritten(value)));
         self.is_in(value)
-            && values.is_some_and(|values| !values.is_empty() && values.into_iter().all(is_result))
+            && values.is_some_and(|values| !values.is_empty() && values.into_iter().all(is_tensor_result))
     }
 
     /// Such values that the same loop puts in other containers, which never lead to a backward pass.
@@ -160,6 +221,8 @@ fn tensors_in<'a>(case: &Case, value: Node<'a>, depth: usize, cut: Cut) -> Optio
             call.arguments().into_iter().chain(call.keywords().into_iter().map(|(_, value)| value)).collect(),
             depth - 1,
         ),
+        Form::Comprehension if depth > 0 => (vec![value.element()?], depth - 1),
+        Form::Name(_) if depth > 0 => (vec![written_out(value)?], depth),
         Form::Comprehension | Form::Other => return None,
         _ => return (depth == 0).then(|| vec![value]),
     };
@@ -226,14 +289,16 @@ fn at_callers<'a>(case: &'a Case, value: Node<'a>, object: Option<&str>, cut: Cu
 /// The test evaluates the value a second time, so it may call nothing but the likes of `len`.
 fn tested(value: Node, method: &str) -> Option<Change> {
     let text = value.text();
-    let test = if value.source.imports("torch") && method != "copy" {
-        format!("torch.is_tensor({text})")
-    } else {
-        format!("hasattr({text}, \"{method}\")")
-    };
-    let either = format!("{} if {test} else {text}", value.call_method(method).text);
-    value
-        .calls()
-        .all(|call| Cut::Drop.is_made_by(call.node))
+    let either = format!("{} if {} else {text}", value.call_method(method).text, test(value, text, method));
+    (value.calls().all(|call| Cut::Drop.is_made_by(call.node))
+        && names_in(value).len() <= MOST_NAMES_REPEATED)
         .then(|| value.replace(if value.is_operand() { format!("({either})") } else { either }))
+}
+
+/// Asks whether `text` has the method, in the file that `at` is in.
+fn test(at: Node, text: &str, method: &str) -> String {
+    match at.source.imported_as("torch") {
+        Some(torch) if method != "copy" => format!("{torch}.is_tensor({text})"),
+        _ => format!("hasattr({text}, \"{method}\")"),
+    }
 }

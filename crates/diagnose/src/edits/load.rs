@@ -13,7 +13,10 @@ pub fn call_on<'a>(case: &'a Case, stack: Stack) -> Option<Call<'a>> {
     let load = places.iter().rposition(|place| place.is("torch/serialization.py", "load"))?;
     let mut calls = case.statement_on(*places.get(load + 1)?)?.calls();
     calls.find(|call| {
-        call.name() == Some("load") && call.receiver().is_none_or(|module| module.text() == "torch")
+        call.name() == Some("load")
+            && call.receiver().is_none_or(|module| {
+                module.text() == call.node.source.imported_as("torch").unwrap_or("torch")
+            })
     })
 }
 

@@ -28,6 +28,18 @@ impl<'a> Patch<'a> {
         (!patch.changes.is_empty() && patch.changes.iter().all(stays_valid)).then_some(patch)
     }
 
+    /// One patch, which is as safe as the least safe of them.
+    pub fn joined(patches: Vec<Patch<'a>>) -> Option<Patch<'a>> {
+        let is_safe = patches.iter().all(|patch| patch.applicability == Applicability::Safe);
+        let mut changes = Vec::new();
+        for change in patches.into_iter().flat_map(|patch| patch.changes) {
+            if !changes.contains(&change) {
+                changes.push(change);
+            }
+        }
+        Patch::new(changes, is_safe)
+    }
+
     fn changes_where(&self, test: impl Fn(Node) -> bool) -> Vec<Change> {
         self.changes.iter().filter(|(node, _)| test(*node)).map(|(_, change)| change.clone()).collect()
     }

@@ -15,7 +15,8 @@ pub fn model_call<'a>(case: &Case<'a>, site: &Site) -> Option<Place<'a>> {
 /// It is given only if no backward pass used anything that the statement saved, whoever called it.
 pub fn patch<'a>(case: &'a Case, process: &Process, site: &Site) -> Option<Patch<'a>> {
     let call = model_call(case, site)?;
-    let statement = case.statement_on(call).filter(|statement| statement.source.imports("torch"))?;
+    let statement = case.statement_on(call)?;
+    let header = format!("with {}.no_grad():", statement.source.imported_as("torch")?);
     let lines = statement.line()..=statement.last_line();
     let is_under = |other: &&Site| {
         case.ledger
@@ -36,5 +37,5 @@ pub fn patch<'a>(case: &'a Case, process: &Process, site: &Site) -> Option<Patch
         || (process.backwards == 0
             && case.calls("backward").is_empty()
             && process.census.optimizers.is_empty());
-    Patch::new(vec![(statement, statement.put_under("with torch.no_grad():")?)], is_settled && !keeps_graphs)
+    Patch::new(vec![(statement, statement.put_under(&header)?)], is_settled && !keeps_graphs)
 }

@@ -1,7 +1,7 @@
 //! What becomes of the tensors that pile up in one of the user's containers.
 
-use vramscope_source::{Form, How, Node, Store, Use};
-use vramscope_wire::census::Root;
+use vramscope_source::{Field, Form, How, Loop, Node, Store, Use};
+use vramscope_wire::census::{Root, Step};
 
 use super::leak::Part;
 use super::trend::Trend;
@@ -31,12 +31,7 @@ pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, retainer: Option<&
     }
     let Some(retainer) = retainer else { return Fate::Kept };
     let stores = retainer.stores(case, part.site.stack, Cut::Drop);
-    let mut whole =
-        retainer.uses().filter(|(_, usage)| matches!(usage, Use::Whole)).map(|(reference, _)| reference);
-    let whole: Vec<Node> = whole
-        .by_ref()
-        .filter(|&read| !is_in_store(read, &stores) && !is_handed_down(case, read, part))
-        .collect();
+    let whole = whole_reads(case, part, retainer, &stores);
     let runs_with_store = |other: Node| stores.iter().any(|store| runs_with(store, other));
     let evicts = |(reference, usage): (Node, Use)| {
         matches!(usage, Use::Evicted)
@@ -60,6 +55,9 @@ pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, retainer: Option<&
     let first_runs: Vec<Option<u64>> = whole.iter().map(|&read| first_run(case, part, read)).collect();
     let grew_after_use =
         first_runs.iter().flatten().any(|&tick| (trend.start.tick..trend.top.tick).contains(&tick));
+    if let Some(read) = read_of_a_result(case, part, retainer, &stores, &whole) {
+        return Fate::Gathered(read);
+    }
     let comes_after = |(&read, first_run): (&Node<'a>, &Option<u64>)| {
         (first_run.is_some_and(|tick| tick > trend.top.tick) || follows_the_loop(case, part, retainer, read))
             .then_some(read)
@@ -70,6 +68,46 @@ pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, retainer: Option<&
         .find_map(comes_after)
         .filter(|_| !grew_after_use)
         .map_or(Fate::Kept, Fate::Gathered)
+}
+
+/// Where the user's code goes through all of the tensors in the container.
+pub fn whole_reads<'a>(case: &Case, part: &Part, retainer: &Retainer<'a>, stores: &[Store]) -> Vec<Node<'a>> {
+    let whole = retainer.uses().filter(|(_, usage)| matches!(usage, Use::Whole)).map(|(read, _)| read);
+    whole
+        .filter(|&read| {
+            !is_in_store(read, stores)
+                && !is_handed_down(case, read, part)
+                && !passes_it_over(case, read, retainer, stores)
+        })
+        .collect()
+}
+
+/// Whether a read looks only at other fields than the one that the holder's path goes through.
+fn passes_it_over(case: &Case, read: Node, retainer: &Retainer, stores: &[Store]) -> bool {
+    let Some((_, within)) = retainer.steps else { return false };
+    let is_other = |field: Field, step: &Step| match (field, step) {
+        (Field::Key(wanted) | Field::Attribute(wanted), Step::Key(key)) => wanted != key,
+        // A property may read any attribute.
+        (Field::Attribute(wanted), Step::Attribute { name, class }) => {
+            wanted != name
+                && case.defines_class(class)
+                && case.sources.values().all(|source| source.functions(wanted).is_empty())
+        }
+        // The path does not say which item of a tuple it is.
+        (Field::Position(position), Step::Item { .. }) => {
+            let is_plain = |store: &Store| match store.value.form() {
+                Form::Sequence(items) => items.get(position).is_some_and(|&it| Cut::Drop.is_needless_for(it)),
+                _ => false,
+            };
+            !stores.is_empty() && stores.iter().all(is_plain)
+        }
+        _ => false,
+    };
+    match (read.field_picked(), read.fields_read(), within) {
+        (Some(field @ Field::Key(_)), _, [first, ..]) => is_other(field, first),
+        (_, Some(fields), [_, second, ..]) => fields.into_iter().all(|field| is_other(field, second)),
+        _ => false,
+    }
 }
 
 /// A comprehension around the line, if what holds the tensors is its result and that is put to use.
@@ -83,12 +121,39 @@ fn collecting_expression<'a>(
         .code
         .places(part.site.stack)
         .filter_map(|place| Some(case.sources.get(place.file)?.loops_at(place.line)));
-    let outermost = loops.flatten().last().filter(|outermost| outermost.collects())?.node;
-    let target = outermost.statement()?.assignment().map(|(target, _)| target);
+    let loops: Vec<Loop> = loops.flatten().collect();
+    let depth = loops.iter().rposition(|around| around.collects())?;
+    let (collection, is_outermost) = (loops[depth].node, depth + 1 == loops.len());
+    let target = collection.statement()?.assignment().map(|(target, _)| target);
+    // In an outer loop, only a name that is bound anew lets the last turn's result go.
+    let is_replaced = target.is_some_and(|target| matches!(target.usage(), Use::Bound));
     let is_being_built = part.holder.is_none_or(|holder| matches!(holder.path.root, Root::Unnamed { .. }));
-    let is_its_result = is_being_built
-        || retainer.zip(target).is_some_and(|(retainer, target)| retainer.references.contains(&target));
-    is_its_result.then_some(outermost)
+    let is_named =
+        retainer.zip(target).is_some_and(|(retainer, target)| retainer.references.contains(&target));
+    let is_its_result = match is_outermost {
+        true => is_being_built || is_named,
+        false => is_replaced && (is_named || (is_being_built && retainer.is_none())),
+    };
+    is_its_result.then_some(collection)
+}
+
+/// In `rows = gather()`, each call fills a container of its own, and the next call's result replaces it.
+fn read_of_a_result<'a>(
+    case: &Case,
+    part: &Part,
+    retainer: &Retainer,
+    stores: &[Store],
+    whole: &[Node<'a>],
+) -> Option<Node<'a>> {
+    let bindings = || retainer.uses().filter(|(_, usage)| matches!(usage, Use::Bound)).map(|(it, _)| it);
+    let is_its_own = |store: &Store| {
+        store.target.variable().is_some_and(|it| !it.is_parameter() && it.scope == store.target.scope())
+    };
+    let receives = |frame: &Node| frame.assignment().is_some() && bindings().any(|it| frame.contains(it));
+    let call = case.statements_on(part.site.stack).find(receives)?;
+    let is_inside = |store: &Store| is_its_own(store) && store.target.scope() != call.scope();
+    let read = whole.iter().find(|read| read.scope() == call.scope() && call.precedes(**read));
+    read.copied().filter(|_| !stores.is_empty() && stores.iter().all(is_inside))
 }
 
 fn is_in_store(read: Node, stores: &[Store]) -> bool {
@@ -119,7 +184,8 @@ fn is_at_its_limit(eviction: Node, retainer: &Retainer, stores: &[Store], trend:
 /// Whether a test compares the container's length with something that it has not been seen to pass.
 fn is_limit(test: Node, retainer: &Retainer, trend: &Trend) -> bool {
     let is_length = |side: &Node| {
-        matches!(side.form(), Form::Call(call) if call.name() == Some("len")) && side.mentions(retainer.name)
+        matches!(side.form(), Form::Call(call) if call.name() == Some("len"))
+            && retainer.references.iter().any(|&reference| side.contains(reference))
     };
     let is_not_passed =
         |side: &Node| side.text().parse::<u64>().map_or(true, |limit| limit >= trend.run.rises);

@@ -10,7 +10,7 @@ use vramscope_wire::census::{Path, Root};
 use super::rate;
 use super::trend::{Course, Trend};
 use crate::case::{Case, alarm_if, distinct, pids};
-use crate::holders::{describe_holder, names_on};
+use crate::holders::{describe_holder, first_entry, names_on};
 use crate::libraries::{self, Known};
 use crate::paths::{first_container, has_graph, starts_in_passing};
 use crate::retainer::Retainer;
@@ -93,7 +93,8 @@ fn cause(case: &Case, part: &Part) -> Option<Cause> {
     if let Root::Garbage { class, .. } = &path.root {
         return Some(Cause::Container(class.clone()));
     }
-    let steps = path.steps[..names_on(path).first().map_or(0, |name| name.steps)].into();
+    let before = &path.steps[..names_on(path).first().map_or(0, |name| name.steps)];
+    let steps = before[..first_entry(before).unwrap_or(before.len())].into();
     Some(Cause::Container(first_container(&Path { root: path.root.clone(), steps })))
 }
 

@@ -16,7 +16,7 @@ use self::trend::{Course, RISES_TO_MENTION, Trend};
 use crate::case::Case;
 use crate::holders::{is_cycle, is_one_of_many};
 use crate::libraries::Purpose;
-use crate::libraries::torch::{Cut, MODEL_PARTS};
+use crate::libraries::torch::{Cut, is_over_a_model};
 use crate::paths::{growing_container, has_graph, starts_in_passing};
 use crate::retainer::Retainer;
 use crate::thresholds::is_half_or_more;
@@ -133,9 +133,10 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
             let is_its_frame = |place: Place| matches!(&holder.path.root, Root::Local { function, file, .. } if place.is(file, function));
             code.places(site.stack).take(inside).any(is_its_frame)
         });
-        return is_in_users_container
-            && !dies_with_the_call
-            && loops_on(call.caller).first().is_some_and(is_alone_in);
+        let is_graph = holder.is_some_and(|holder| has_graph(&holder.path));
+        let keeps_each =
+            |around: &Loop| (is_in_users_container && is_alone_in(around)) || (is_graph && around.collects());
+        return !dies_with_the_call && loops_on(call.caller).first().is_some_and(keeps_each);
     }
     if trend.run.rounds >= RISES_TO_MENTION {
         return true;
@@ -144,8 +145,6 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
     if site.call.is_some_and(|call| matches!(call.routine, Routine::Build | Routine::Load)) {
         return false;
     }
-    let is_over_a_model =
-        |around: &Loop| around.over.is_some_and(|over| MODEL_PARTS.iter().any(|parts| over.mentions(parts)));
     let loops = loops_on(site.call.map_or(site.stack, |call| call.caller));
     // A library may call the user's code again and again, and a snapshot has no source to show its loops.
     let mut users_first = code.places(site.stack).skip_while(|place| !place.is_users);
@@ -157,8 +156,7 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
     match &loops[..] {
         _ if is_one_call && !trend.is_resizing && Retainer::from_source(case, site.stack).is_none() => false,
         [] => users_first.any(may_loop) || (is_in_users_container && code.places(site.stack).any(may_loop)),
-        [only] => !is_over_a_model(only),
-        _ => true,
+        loops => !loops.iter().all(is_over_a_model),
     }
 }
 

@@ -26,7 +26,9 @@ pub fn of(case: &Case, process: &Process, heap: &Heap, trend: &Trend, bytes: u64
         (total.saturating_sub(device.peak.split.used) + heap.peak_reserved.saturating_sub(heap.peak)) as f64
     });
     let until_full = |rate: Option<f64>| Some(room.filter(|_| process.failures.is_empty())? / rate?);
-    let accumulated = process.passes_per_optimizer_step().filter(|_| trend.backwards() > 1);
+    // Gradients that are freed as the model dies look like one step.
+    let has_stepped = process.optimizer_steps > 1;
+    let accumulated = process.passes_per_optimizer_step().filter(|_| trend.backwards() > 1 && has_stepped);
     Growth {
         bytes_per_step,
         bytes_per_optimizer_step: accumulated.and_then(|passes| per(trend.backwards() as f64 / passes)),

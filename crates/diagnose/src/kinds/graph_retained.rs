@@ -17,7 +17,7 @@
 //! [`vramscope fix`](../fix.md) adds the `.detach()`.
 
 use vramscope_ledger::{BackwardSite, Holder, Stack};
-use vramscope_report::{Bytes, Finding, Kind, Severity};
+use vramscope_report::{Bytes, Finding, Kind, Location, Severity};
 use vramscope_source::{Form, How, Node, Store};
 use vramscope_wire::census::Step;
 
@@ -26,7 +26,7 @@ use crate::edits::{Patch, cut, no_grad, with_fix};
 use crate::growth::fate::{self, Fate};
 use crate::growth::leak::{Leak, Part};
 use crate::growth::trend::{Course, RISES_TO_JUDGE, Trend};
-use crate::libraries::torch::Cut;
+use crate::libraries::torch::{Cut, is_differentiated};
 use crate::paths::{first_container, has_graph};
 use crate::retainer::{self, Retainer};
 use crate::thresholds::{WORTH_AN_ALARM, is_half_or_more};
@@ -62,7 +62,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     let stores =
         retainer.as_ref().map_or(Vec::new(), |retainer| retainer.stores(case, lead.site.stack, Cut::Detach));
     let graph = Graph { leak, lead, trend: lead.trend?, holder, retainer, stores };
-    if graph.is_used() || (graph.trend.course != Course::Growing && graph.is_one_forward_pass()) {
+    if graph.is_used() || (graph.trend.course != Course::Growing && graph.is_one_forward_pass(case)) {
         return None;
     }
     let finding = leak.finding(
@@ -76,7 +76,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
         let fix = "this graph is kept for a backward pass that is still to come, so .detach() would break it. Call \
                    backward() on each piece as it is made, which adds up the same gradients, or put fewer pieces in one pass";
         let finding = Finding { severity: Severity::Note, growth: None, details: Vec::new(), ..finding };
-        return (!graph.is_one_forward_pass() && !graph.stores.is_empty())
+        return (!graph.is_one_forward_pass(case) && !graph.stores.is_empty())
             .then(|| with_fix(case, finding, fix, None));
     }
     // A graph that no pass uses is no buffer, however small a part of the run it took.
@@ -107,7 +107,7 @@ impl<'a> Graph<'a> {
     }
 
     /// Whether it is only a value that goes through layer after layer, as in `hidden = layer(hidden)`.
-    fn is_one_forward_pass(&self) -> bool {
+    fn is_one_forward_pass(&self, case: &Case) -> bool {
         let feeds_a_call = |store: &Store| {
             let mut arguments = store.value.calls().flat_map(|call| call.arguments());
             arguments.any(|argument| store.target.last_name().is_some_and(|name| argument.mentions(name)))
@@ -117,9 +117,16 @@ impl<'a> Graph<'a> {
             .as_ref()
             .and_then(|retainer| retainer.steps)
             .is_some_and(|(_, within)| !within.is_empty());
+        let mut callers =
+            self.lead.site.call.into_iter().flat_map(|call| case.ledger.code.places(call.caller));
+        let is_in_comprehension = callers.any(|place| {
+            case.sources
+                .get(place.file)
+                .is_some_and(|source| source.loops_at(place.line).iter().any(|it| it.collects()))
+        });
         self.trend.backwards() == 0
             && self.stores.iter().all(feeds_a_call)
-            && (!self.stores.is_empty() || !is_collected)
+            && (!self.stores.is_empty() || !(is_collected || is_in_comprehension))
     }
 
     /// Whether the job stopped, or is still running, before the pass that the source leads to.
@@ -132,7 +139,9 @@ impl<'a> Graph<'a> {
     }
 
     fn cure(&self, case: &'a Case, finding: Finding) -> Finding {
-        let name = self.holder.map(|holder| holder.path.expression().0);
+        let by_source = self.retainer.as_ref().filter(|retainer| retainer.steps.is_none());
+        let holder = self.holder.filter(|_| by_source.is_none());
+        let name = holder.map(|holder| holder.path.expression().0).or(by_source.map(|it| it.name.into()));
         let pointing_at = |stack: Stack, label: &str| Finding {
             locations: inserted(&finding.locations, 1 + self.stores.len().min(1), case.blame(stack, label)),
             ..finding.clone()
@@ -173,7 +182,7 @@ impl<'a> Graph<'a> {
         let retaining =
             self.passes().find(|(_, pass)| pass.retain_graph && !pass.create_graph && pass.calls > 1);
         if let Some(((stack, _), name)) = retaining.zip(name.as_ref()).filter(|_| is_carried) {
-            let what = match self.holder.map(|holder| first_container(&holder.path)).filter(|it| it != name) {
+            let what = match holder.map(|holder| first_container(&holder.path)).filter(|it| it != name) {
                 Some(container) => format!(".detach() on each tensor in {container}"),
                 None => format!("{name} = {name}.detach()"),
             };
@@ -205,45 +214,80 @@ impl<'a> Graph<'a> {
         Patch::new(changes, false).filter(|_| is_only_pass)
     }
 
+    /// Each call of a model that made a part of the graph, if the largest part's can be changed.
+    fn without_gradients(&self, case: &'a Case) -> Option<Patch<'a>> {
+        let mut parts: Vec<&Part> = self.leak.parts.iter().filter(|part| is_graph(part)).collect();
+        parts.sort_by_key(|part| no_grad::model_call(case, part.site));
+        parts.dedup_by_key(|part| no_grad::model_call(case, part.site));
+        let others = parts.into_iter().filter_map(|part| no_grad::patch(case, part.process, part.site));
+        Patch::joined(
+            [no_grad::patch(case, self.lead.process, self.lead.site)?].into_iter().chain(others).collect(),
+        )
+    }
+
     fn detaching(&self, case: &'a Case, finding: Finding, name: Option<&str>) -> Finding {
         let (process, never_trains) = (self.lead.process, self.trend.backwards() == 0);
         let is_proved = self.passes().all(|(_, pass)| !pass.retain_graph)
             && (case.has_finished(process) || !never_trains);
-        let detach = self.retainer.as_ref().and_then(|retainer| {
+        let is_an_input = self.retainer.iter().flat_map(|it| &it.references).any(|&it| is_differentiated(it));
+        // A pass may start from a few of the tensors that are kept, such as the latest.
+        let is_partly_used = self.leak.parts.iter().any(|part| part.site.used > 0)
+            && self.retainer.as_ref().is_some_and(|retainer| retainer.may_reach_backward(false));
+        let detach = self.retainer.as_ref().filter(|_| !is_partly_used).and_then(|retainer| {
             let is_safe = is_proved || !retainer.may_reach_backward(true);
-            cut::patch(case, self.leak, retainer, &self.stores, Cut::Detach, is_safe)
+            match is_an_input {
+                true => cut::new_leaf(retainer, &self.stores, is_safe),
+                false => cut::patch(case, self.leak, retainer, &self.stores, Cut::Detach, is_safe),
+            }
         });
+        let kept = self
+            .retainer
+            .as_ref()
+            .map(|retainer| retainer.name)
+            .or(name)
+            .unwrap_or("whatever outlives the step");
         let mut fix = match (
             self.stores.first().map(|store| store.how),
             detach.as_ref().and_then(Patch::quote),
-            name,
         ) {
-            (Some(How::InPlace(_)), Some(edited), _) => format!("copy without history: `{edited}`"),
-            (Some(How::InPlace(method)), None, _) => {
+            _ if is_partly_used => format!(
+                "a backward pass starts from some of what {kept} holds: give that pass its tensor directly, and put only \
+                 a .detach() of each in {kept}"
+            ),
+            (_, Some(edited)) if is_an_input => format!("start each turn from a new leaf: `{edited}`"),
+            _ if is_an_input => format!(
+                "start each turn from a new leaf: .detach().requires_grad_() of each tensor in {kept}"
+            ),
+            (Some(How::InPlace(_)), Some(edited)) => format!("copy without history: `{edited}`"),
+            (Some(How::InPlace(method)), None) => {
                 format!(
                     "autograd records {method}, so write without history: .detach() its argument, or call it under torch.no_grad()"
                 )
             }
-            (_, Some(edited), _) => {
+            (_, Some(edited)) => {
                 format!("keep the value without its history: `{edited}` (or .item() for a single number)")
             }
-            (.., name) => format!(
-                "call .detach() on each tensor that goes into {} (or .item() for a single number)",
-                self.retainer
-                    .as_ref()
-                    .map(|retainer| retainer.name)
-                    .or(name)
-                    .unwrap_or("whatever outlives the step")
+            _ => format!(
+                "call .detach() on each tensor that goes into {kept} (or .item() for a single number)"
             ),
         };
         // Detached, each turn would still build a graph that is worth an alarm of its own.
         let is_large = never_trains && self.leak.recorded / (self.trend.run.rises + 1) >= WORTH_AN_ALARM;
         let without_gradients =
-            no_grad::patch(case, process, self.lead.site).filter(|_| is_large || detach.is_none());
-        if never_trains {
+            self.without_gradients(case).filter(|_| !is_an_input && (is_large || detach.is_none()));
+        let mut finding = finding;
+        if let Some(&(statement, _)) = without_gradients.as_ref().and_then(|patch| patch.changes.first()) {
+            fix = format!(
+                "no backward pass uses the model's call at line {}, so put it under `with torch.no_grad():`. Or {fix}",
+                statement.line()
+            );
+            finding.locations = inserted(
+                &finding.locations,
+                2,
+                Some(Location { columns: None, ..case.span(statement, "runs with gradients enabled") }),
+            );
+        } else if never_trains {
             fix += ". No backward pass ran meanwhile: if none should, put the loop under torch.no_grad()";
-        } else if without_gradients.is_some() {
-            fix += ". No backward pass uses this call of the model, so it can run under torch.no_grad()";
         }
         let mut patch = without_gradients.or(detach);
         let is_kept = |part: &&Part| {

@@ -105,12 +105,7 @@ impl Advice {
                 steps.join("; and "),
                 outcome(scene, Some(plan.peak), changes_results)
             );
-            return Advice {
-                fix,
-                remedies: names(&plan.savings),
-                peak: Some(plan.peak),
-                cause,
-            };
+            return Advice { fix, remedies: names(&plan.savings), peak: Some(plan.peak), cause };
         }
         let offers: Vec<String> =
             choices.iter().take(CHOICES_IN_FIX).map(|saving| offer(scene, saving)).collect();

@@ -25,6 +25,12 @@ pub fn finding(case: &Case, scene: &Scene, whole: Option<u64>) -> Finding {
         Bytes(limit)
     );
     let mut finding = scene.finding(case, Kind::OomGiantRequest, &why, scene.requested);
+    if let Some(library) = &scene.failure.oom.library {
+        let fix = format!(
+            "{library} asked for this itself, and not for a tensor: give it a smaller input, or use a larger GPU"
+        );
+        return Finding { fix: Some(fix), ..finding };
+    }
     let refused = scene.analysis.refused().filter(|part| part.shape.is_some());
     finding.details.extend(refused.iter().map(|part| format!("the request was for {part}")));
     let check =

@@ -16,7 +16,7 @@
 //! bound, or is deleted again later.
 
 use vramscope_ledger::{Holder, Owned, Process, Routine, Site};
-use vramscope_report::{Bytes, Device, Finding, Kind, Role, Severity};
+use vramscope_report::{Bytes, Device, Finding, Kind, Location, Role, Severity};
 use vramscope_source::{Future, Node, Use};
 use vramscope_wire::census::Step;
 
@@ -44,14 +44,18 @@ pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
             Future::Replaced => unused.owned[0].age >= STEPS_OUTLIVED,
             Future::Needed => false,
         };
-        let mut reported: Vec<Unused> = Vec::new();
+        let mut groups: Vec<Vec<Stale>> = Vec::new();
         for unused in unused::find(case, process, is_done_with) {
-            let is_new = !reported.iter().any(|earlier| earlier.shares_a_variable(&unused));
+            let is_new = !groups.iter().flatten().any(|earlier| earlier.unused.shares_a_variable(&unused));
             if is_new && unused.bytes() >= WORTH_AN_ALARM && lingers(process, unused.owned[0]) {
-                findings.push(in_variables(case, process, &unused));
-                reported.push(unused);
+                let stale = Stale::new(process, unused);
+                match groups.iter_mut().find(|group| group[0].goes_with(&stale)) {
+                    Some(group) => group.push(stale),
+                    None => groups.push(vec![stale]),
+                }
             }
         }
+        findings.extend(groups.iter().map(|group| in_variables(case, process, group)));
     }
     findings.extend(checkpoints_in_attributes(case));
     findings.extend(weights_in_graphs(case));
@@ -72,62 +76,104 @@ fn was_loaded(site: &Site) -> bool {
     site.call.is_some_and(|call| call.routine == Routine::Load)
 }
 
-fn in_variables(case: &Case, process: &Process, unused: &Unused) -> Finding {
-    let (owned, bytes, variables) = (unused.owned[0], unused.bytes(), &unused.variables);
-    let heap = &process.heaps[owned.heap];
-    let (site, device) = (&heap.sites[owned.site as usize], case.device(heap));
-    let last_uses = variables.iter().filter_map(|variable| match unused.now {
-        Some(now) => variable.last_use(now),
-        None => variable.reads().last()?.statement(),
-    });
-    let last_use = last_uses.max_by_key(|statement| statement.bytes().end);
-    // A loop's variable may get its value after the last time that anything is read.
-    let bindings = variables
-        .iter()
-        .flat_map(|variable| &variable.references)
-        .filter(|it| matches!(it.usage(), Use::Bound));
-    let bindings = bindings
-        .filter_map(|binding| binding.statement_beside(unused.now.filter(|now| binding.precedes(*now))?));
-    let done = last_use
-        .and_then(|last_use| bindings.chain([last_use]).max_by_key(|statement| statement.bytes().end));
-    let edit = release::statement(variables, done);
-    let mut fix = format!(
-        "add `{edit}` {}",
-        done.map_or("once it has served".into(), |done| format!("after line {}", done.last_line()))
-    );
-    if done.is_none_or(|done| variables.iter().any(|variable| !variable.can_be_deleted_after(done))) {
-        fix += ", which frees it as del would, and cannot fail";
+/// Variables that hold the same memory, and where they can be let go.
+struct Stale<'a> {
+    unused: Unused<'a>,
+    site: &'a Site,
+    /// The statement that reads one of them last.
+    last_use: Option<Node<'a>>,
+    /// The one after which they have served.
+    done: Option<Node<'a>>,
+}
+
+impl<'a> Stale<'a> {
+    fn new(process: &'a Process, unused: Unused<'a>) -> Stale<'a> {
+        let (owned, variables) = (unused.owned[0], &unused.variables);
+        let last_uses = variables.iter().filter_map(|variable| match unused.now {
+            Some(now) => variable.last_use(now),
+            None => variable.reads().last()?.statement(),
+        });
+        let last_use = last_uses.max_by_key(|statement| statement.bytes().end);
+        // A loop's variable may get its value after the last time that anything is read.
+        let bindings = variables
+            .iter()
+            .flat_map(|variable| &variable.references)
+            .filter(|it| matches!(it.usage(), Use::Bound));
+        let bindings = bindings
+            .filter_map(|binding| binding.statement_beside(unused.now.filter(|now| binding.precedes(*now))?));
+        let done = last_use
+            .and_then(|last_use| bindings.chain([last_use]).max_by_key(|statement| statement.bytes().end));
+        Stale { site: &process.heaps[owned.heap].sites[owned.site as usize], unused, last_use, done }
     }
-    if was_loaded(site) && device != Device::Cpu && load::call_on(case, site.stack).is_some() {
+
+    /// What one function leaves bound until it returns is one oversight.
+    fn goes_with(&self, other: &Stale) -> bool {
+        let place =
+            |stale: &Stale| (stale.unused.owned[0].heap, stale.unused.future, stale.last_use.is_some());
+        self.unused.future == Future::Unused
+            && place(self) == place(other)
+            && self.unused.variables[0].scope == other.unused.variables[0].scope
+    }
+
+    fn instruction(&self) -> String {
+        let (variables, done) = (&self.unused.variables, self.done);
+        let when =
+            done.map_or("once it has served".into(), |done| format!("after line {}", done.last_line()));
+        let is_del =
+            done.is_some_and(|done| variables.iter().all(|variable| variable.can_be_deleted_after(done)));
+        let why = if is_del { "" } else { ", which frees it as del would, and cannot fail" };
+        format!("`{}` {when}{why}", release::statement(variables, done))
+    }
+
+    fn patch(&self) -> Option<Patch<'a>> {
+        // A name that is used again may be read on some way from there that does not pass the frame's line.
+        let done = self.unused.now.and(self.done).filter(|_| self.unused.future == Future::Unused);
+        release::after(&self.unused.variables, done?)
+    }
+
+    fn locations(&self, case: &Case) -> [Option<Location>; 2] {
+        let reads = self.unused.variables.iter().flat_map(|variable| variable.reads());
+        let last_read = reads
+            .filter(|read| self.last_use.is_some_and(|it| it.contains(*read)))
+            .max_by_key(|read| read.bytes().end);
+        [
+            case.blame(self.site.stack, "allocated here"),
+            last_read.map(|read| case.span(read, "last used here")),
+        ]
+    }
+}
+
+/// The largest comes first.
+fn in_variables(case: &Case, process: &Process, all: &[Stale]) -> Finding {
+    let (lead, bytes) = (&all[0], all.iter().map(|stale| stale.unused.bytes()).sum::<u64>());
+    let heap = &process.heaps[lead.unused.owned[0].heap];
+    let device = case.device(heap);
+    let mut fix = format!("add {}", all.iter().map(Stale::instruction).collect::<Vec<_>>().join("; and "));
+    if was_loaded(lead.site) && device != Device::Cpu && load::call_on(case, lead.site.stack).is_some() {
         fix += "; loading with map_location='cpu' keeps it off the GPU altogether";
     }
-    let matters = was_loaded(site) || bytes * MATERIAL >= heap.peak;
+    let matters = all.iter().any(|stale| was_loaded(stale.site)) || bytes * MATERIAL >= heap.peak;
     let is_beside_the_point = device == Device::Cpu && !process.driver.contexts.is_empty();
-    let severity = alarm_if(matters && last_use.is_some() && !is_beside_the_point, bytes, Severity::Warning);
+    let severity =
+        alarm_if(matters && lead.last_use.is_some() && !is_beside_the_point, bytes, Severity::Warning);
     let summary = format!(
         "{} on {device}{} stays bound to {}, and is never read again",
         Bytes(bytes),
         case.in_whom(&[process]),
-        listed(unused.names())
+        listed(all.iter().flat_map(|stale| stale.unused.names()))
     );
-    let last_read = variables
-        .iter()
-        .flat_map(|variable| variable.reads())
-        .filter(|read| last_use.is_some_and(|it| it.contains(*read)));
-    let last_read =
-        last_read.max_by_key(|read| read.bytes().end).map(|read| case.span(read, "last used here"));
+    let locations = all.iter().flat_map(|stale| stale.locations(case));
     let finding = Finding {
         device: Some(device),
         bytes: Some(bytes),
-        holder: unused.holder(case),
-        locations: distinct([case.blame(site.stack, "allocated here"), last_read, case.caller(site.stack)]),
+        holder: lead.unused.holder(case),
+        locations: distinct(locations.chain([case.caller(lead.site.stack)])),
         saves_bytes: Some(bytes),
         pids: pids(&[process]),
         ..Finding::new(Kind::StaleReference, severity, summary)
     };
-    // A name that is used again may be read on some way from there that does not pass the frame's line.
-    let done = unused.now.and(done).filter(|_| unused.future == Future::Unused);
-    with_fix(case, finding, fix, done.and_then(|done| release::after(variables, done)))
+    let patches: Option<Vec<Patch>> = all.iter().map(Stale::patch).collect();
+    with_fix(case, finding, fix, patches.and_then(Patch::joined))
 }
 
 /// Any code may read an attribute, so this asks for more: it was loaded, restored from, and is no weight.

@@ -14,6 +14,7 @@
 //! |---|---|
 //! | A buffer that fills and stays level, or is emptied now and then | Left alone |
 //! | Results that the loop gathers and then uses whole | A note |
+//! | Records of which only other fields are used, or only the best | An error |
 //! | A history that every turn reads, such as a KV cache | A note |
 //! | A buffer that has a bound, and is not full yet | A note, unless the GPU fills first |
 //! | Results of a GPU job that are kept on the CPU, up to 1 GiB | A note |
@@ -111,7 +112,13 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
                 && !stores.is_empty()
                 && retainer.as_ref().is_some_and(|it| !is_ever_relieved(it)) =>
         {
-            Finding { severity: alarm_if(true, leak.bytes, Severity::Error), doubt: None, ..finding }
+            let reads = retainer.iter().flat_map(|it| fate::whole_reads(case, lead, it, &stores));
+            Finding {
+                severity: alarm_if(true, leak.bytes, Severity::Error),
+                doubt: None,
+                locations: inserted(&finding.locations, 2, case.only(reads, "read here, but never emptied")),
+                ..finding
+            }
         }
         _ => finding,
     })
@@ -192,6 +199,12 @@ fn fix(
     if holder.is_some_and(|holder| is_a_chain(&holder.path)) {
         return format!(
             "each object keeps the one before it through .{name}: set that to None once it is not needed"
+        );
+    }
+    if holder.is_some_and(|holder| holder.usage.is_some()) {
+        return format!(
+            "{name} keeps each model or optimizer alive: put only its results there, keep only the best so far, or \
+             torch.save its state_dict and keep the path"
         );
     }
     let innermost =

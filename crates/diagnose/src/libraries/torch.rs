@@ -1,6 +1,6 @@
 //! PyTorch itself, with DDP and FSDP.
 
-use vramscope_source::{Form, Node, Use};
+use vramscope_source::{Call, Field, Form, Loop, Node, Use};
 
 use super::table::{Cure, Known, Sign};
 
@@ -20,6 +20,9 @@ pub const MODEL_PARTS: [&str; 9] = [
     "children",
     "named_children",
 ];
+/// A loop whose variable has one of these has a turn for each parameter, group of them, or layer.
+const FIELDS_OF_A_PART: [Field; 3] =
+    [Field::Attribute("grad"), Field::Key("params"), Field::Attribute("weight")];
 pub const BACKWARD_CALLS: [&str; 3] = ["backward", "manual_backward", "grad"];
 
 /// As a tensor's methods, these give one tensor.
@@ -176,4 +179,20 @@ pub fn may_reach_backward(reference: Node, counting_returns: bool) -> bool {
         calls.any(|call| call.name().is_some_and(|name| BACKWARD_CALLS.contains(&name)))
             || (counting_returns && read.is_returned())
     })
+}
+
+/// Whether the source asks for the gradient with respect to this variable, which then has to require one.
+pub fn is_differentiated(reference: Node) -> bool {
+    let is_an_input = |call: Call| {
+        let inputs =
+            if call.name() == Some("grad") { call.argument(1, "inputs") } else { call.keyword("inputs") };
+        call.name().is_some_and(|name| BACKWARD_CALLS.contains(&name))
+            && inputs.is_some_and(|inputs| inputs.contains(reference))
+    };
+    reference.calls_around().any(is_an_input) || reference.field_picked() == Some(Field::Attribute("grad"))
+}
+
+pub fn is_over_a_model(around: &Loop) -> bool {
+    around.over.is_some_and(|over| MODEL_PARTS.iter().any(|parts| over.mentions(parts)))
+        || around.fields_picked().any(|field| FIELDS_OF_A_PART.contains(&field))
 }
