@@ -2,8 +2,8 @@
 
     python benchmarks/overhead.py [--minute] [allocation] [gpt2] [resnet50] [transformer]
 
-Several processes of each kind run the same work, and take short turns in a shuffled order, so that a change in
-the machine's speed reaches them all. A process and its supervisor are stopped while it is another's turn.
+Several processes of each kind run the same work, and take short turns in a shuffled order, so that a change
+in the machine's speed reaches them all. A process and its supervisor are stopped during another's turn.
 With --minute, one job runs undisturbed instead, to count its censuses and its supervisor's time.
 
 The models need a GPU, transformers and torchvision.
@@ -131,9 +131,6 @@ class Job(subprocess.Popen[str]):
     def stop(self) -> None:
         os.killpg(self.pid, signal.SIGSTOP)
 
-    def resume(self) -> None:
-        os.killpg(self.pid, signal.SIGCONT)
-
     def supervisor_seconds(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
@@ -141,7 +138,7 @@ class Job(subprocess.Popen[str]):
 
 def start(stack: ExitStack, workload: str, kind: str) -> Job:
     job = stack.enter_context(Job(workload, kind, stack.enter_context(tempfile.TemporaryDirectory())))
-    stack.callback(job.resume)
+    stack.callback(os.killpg, job.pid, signal.SIGKILL)
     job.begin(WARM_UP)
     return job
 

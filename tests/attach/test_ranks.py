@@ -1,4 +1,4 @@
-"""Attaches to the launcher of several ranks in mid-training. VRAMSCOPE_TEST_GPU=1 makes the first test NCCL's."""
+"""Attaches to the launcher of several ranks in mid-training. With VRAMSCOPE_TEST_GPU=1 they use NCCL."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Holds train.py in mid-run, the second time that it comes to a line in `PAUSE_AT`, until stdin has a line."""
+"""Holds train.py the second time that it comes to a line in `PAUSE_AT`, until stdin has a line."""
 
 import os
 import select
