@@ -2,8 +2,9 @@
 
     python benchmarks/overhead.py [--minute] [allocation] [gpt2] [resnet50] [transformer]
 
-Several processes of each kind run the same work, and take short turns in a shuffled order, so that a change
-in the machine's speed reaches them all. A process and its supervisor are stopped during another's turn.
+Several pairs of processes, one bare and one recorded, run the same work. They take short turns on the same
+two cores, so that a change in the machine's speed reaches both. A process and its supervisor are stopped
+during another's turn. Intervals are two standard errors.
 With --minute, one job runs undisturbed instead, to count its censuses and its supervisor's time.
 
 The models need a GPU, transformers and torchvision.
@@ -30,7 +31,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEPTH = 30
 ALLOCATIONS = 2000
 WARM_UP = 20
-TURN = 4
+TURN = 3
 BARE, RECORDED = "bare", "vramscope"
 # These are values of `stacks` for PyTorch's own recorder.
 PYTORCH = {"PyTorch, Python stacks": "python", "PyTorch, default": "all"}
@@ -97,18 +98,20 @@ def seconds(step: Step) -> float:
 
 
 def serve(workload: str, kind: str) -> None:
-    """For each number that it reads, it takes that many steps and prints their times."""
+    """Each line that it reads is a number of steps, and the cores to take them on. It prints their times."""
     if kind in PYTORCH:
         torch.cuda.memory._record_memory_history(stacks=PYTORCH[kind], max_entries=100_000)
     step = WORKLOADS[workload]()
-    for line in sys.stdin:
-        print(json.dumps([seconds(step) for _ in range(int(line))]), flush=True)
+    for steps, cores in map(json.loads, sys.stdin):
+        if cores and os.sched_getaffinity(0) != set(cores):
+            for thread in os.listdir("/proc/self/task"):
+                os.sched_setaffinity(int(thread), cores)
+        print(json.dumps([seconds(step) for _ in range(steps)]), flush=True)
 
 
 class Job(subprocess.Popen[str]):
     def __init__(self, workload: str, kind: str, folder: str) -> None:
         self.kind, self.recording = kind, Path(folder, "recording")
-        self.turns: list[float] = []
         recorder = ["vramscope", "run", "--output", str(self.recording), "--"] if kind == RECORDED else []
         super().__init__(
             [*recorder, sys.executable, __file__, "--serve", kind, workload],
@@ -120,9 +123,9 @@ class Job(subprocess.Popen[str]):
             start_new_session=True,
         )
 
-    def begin(self, steps: int) -> None:
+    def begin(self, steps: int, cores: list[int] | None = None) -> None:
         os.killpg(self.pid, signal.SIGCONT)
-        print(steps, file=self.stdin, flush=True)
+        print(json.dumps([steps, cores]), file=self.stdin, flush=True)
 
     def times(self) -> list[float]:
         assert self.stdout
@@ -130,6 +133,13 @@ class Job(subprocess.Popen[str]):
 
     def stop(self) -> None:
         os.killpg(self.pid, signal.SIGSTOP)
+
+    def take_turn(self) -> float:
+        # The first step finds the processor's caches full of another's.
+        self.begin(1 + TURN, cores=sorted(os.sched_getaffinity(0))[-3::2])
+        times = self.times()[1:]
+        self.stop()
+        return statistics.median(times)
 
     def supervisor_seconds(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
@@ -144,41 +154,36 @@ def start(stack: ExitStack, workload: str, kind: str) -> Job:
 
 
 def compare(workload: str, copies: int, rounds: int) -> None:
-    kinds = [BARE, RECORDED] * copies + (list(PYTORCH) if DEVICE == "cuda" else [])
     chance = random.Random(17)
     with ExitStack() as stack:
-        jobs = [start(stack, workload, kind) for kind in kinds]
+        pairs = [(start(stack, workload, BARE), start(stack, workload, RECORDED)) for _ in range(copies)]
+        if DEVICE == "cuda":
+            pairs += [(pairs[0][0], start(stack, workload, kind)) for kind in PYTORCH]
+        jobs = {job for pair in pairs for job in pair}
         for job in jobs:
             job.times()
         for job in jobs:
             job.stop()
+        turns: dict[tuple[Job, Job], list[list[float]]] = {pair: [] for pair in pairs}
         for _ in range(rounds):
-            for job in chance.sample(jobs, len(jobs)):
-                # The first step of a turn finds the processor's caches full of another's.
-                job.begin(1 + TURN)
-                job.turns.append(statistics.median(job.times()[1:]))
-                job.stop()
-    describe(workload, jobs)
+            for pair in chance.sample(pairs, len(pairs)):
+                times = {job: job.take_turn() for job in chance.sample(pair, 2)}
+                turns[pair].append([times[job] for job in pair])
+    describe(workload, turns)
 
 
-def describe(workload: str, jobs: list[Job]) -> None:
-    """Each turn is divided by its round's bare ones. The interval is over processes, which differ most."""
-    bare = [
-        statistics.fmean(turns)
-        for turns in zip(*(job.turns for job in jobs if job.kind == BARE), strict=True)
-    ]
-    ratios: dict[str, list[float]] = {}
-    for job in jobs:
-        ratio = statistics.median(own / usual for own, usual in zip(job.turns, bare, strict=True))
-        ratios.setdefault(job.kind, []).append(ratio)
-    unit = statistics.median(bare) * 1e6 / (ALLOCATIONS if workload == "allocation" else 1)
+def describe(workload: str, turns: dict[tuple[Job, Job], list[list[float]]]) -> None:
+    """A pair's figure is its median. The interval is over pairs, since processes differ more than turns do."""
+    usual = statistics.median(bare for times in turns.values() for bare, _ in times)
+    unit = usual * 1e6 / (ALLOCATIONS if workload == "allocation" else 1)
     print(f"{workload}: {unit:,.2f} us bare")
-    usual = ratios.pop(BARE)
-    for kind, own in ratios.items():
-        added = statistics.fmean(own) / statistics.fmean(usual) - 1
-        spread = statistics.variance(own if len(own) > 1 else usual)
-        error = 2 * (spread / len(own) + statistics.variance(usual) / len(usual)) ** 0.5
-        print(f"  {kind:24} {added * unit:+10,.2f} us = {added:+.2%} +-{error:.2%} (95%)", flush=True)
+    added: dict[str, list[float]] = {}
+    for (_, job), times in turns.items():
+        added.setdefault(job.kind, []).append(statistics.median(other / bare - 1 for bare, other in times))
+    for kind, shares in added.items():
+        share = statistics.fmean(shares)
+        error = f" +-{2 * statistics.stdev(shares) / len(shares) ** 0.5:.2%}" if len(shares) > 1 else ""
+        print(f"  {kind:24} {share * unit:+10,.2f} us = {share:+.2%}{error}", flush=True)
 
 
 def minute(workload: str) -> None:
@@ -207,8 +212,8 @@ def main() -> None:
         "workloads", nargs="*", default=list(WORKLOADS) if DEVICE == "cuda" else ["allocation"]
     )
     parser.add_argument("--minute", action="store_true")
-    parser.add_argument("--copies", type=int, default=6, help="processes with vramscope, and as many without")
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--copies", type=int, default=7, help="how many pairs")
+    parser.add_argument("--rounds", type=int, default=24)
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
     for workload in options.workloads:

@@ -140,7 +140,8 @@ def test_the_hook_lets_it_in_where_tracing_is_forbidden(tmp_path, without_tracin
             (site / package.name).symlink_to(package)
     before = set(site.iterdir())
     subprocess.run(["vramscope", "hook", "install", "--python", python], check=True)
-    modules = [python, "-c", "import sys; print(sorted(sys.modules))"]
+    # Some Pythons load a codec to read any .pth file.
+    modules = [python, "-c", "import sys, encodings.utf_8_sig; print(sorted(sys.modules))"]
     with_hook = subprocess.check_output(modules)
     (tmp_path / "train.py").write_text(JOB.replace("\n    ", "\n"))
     with running([python, "train.py"], tmp_path) as job:

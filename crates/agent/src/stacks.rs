@@ -203,7 +203,7 @@ impl Stacks {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn walk(&self, python: &Python, ring: &Ring, base: StackId) -> StackId {
         let thread = (python.own_thread)();
         if thread == 0 || (python.is_finalizing)() != 0 {
@@ -213,14 +213,16 @@ impl Stacks {
             return base;
         }
         // SAFETY: the state is this thread's own, and this thread is inside a C call.
-        let frames = unsafe { python.layout.frames(thread) };
+        let mut frames = unsafe { python.layout.frames(thread) }.peekable();
+        // Autograd's threads have none.
+        if frames.peek().is_none() {
+            return base;
+        }
         let seed = mix(0, self.epoch.load(Acquire) << 32 | u64::from(base));
         let module_call = self.module_call.load(Relaxed);
-        let hash = frames.fold(seed, |hash, frame| match frame.code_address() == module_call {
-            // SAFETY: that code is a method's, so it has a first variable.
-            true => mix(mix(hash, frame.position()), unsafe { frame.local(0) }.unwrap_or(0) as u64),
-            false => mix(hash, frame.position()),
-        });
+        // SAFETY: that code is a method's, so it has a first variable.
+        let hash =
+            frames.fold(seed, |hash, frame| mix(hash, unsafe { frame.position_with_self(module_call) }));
         self.known.get(hash).unwrap_or_else(|| {
             // SAFETY: as above.
             unsafe { self.learn(python, thread, ring, base, hash) }

@@ -172,6 +172,19 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// Its position, mixed with its first variable if it runs this code. There is no branch, since the
+    /// processor cannot predict which frames do.
+    ///
+    /// # Safety
+    /// That code, if it is alive, has a variable.
+    #[inline]
+    pub unsafe fn position_with_self(self, method: usize) -> u64 {
+        let is_method = self.code_address() == method;
+        let offset = std::hint::select_unpredictable(is_method, self.layout.locals, self.layout.code);
+        let own = std::hint::select_unpredictable(is_method, self.read::<u64>(offset), 0);
+        self.position() ^ own.rotate_left(32)
+    }
+
     /// The address of its code object, to compare with a known one.
     #[inline]
     pub fn code_address(self) -> usize {

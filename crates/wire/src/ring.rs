@@ -17,9 +17,14 @@ use crate::{Alloc, Detail, Event, Space, now};
 /// 8 MiB: four seconds of a rank that makes 100,000 events a second.
 const CAPACITY: usize = 1 << 20;
 const LONGEST_DETAIL: usize = CAPACITY * 8 / 4;
+const PAGE: usize = 512;
+/// About a quarter of a millisecond.
+const CYCLES_A_STAMP_LASTS: u64 = 1 << 19;
 
 // The header's words. Those that different sides write are on different cache lines.
 const HEAD: usize = 0;
+const STAMP: usize = 1;
+const STAMPED_AT: usize = 2;
 const DROPPED: usize = 16;
 const DRIVER_ENTERED: usize = 17;
 const DRIVER_LEFT: usize = 18;
@@ -49,7 +54,23 @@ impl Ring {
     pub fn alloc(&self, alloc: Alloc) {
         let space = u64::from(alloc.space.to_byte());
         let first = ALLOC | space << 8 | u64::from(alloc.in_backward) << 16 | u64::from(alloc.stack) << 32;
-        self.push(first, [now(), alloc.address, alloc.size].into_iter());
+        self.push(first, [self.stamp(), alloc.address, alloc.size].into_iter());
+    }
+
+    /// The time, or a little before. Reading the clock would be a fifth of an allocation's cost.
+    #[inline]
+    fn stamp(&self) -> u64 {
+        let cycles = crate::shared::cycles();
+        if cycles.wrapping_sub(self.header(STAMPED_AT).load(Acquire)) > CYCLES_A_STAMP_LASTS {
+            self.renew_stamp(cycles);
+        }
+        self.header(STAMP).load(Relaxed)
+    }
+
+    #[cold]
+    fn renew_stamp(&self, cycles: u64) {
+        self.header(STAMP).store(now(), Relaxed);
+        self.header(STAMPED_AT).store(cycles, Release);
     }
 
     /// Frees and saves take their time from the events around them, which saves reading the clock.
@@ -129,7 +150,7 @@ impl Ring {
             return false;
         };
         if length > 1 {
-            crate::shared::prefetch(self.slot(start + 64));
+            crate::prefetch(self.slot(start + 64));
             self.slot(start).store(UNFINISHED | length << 8, Relaxed);
             (start + 1..).zip(rest).for_each(|(position, word)| self.slot(position).store(word, Release));
         }
@@ -161,6 +182,7 @@ impl Ring {
         let mut position = self.header(TAIL).load(Relaxed);
         // A job that scribbles on its memory must not be able to hang the supervisor.
         let head = self.header(HEAD).load(Acquire).min(position.saturating_add(CAPACITY as u64));
+        self.prepare_pages(head, 4 * head.saturating_sub(position));
         while position < head {
             let first = self.slot(position).load(Acquire);
             let word = |offset: u64| self.slot(position + offset).load(Relaxed);
@@ -198,6 +220,13 @@ impl Ring {
             position += length;
         }
         self.header(TAIL).store(position, Release);
+    }
+
+    /// The first touch of a page can take tens of microseconds, which the job is spared.
+    fn prepare_pages(&self, head: u64, words: u64) {
+        for position in (head..head.saturating_add(words).min(CAPACITY as u64)).step_by(PAGE) {
+            std::hint::black_box(self.slot(position).load(Relaxed));
+        }
     }
 
     pub fn dropped(&self) -> u64 {

@@ -71,11 +71,17 @@ impl<const WORDS: usize> Drop for Shared<WORDS> {
 /// Starts to take a word's cache line from whichever core wrote it last.
 #[inline]
 pub fn prefetch(word: &AtomicU64) {
-    #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch changes nothing, and is ignored by processors that lack it.
     unsafe {
         std::arch::asm!("prefetchw [{}]", in(reg) word.as_ptr(), options(nostack, preserves_flags, readonly));
     }
+}
+
+/// The processor's own count, which needs no memory. It says only whether much time has passed.
+#[inline]
+pub(crate) fn cycles() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction, and the system's clock uses it too.
+    unsafe { std::arch::x86_64::_rdtsc() }
 }
 
 /// The pid and user at a socket's other end. rustix cannot give the pid 0 of a process outside our namespace.

@@ -69,7 +69,8 @@ impl Totals {
     }
 }
 
-#[inline]
+/// It is not inlined, so that the seldom used allocators find its code in the processor's cache too.
+#[inline(never)]
 fn allocated(session: &Session, address: u64, size: u64, space: Space, origin: (StackId, bool)) {
     let stack = operations::identify(session, size, origin);
     session.ring.alloc(Alloc { address, size, stack, space, in_backward: origin.1 });
@@ -107,15 +108,18 @@ pub fn freed_sized(session: &'static Session, address: u64) {
 #[inline]
 pub fn uncount(session: &'static Session, address: u64) {
     let totals = &session.totals;
-    if let Some(size) = totals.sizes.remove(address) {
+    // A job on a GPU frees small CPU blocks all the time, and often has no large one to look for.
+    if totals.sized_bytes.load(Relaxed) > 0
+        && let Some(size) = totals.sizes.remove(address)
+    {
         totals.sized.observe(session, totals.sized_bytes.fetch_sub(size, Relaxed).saturating_sub(size));
     }
 }
 
 #[unsafe(export_name = "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")]
 extern "C-unwind" fn report_usage(address: u64, change: i64, live: u64, reserved: u64, device: Device) {
-    session::record(move |session| match device.to_le_bytes() {
-        [CUDA, index] => {
+    match device.to_le_bytes() {
+        [CUDA, index] => session::record(move |session| {
             let slot = usize::from(index) % MOST_GPUS;
             if session.totals.reserved[slot].load(Relaxed) != reserved {
                 cache_resized(session, index, reserved, change > 0);
@@ -130,15 +134,18 @@ extern "C-unwind" fn report_usage(address: u64, change: i64, live: u64, reserved
                 late.count(session, address, change > 0, totals);
             }
             session.totals.gpus[slot].observe(session, live);
-        }
-        // While PyTorch's profiler runs, the ordinary CPU allocator reports here too, with a running total.
-        [CPU, _] if MAPS_PRIVATELY.take() => (),
-        [CPU, _] if live == 0 && change > 0 => {
-            allocated_sized(session, address, change as u64, Space::Shared, autograd::origin(session));
-        }
-        [CPU, _] if live == 0 => freed_sized(session, address),
-        _ => (),
-    });
+        }),
+        [CPU, _] => session::record(move |session| match live {
+            _ if MAPS_PRIVATELY.take() => (),
+            0 if change > 0 => {
+                allocated_sized(session, address, change as u64, Space::Shared, autograd::origin(session));
+            }
+            0 => freed_sized(session, address),
+            // While PyTorch's profiler runs, the ordinary CPU allocator reports here too, with a running total.
+            _ => (),
+        }),
+        _ => None,
+    };
     if let Some(real) = REPORT_USAGE.get() {
         real(address, change, live, reserved, device);
     }

@@ -84,7 +84,7 @@ impl Passes {
 /// The stack to blame for an allocation, and whether it is part of a backward pass.
 ///
 /// Autograd's threads have no frames of their own, so theirs continue from the line that called `backward`.
-#[inline]
+#[inline(never)]
 pub fn origin(session: &Session) -> (StackId, bool) {
     let passes = &session.passes;
     let task = if passes.active.load(Relaxed) == 0 { None } else { passes.task() };

@@ -64,7 +64,6 @@ pub struct Torch {
 }
 
 impl Torch {
-    #[cold]
     fn find() -> Torch {
         let grad = symbols::in_library(c"libc10.so", c"_ZN3c108GradMode10is_enabledEv");
         let autocast = symbols::in_library(
@@ -98,7 +97,7 @@ fn depth() -> u32 {
 }
 
 /// What an allocation from `stack` is to be recorded under: its operation, or else just the stack.
-#[inline]
+#[inline(always)]
 pub fn identify(session: &Session, size: u64, (stack, in_backward): (StackId, bool)) -> StackId {
     let operations = &session.operations;
     let id = if size < SMALLEST_DESCRIBED || stack == 0 {
@@ -129,14 +128,17 @@ impl Operations {
 
     #[inline]
     pub fn torch(&self) -> &Torch {
-        // No thread waits here for another, which may be waiting for the loader's lock that this one holds.
-        self.torch.get().unwrap_or_else(|| {
-            let found = Torch::find();
-            self.torch.get_or_init(|| found)
-        })
+        self.torch.get().unwrap_or_else(|| self.find_torch())
     }
 
-    #[inline]
+    #[cold]
+    fn find_torch(&self) -> &Torch {
+        // No thread waits here for another, which may be waiting for the loader's lock that this one holds.
+        let found = Torch::find();
+        self.torch.get_or_init(|| found)
+    }
+
+    #[inline(always)]
     fn look_up(&self, session: &Session, key: Key, request: Option<Request>) -> StackId {
         let words = [
             u64::from(key.stack) << 32 | u64::from(key.forward),

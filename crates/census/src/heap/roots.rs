@@ -42,7 +42,7 @@ impl<'s> Name<'s> {
 }
 
 struct Module<'s> {
-    name: String,
+    name: Object<'s>,
     globals: Object<'s>,
     /// Present for the user's own.
     users_file: Option<String>,
@@ -60,30 +60,29 @@ pub struct Roots<'s> {
 
 impl<'s> Roots<'s> {
     pub fn find(still: &'s Still, calls: Vec<Call<'s>>) -> Roots<'s> {
-        let mut is_package_users = (String::new(), false);
+        // Modules come package by package, and a library's submodules are a library's. There are thousands.
+        let mut library: Option<String> = None;
         let describe = |(name, module): (Object<'s>, Object<'s>)| {
-            let (globals, name) = (module.is_module().then(|| module.namespace())??, name.text()?);
-            let package = name.split('.').next()?;
-            // Modules come package by package, and a library's submodules are a library's.
-            let file = (package != is_package_users.0 || is_package_users.1)
-                .then(|| globals.get("__file__")?.text())
-                .flatten();
-            let is_main = matches!(name.as_str(), "__main__" | "__mp_main__");
+            let globals = module.is_module().then(|| module.namespace())??;
+            if library.as_ref().is_some_and(|prefix| name.starts_with(prefix)) {
+                return Some(Module { name, globals, users_file: None });
+            }
+            let text = name.text()?;
+            let is_main = matches!(text.as_str(), "__main__" | "__mp_main__");
             // Python takes `__file__` from a script that has ended, and the census at exit comes later.
             let loaded = || globals.get("__loader__")?.attribute("path")?.text();
+            let file = globals.get("__file__").and_then(Object::text);
             let users_file = file.or_else(|| is_main.then(|| loaded().unwrap_or_default()));
             let users_file = users_file.filter(|file| !is_library(file));
-            is_package_users = (package.into(), users_file.is_some());
+            library =
+                text.split('.').next().filter(|_| users_file.is_none()).map(|package| format!("{package}."));
             Some(Module { name, globals, users_file })
         };
         let mut modules: Vec<Module> = still.modules().filter_map(describe).collect();
-        modules.sort_by_key(|module| module.users_file.is_none() || module.name != "__main__");
-        let users_modules = modules
-            .iter()
-            .filter(|module| module.users_file.is_some())
-            .map(|module| module.name.clone())
-            .collect();
-        let class = |module: &str, name| modules.iter().find(|found| found.name == module)?.globals.get(name);
+        modules.sort_by_key(|module| module.users_file.is_none() || !module.name.is_text("__main__"));
+        let users = modules.iter().filter(|module| module.users_file.is_some());
+        let users_modules = users.filter_map(|module| module.name.text()).collect();
+        let class = |module, name| modules.iter().find(|found| found.name.is_text(module))?.globals.get(name);
         Roots {
             still,
             calls,
@@ -140,16 +139,16 @@ impl<'s> Roots<'s> {
         let modules = self
             .modules
             .iter()
-            .filter_map(|module| Some((module.name.as_str(), module.globals, module.users_file.as_deref()?)));
+            .filter_map(|module| Some((module.users_file.as_deref()?, module.globals, module.name.text()?)));
         // `runpy` and `exec` give code globals that no module has.
-        let unlisted = calls.iter().map(|call| ("__main__", call.globals(), call.file.as_str()));
+        let unlisted = calls.iter().map(|call| (call.file.as_str(), call.globals(), "__main__".into()));
         let (mut names, mut seen) = (Vec::new(), FxHashSet::default());
-        for (module, namespace, file) in
+        for (file, namespace, module) in
             modules.chain(unlisted).filter(|(_, namespace, _)| seen.insert(*namespace))
         {
             // Only a script's own top level is sure that no other module reads its globals.
             let top_level = top_levels.get(&namespace).filter(|_| module == "__main__");
-            names.extend(globals(module, namespace, file, top_level.map(|call| call.line())));
+            names.extend(globals(&module, namespace, file, top_level.map(|call| call.line())));
         }
         names.extend(calls.into_iter().take_while(|_| self.still.long_step()).flat_map(locals));
         let last = Root::Global { name: "last_value".into(), module: "sys".into(), file: String::new() };
@@ -165,7 +164,9 @@ impl<'s> Roots<'s> {
     pub fn library_globals(&self) -> impl Iterator<Item = Name<'s>> {
         let libraries = self.modules.iter().filter(|module| module.users_file.is_none());
         // What the job itself imported comes last in `sys.modules`, and is likeliest to hold its tensors.
-        libraries.rev().flat_map(|module| globals(&module.name, module.globals, "", None))
+        libraries
+            .rev()
+            .flat_map(|module| globals(&module.name.text().unwrap_or_default(), module.globals, "", None))
     }
 }
 

@@ -270,6 +270,10 @@ impl<'s> Object<'s> {
         self.characters().is_some_and(|own| own.len() == text.len() && own.eq(text.chars()))
     }
 
+    pub fn starts_with(self, prefix: &str) -> bool {
+        self.characters().is_some_and(|mut own| prefix.chars().all(|wanted| own.next() == Some(wanted)))
+    }
+
     /// Whether it is a `str`, and not one of Python's own names, such as `__spec__`.
     pub fn is_plain_name(self) -> bool {
         let is_special = || {

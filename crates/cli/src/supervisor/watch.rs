@@ -105,6 +105,9 @@ impl Watch {
             let refusal = watch.refusals.into_values().next();
             return Err(refusal.unwrap_or(Refusal::Gone(pid)).into());
         }
+        // Growth counts from a process's first census, which it takes unasked.
+        let arrived = watch.members().map(|(pid, _)| (pid, 0)).collect::<Vec<_>>();
+        watch.await_censuses(&arrived);
         Ok(watch)
     }
 
@@ -161,16 +164,21 @@ impl Watch {
 
     /// Has each process say what holds its memory now.
     pub fn take_census(&mut self) {
-        let count = |watch: &Watch, member: &Member| {
-            watch.recorder.journal.ledger.processes[member.id as usize].census.count
-        };
-        let before: Vec<(u32, u64)> =
-            self.members().map(|(pid, member)| (pid, count(self, member))).collect();
+        let before: Vec<(u32, u64)> = self.censuses().collect();
         before.iter().for_each(|&(pid, _)| self.recorder.members.request(pid, CENSUS | SEARCH));
+        self.await_censuses(&before);
+    }
+
+    /// Each pid, and how many it has taken.
+    fn censuses(&self) -> impl Iterator<Item = (u32, u64)> {
+        let processes = &self.recorder.journal.ledger.processes;
+        self.members().map(|(pid, member)| (pid, processes[member.id as usize].census.count))
+    }
+
+    fn await_censuses(&mut self, before: &[(u32, u64)]) {
         let deadline = Instant::now() + FOR_A_CENSUS;
         self.until(|watch| {
-            let is_late = |(pid, member)| before.contains(&(pid, count(watch, member)));
-            Instant::now() >= deadline || !watch.members().any(is_late)
+            Instant::now() >= deadline || !watch.censuses().any(|count| before.contains(&count))
         });
     }
 
