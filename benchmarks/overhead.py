@@ -173,7 +173,7 @@ def compare(workload: str, copies: int, rounds: int) -> None:
 
 
 def describe(workload: str, turns: dict[tuple[Job, Job], list[list[float]]]) -> None:
-    """A pair's figure is its median. The interval is over pairs, since processes differ more than turns do."""
+    """A pair's figure is its median. The interval is over pairs, as processes differ more than turns."""
     usual = statistics.median(bare for times in turns.values() for bare, _ in times)
     unit = usual * 1e6 / (ALLOCATIONS if workload == "allocation" else 1)
     print(f"{workload}: {unit:,.2f} us bare")

@@ -36,7 +36,7 @@ impl<const SETS: usize> Memo<SETS> {
         Memo { words: zeroed((SETS + 1) * SET), latest: 0.into() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, hash: u64) -> Option<StackId> {
         let (index, latest) = (Self::index(hash), self.latest.load(Relaxed));
         let set = self.set(index);

@@ -213,16 +213,17 @@ impl Stacks {
             return base;
         }
         // SAFETY: the state is this thread's own, and this thread is inside a C call.
-        let mut frames = unsafe { python.layout.frames(thread) }.peekable();
-        // Autograd's threads have none.
-        if frames.peek().is_none() {
+        let frames = unsafe { python.layout.frames(thread) };
+        let seed = mix(0, self.epoch.load(Acquire) << 32 | u64::from(base));
+        let (mut hash, module_call) = (seed, self.module_call.load(Relaxed));
+        for frame in frames {
+            // SAFETY: that code is a method's, so it has a first variable.
+            hash = mix(hash, unsafe { frame.position_with_self(module_call) });
+        }
+        // Autograd's threads have no frames.
+        if hash == seed {
             return base;
         }
-        let seed = mix(0, self.epoch.load(Acquire) << 32 | u64::from(base));
-        let module_call = self.module_call.load(Relaxed);
-        // SAFETY: that code is a method's, so it has a first variable.
-        let hash =
-            frames.fold(seed, |hash, frame| mix(hash, unsafe { frame.position_with_self(module_call) }));
         self.known.get(hash).unwrap_or_else(|| {
             // SAFETY: as above.
             unsafe { self.learn(python, thread, ring, base, hash) }
