@@ -62,7 +62,7 @@ impl<const SETS: usize> Memo<SETS> {
         (hash ^ hash >> 40) as usize % SETS
     }
 
-    #[inline]
+    #[inline(always)]
     fn set(&self, index: usize) -> &[AtomicU64] {
         // No set lies across two cache lines.
         let first = self.words.as_ptr().align_offset(SET * size_of::<u64>());
