@@ -16,6 +16,6 @@ pub use expressions::{Call, Form};
 pub use fields::Field;
 pub use liveness::Future;
 pub use statements::Loop;
-pub use tree::{Node, Source};
+pub use tree::{BYTE_ORDER_MARK, Node, Source};
 pub use uses::{How, Store, Use};
 pub use variables::{Parameter, Variable};

@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use tree_sitter::{Parser, Tree};
 
+pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
 /// A Python file. It is parsed at the first question that its text alone cannot answer.
 pub struct Source {
     text: String,
@@ -21,6 +23,12 @@ pub struct Node<'a> {
 impl Source {
     pub fn parse(text: &str) -> Source {
         Source { text: text.into(), tree: OnceCell::new() }
+    }
+
+    /// A file's text as Python numbers its lines: with no byte order mark, and a lone carriage return as a line feed.
+    pub fn decode(file: &[u8]) -> String {
+        let text = String::from_utf8_lossy(file.strip_prefix(BYTE_ORDER_MARK).unwrap_or(file));
+        text.split("\r\n").map(|part| part.replace('\r', "\n")).collect::<Vec<_>>().join("\r\n")
     }
 
     pub fn text(&self) -> &str {
@@ -175,6 +183,11 @@ mod tests {
         assert_eq!(source.position(byte), (2, 11));
         assert_eq!(source.offset(2, 11), Some(byte));
         assert_eq!([source.offset(2, 13), source.offset(9, 1), source.offset(0, 0)], [None; 3]);
+    }
+
+    #[test]
+    fn a_lone_carriage_return_ends_a_line() {
+        assert_eq!(Source::decode(b"\xef\xbb\xbfa\rb\r\r\nc\n"), "a\nb\n\r\nc\n");
     }
 
     #[test]

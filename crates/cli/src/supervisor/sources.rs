@@ -11,6 +11,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use vramscope_monitor::process;
 use vramscope_recording::{ProcessId, Record};
+use vramscope_source::Source;
 use vramscope_wire::files::{is_framework, is_library};
 use vramscope_wire::{Frame, Function};
 
@@ -124,7 +125,7 @@ fn listed(files: &[&str]) -> Option<String> {
 /// A file's text, and when it was last written.
 fn read(path: &Path) -> Option<(String, SystemTime)> {
     fs::metadata(path).ok().filter(|found| found.is_file() && found.len() <= LONGEST_SOURCE)?;
-    let text = String::from_utf8_lossy(&fs::read(path).ok()?).trim_start_matches('\u{feff}').into();
+    let text = Source::decode(&fs::read(path).ok()?);
     // The time is read after the text, so that a write in between shows.
     Some((text, written(&fs::metadata(path).ok()?)))
 }

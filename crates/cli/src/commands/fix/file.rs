@@ -7,10 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use vramscope_report::Edit;
-use vramscope_source::{Change, Source};
+use vramscope_source::{BYTE_ORDER_MARK, Change, Source};
 use vramscope_wire::files::is_library;
-
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 pub struct File {
     /// With links followed, so that a link stays one.
@@ -32,7 +30,7 @@ impl File {
             "{name} is part of an installed package, which is never edited"
         );
         ensure!(
-            String::from_utf8_lossy(body(&original)) == recorded,
+            Source::decode(&original) == recorded,
             "{name} has changed since it was recorded, so nothing was edited: record the job again"
         );
         Ok(File { path, original, metadata, source: Source::parse(recorded), changes: Vec::new() })
