@@ -135,6 +135,11 @@ impl<'a> Retainer<'a> {
         })
     }
 
+    /// What stands for the holder where no census saw one.
+    pub fn as_holder(&self) -> String {
+        format!("{}[*] (by the source alone)", self.name)
+    }
+
     pub fn uses(&self) -> impl Iterator<Item = (Node<'a>, Use<'a>)> {
         self.references.iter().map(|&reference| (reference, reference.usage()))
     }

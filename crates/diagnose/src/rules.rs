@@ -38,7 +38,7 @@ fn name<'a>(case: &'a Case<'a>, leak: &'a Leak<'a>) -> Option<Finding> {
         _ if ipc_held::claims(leak) => Some(ipc_held::finding(case, leak)),
         _ if host_growth::claims(leak) => Some(host_growth::finding(case, leak)),
         _ if exception_pins_frames::claims(leak) => Some(exception_pins_frames::finding(case, leak)),
-        _ if graph_retained::claims(leak) => graph_retained::finding(case, leak),
+        _ if graph_retained::claims(case, leak) => graph_retained::finding(case, leak),
         _ if view_pins_storage::claims(leak) => view_pins_storage::finding(case, leak),
         _ => tensor_accumulation::finding(case, leak),
     }

@@ -25,19 +25,31 @@ use crate::case::{Case, inserted};
 use crate::edits::{Patch, cut, no_grad, with_fix};
 use crate::growth::fate::{self, Fate};
 use crate::growth::leak::{Leak, Part};
-use crate::growth::trend::{Course, RISES_TO_JUDGE, Trend};
+use crate::growth::trend::{Course, RISES_TO_JUDGE, RISES_TO_MENTION, Trend};
 use crate::libraries::torch::{Cut, is_differentiated};
 use crate::paths::{first_container, has_graph};
 use crate::retainer::{self, Retainer};
-use crate::thresholds::{WORTH_AN_ALARM, is_half_or_more};
+use crate::thresholds::{WORTH_AN_ALARM, is_half_or_more, is_most};
 
 /// The tensors that keep the graph are part of the leak too, and may be the larger part.
 const GRAPHS_SHARE: f64 = 0.25;
 
-pub fn claims(leak: &Leak) -> bool {
+pub fn claims(case: &Case, leak: &Leak) -> bool {
     let is_saved =
         |part: &Part| part.holder.is_none() && is_half_or_more(part.site.saved, part.site.most_blocks);
-    leak.share(is_graph) > GRAPHS_SHARE || (leak.share(is_saved) > GRAPHS_SHARE && leak.is_beyond_python())
+    leak.share(is_graph) > GRAPHS_SHARE
+        || (leak.share(is_saved) > GRAPHS_SHARE
+            && (leak.is_beyond_python() || keeps_whole_passes(case, leak)))
+}
+
+/// Where no census says, events do: a graph keeps all that a forward pass saved, and a container only some of it.
+fn keeps_whole_passes(case: &Case, leak: &Leak) -> bool {
+    let Part { process, heap, site, trend, .. } = *leak.lead();
+    let saving = || heap.sites.iter().filter(|other| other.call == site.call && other.saved > 0);
+    let growing = saving().filter(|other| other.climb.latest.rises >= RISES_TO_MENTION).count() as u64;
+    // A job that stopped early may have been on its way to a pass.
+    let has_had_its_chance = case.has_finished(process) || trend.is_some_and(|trend| trend.backwards() > 0);
+    site.call.is_some() && has_had_its_chance && growing > 1 && is_most(growing, saving().count() as u64)
 }
 
 fn is_graph(part: &Part) -> bool {
@@ -65,13 +77,14 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     if graph.is_used() || (graph.trend.course != Course::Growing && graph.is_one_forward_pass(case)) {
         return None;
     }
-    let finding = leak.finding(
+    let mut finding = leak.finding(
         case,
         Kind::GraphRetained,
         "is kept by an autograd graph",
         holder,
         retainer::locations(case, &graph.stores),
     );
+    finding.holder = finding.holder.or(graph.retainer.as_ref().map(Retainer::as_holder));
     if graph.awaits_its_pass(case) {
         let fix = "this graph is kept for a backward pass that is still to come, so .detach() would break it. Call \
                    backward() on each piece as it is made, which adds up the same gradients, or put fewer pieces in one pass";

@@ -27,7 +27,7 @@ pub fn finding(case: &Case, scene: &Scene, whole: Option<u64>) -> Finding {
     let mut finding = scene.finding(case, Kind::OomGiantRequest, &why, scene.requested);
     if let Some(library) = &scene.failure.oom.library {
         let fix = format!(
-            "{library} asked for this itself, and not for a tensor: give it a smaller input, or use a larger GPU"
+            "{library} asked for this itself, and not for a tensor: use a larger GPU, or a smaller input if this line has one"
         );
         return Finding { fix: Some(fix), ..finding };
     }

@@ -55,7 +55,7 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     });
     let mut finding =
         leak.finding(case, Kind::TensorAccumulation, &what, holder, retainer::locations(case, &stores));
-    finding.holder = finding.holder.or(name.map(|name| format!("{name}[*] (by the source alone)")));
+    finding.holder = finding.holder.or(retainer.as_ref().map(Retainer::as_holder));
     finding.fix = Some(fix(case, leak, &trend, holder, retainer.as_ref()));
     let is_on_the_host = leak.device == Device::Cpu && !lead.process.driver.contexts.is_empty();
     let note = |finding: Finding, why: String, place: Option<Location>| Finding {
