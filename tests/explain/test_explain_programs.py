@@ -82,6 +82,16 @@ CASES = {
         "max_num_seqs|256 requests",
     ),
     "vllm-weights": (in_vllm(oom(), "load_model"), {"kind": "oom-capacity"}, "tensor_parallel_size"),
+    "vllm-weights-quoted": (
+        f"ERROR 01-02 03:04:05 [runner.py:9] Failed to load model - not enough GPU memory. ({oom()})",
+        {"kind": "oom-capacity"},
+        "the weights do not fit|tensor_parallel_size",
+    ),
+    "vllm-states": (
+        in_vllm("ValueError: max_num_seqs (512) exceeds available Mamba cache blocks (90)."),
+        {"kind": "oom-capacity"},
+        "max_num_seqs to 90",
+    ),
     "vllm-graphs": (in_vllm(oom(), "capture_model"), {"kind": "oom-capacity"}, "enforce_eager"),
     "vllm-wakes": (
         in_vllm("RuntimeError: CUDA Error: out of memory at /src/csrc/cumem_allocator.cpp:62", "wake_up"),
@@ -129,6 +139,66 @@ CASES = {
         ),
         {"kind": "oom-capacity"},
         "8,192 more tokens|--chunked-prefill-size",
+    ),
+    "sglang-states": (
+        in_sglang(
+            "Hybrid (mamba/linear-attention) state cache is too small. Try: increase --mem-fraction-static"
+        ),
+        {"kind": "oom-capacity"},
+        "lower --max-running-requests",
+    ),
+    "sglang-host": (
+        in_sglang("ValueError: Not enough host memory available. Requesting 90.00 GB but only have 8.00 GB."),
+        {"kind": "oom-host", "device": "cpu"},
+        "--hicache-ratio",
+    ),
+    "sglang-graphs-quoted": (
+        f"Exception: Capture cuda graph failed: {oom()}",
+        {"kind": "oom-capacity"},
+        "--cuda-graph-max-bs",
+    ),
+    "another-server": (
+        raised(oom(), ("/env/site-packages/text_generation_server/server.py", "warmup")),
+        {"kind": "oom-capacity"},
+        "shorter prompts",
+    ),
+    "offloaded-weights": (
+        in_script("ValueError: Some modules are dispatched on the CPU or the disk."),
+        {"kind": "oom-capacity"},
+        "weights do not fit",
+    ),
+    "jax-async": (
+        "E0102 03:04:05.1 7 allocator.cc:3] gpu_async_1 cuMemAllocAsync failed to allocate 2147483648 bytes:"
+        " RESOURCE_EXHAUSTED: : CUDA_ERROR_OUT_OF_MEMORY: out of memory\n",
+        {"kind": "oom-capacity", "device": "gpu:1", "requested_bytes": 2 * GIB},
+        "smaller batch",
+    ),
+    "jax-code": (
+        in_script("JaxRuntimeError: Failed to load in-memory CUBIN: CUDA_ERROR_OUT_OF_MEMORY: out of memory"),
+        {"kind": "undetermined"},
+        "lower XLA_PYTHON_CLIENT_MEM_FRACTION",
+    ),
+    "jax-tpu": (
+        in_script(
+            "XlaRuntimeError: RESOURCE_EXHAUSTED: Attempting to allocate 2.00G. That was not possible."
+        ),
+        {"kind": "oom-capacity", "requested_bytes": 2 * GIB},
+        "on a TPU",
+    ),
+    "rapids": (
+        in_script(
+            "MemoryError: std::bad_alloc: out_of_memory: CUDA error (failed to allocate 1048576 bytes)"
+        ),
+        {"kind": "oom-capacity", "requested_bytes": MIB},
+        "RAPIDS",
+    ),
+    "faiss": (
+        in_script(
+            "RuntimeError: StandardGpuResources: alloc fail type FlatData dev 1 space Device stream 0x5f"
+            " size 2147483648 bytes (cudaMalloc error out of memory [2])"
+        ),
+        {"kind": "oom-capacity", "device": "gpu:1", "requested_bytes": 2 * GIB},
+        "setTempMemory",
     ),
     "sglang-serving": (in_sglang(oom()), {"kind": "oom-capacity"}, "lower --mem-fraction-static"),
     "jax": (
@@ -273,17 +343,30 @@ def test_an_unknown_error_straight_after_a_refusal_is_a_likely_failure():
     assert [found["severity"] for found in report(warning + "step\n" * 500 + crash)["findings"]] == ["note"]
 
 
-def test_tritons_shared_memory_is_a_note():
-    message = (
-        "triton.OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376."
-    )
+@pytest.mark.parametrize(
+    "message",
+    [
+        "triton.OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376.",
+        "OutOfMemoryError: out of resource: triton_mm Required: 131072 Hardware limit:101376",
+        "RESOURCE_EXHAUSTED: Shared memory size limit exceeded: requested 131072, available: 101376",
+    ],
+)
+def test_a_kernels_shared_memory_is_a_note(message):
     [note] = report(in_script(message))["findings"]
     assert note["severity"] == "note"
+    assert "shared memory than this GPU has for one block (it needs 131072, and" in note["summary"]
     assert "freeing GPU memory will not help" in note["summary"]
 
 
-def test_a_search_for_an_algorithm_that_goes_on_is_no_failure():
-    text = "Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.25GiB with freed_by_count=0."
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Allocator (GPU_0_bfc) ran out of memory trying to allocate 1.25GiB with freed_by_count=0.",
+        "out of resource: triton_mm Required: 131072 Hardware limit:101376. Ignoring this choice.",
+        "[2031-01-02 03:04:05 TP1] The memory capacity is unbalanced. Some GPUs may be occupied.",
+    ],
+)
+def test_a_refusal_that_the_program_goes_on_from_is_no_failure(text):
     assert report(text)["findings"] == []
 
 

@@ -134,7 +134,7 @@ fn flags(engine: Engine) -> Flags {
             share: "--mem-fraction-static",
             requests: "--max-running-requests",
             batch: "--chunked-prefill-size",
-            graphs: "lower --cuda-graph-max-bs",
+            graphs: "lower --cuda-graph-max-bs (--cuda-graph-max-bs-decode in newer releases)",
             parallel: "--tp-size",
         },
     }

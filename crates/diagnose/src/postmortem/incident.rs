@@ -41,7 +41,9 @@ fn sort(failure: &Failure) -> Sort {
     match failure.message {
         Message::Allocator(_)
         | Message::Pool(_)
+        | Message::OutsidePool
         | Message::Server(..)
+        | Message::WeightsOffloaded
         | Message::NvmlAssertion
         | Message::Driver
         | Message::Nccl { .. }
@@ -76,7 +78,7 @@ fn clarity(failure: &Failure) -> u8 {
         Message::Pool(message) => {
             2 + u8::from(message.requested.is_some()) + u8::from(!failure.frames.is_empty())
         }
-        Message::Server(..) | Message::PagingFile => 4,
+        Message::Server(..) | Message::WeightsOffloaded | Message::PagingFile => 4,
         Message::OomKill { victim: Some(_), .. }
         | Message::SharedMemory { certain: true }
         | Message::Host { .. } => 4,
@@ -84,6 +86,7 @@ fn clarity(failure: &Failure) -> u8 {
         Message::Allocator(message) => 1 + u8::from(message.requested.is_some()),
         Message::Nccl { requested, .. } => 1 + u8::from(requested.is_some()),
         Message::Killed { loader_worker } => 1 + u8::from(*loader_worker),
+        Message::OutsidePool => 2,
         Message::Driver | Message::NvmlAssertion => 1,
         _ => 0,
     }

@@ -19,12 +19,32 @@ pub(super) fn finding(failure: &Failure) -> Finding {
         Message::Allocator(message) => allocation::finding(failure, message),
         Message::Pool(message) => pools::finding(failure, message),
         Message::Server(engine, refusal) => servers::finding(failure, *engine, refusal),
+        Message::OutsidePool => undetermined(
+            "JAX or TensorFlow found no room on the GPU for its compiled code".into(),
+            "that lies outside its pool, which takes most of the card as the program starts",
+            format!(
+                "leave more outside the pool: in JAX, lower XLA_PYTHON_CLIENT_MEM_FRACTION; in TensorFlow, set \
+                 TF_FORCE_GPU_ALLOW_GROWTH=true. See what else is on the card in {}",
+                advice.monitor()
+            ),
+        ),
+        Message::WeightsOffloaded => Finding {
+            details: vec![format!(
+                "device_map goes by the memory that is free, so a model that is still loaded counts against it; {} shows that",
+                advice.monitor()
+            )],
+            ..error(
+                Kind::OomCapacity,
+                "the model's weights do not fit in the free GPU memory, so it was not loaded",
+                "free the GPU, or use a smaller model, fewer bits for each weight, or more GPUs",
+            )
+        },
         &Message::KernelResources { is_shared_memory, required, limit } => {
-            let what = if is_shared_memory { "on-chip shared memory" } else { "threads or registers" };
+            let what = if is_shared_memory { "on-chip shared memory" } else { "threads, registers or tensor memory" };
             let figures = required.zip(limit).map_or(String::new(), |(required, limit)| format!(" (it needs {required}, and the limit is {limit})"));
             note(
                 format!(
-                    "a Triton kernel needs more {what} than this GPU has for one block{figures}. That is not the \
+                    "a kernel needs more {what} than this GPU has for one block{figures}. That is not the \
                      card's memory, and freeing GPU memory will not help"
                 ),
                 "give the kernel smaller blocks or a lower num_stages, or use another backend for that operation",

@@ -1,4 +1,4 @@
-//! The findings for JAX's, TensorFlow's and CuPy's own allocators.
+//! The findings for other libraries' own allocators.
 
 use vramscope_import::text::{Failure, Pool, PoolFailure};
 use vramscope_report::{Device, Figures, Finding, GIB, Kind};
@@ -27,6 +27,23 @@ fn words(pool: Pool) -> (&'static str, &'static str, &'static str) {
             "this allocator takes its part of the card as the program starts",
             "use a smaller batch. In JAX, raise XLA_PYTHON_CLIENT_MEM_FRACTION if the rest of the card is free",
         ),
+        Pool::Tpu => (
+            "XLA",
+            "each core has its own memory, and an array that is not sharded must fit in one",
+            "use a smaller batch or rematerialisation (jax.checkpoint), or shard the arrays over more cores",
+        ),
+        Pool::Rmm => (
+            "RAPIDS' allocator",
+            "it cannot use the memory that PyTorch has cached, nor pass its own maximum_pool_size",
+            "work on smaller partitions, or spill to the host with rmm.reinitialize(managed_memory=True). Beside \
+             PyTorch, call torch.cuda.empty_cache() first",
+        ),
+        Pool::Faiss => (
+            "Faiss",
+            "each StandardGpuResources takes up to 1.5 GiB of scratch memory, and cannot use what PyTorch has cached",
+            "make one StandardGpuResources and reuse it, lower its setTempMemory(), or use a compressed index. Beside \
+             PyTorch, call torch.cuda.empty_cache() first",
+        ),
         Pool::OnnxRuntime => (
             "ONNX Runtime",
             "its arena doubles as it grows, and keeps what it has taken. With the CPU provider this is the host's memory",
@@ -44,7 +61,8 @@ fn words(pool: Pool) -> (&'static str, &'static str, &'static str) {
 pub(super) fn finding(failure: &Failure, message: &PoolFailure) -> Finding {
     let &PoolFailure { pool, device, requested, reserved, limit, program, .. } = message;
     let (name, habit, cure) = words(pool);
-    let place = device.map_or("the GPU".into(), |index| Device::Gpu(index).to_string());
+    let somewhere = if pool == Pool::Tpu { "a TPU" } else { "the GPU" };
+    let place = device.map_or(somewhere.into(), |index| Device::Gpu(index).to_string());
     let shape = message.shape.as_ref().map_or(String::new(), |shape| format!(" for {shape}"));
     let opening = match requested {
         Some(bytes) => format!("{name} could not get {}{shape} on {place}", Size(bytes)),
@@ -68,7 +86,8 @@ pub(super) fn finding(failure: &Failure, message: &PoolFailure) -> Finding {
             "the message does not give the card's size, so another process may have left it too little; {} shows that",
             Advice(failure.setting).monitor()
         );
-        let details = program.into_iter().chain([habit.into(), doubt]).collect();
+        let details =
+            program.into_iter().chain([habit.into()]).chain((pool != Pool::Tpu).then_some(doubt)).collect();
         Finding { details, ..error(Kind::OomCapacity, opening + &held, cure) }
     };
     let figures = Figures {

@@ -106,6 +106,28 @@ pub(super) fn finding(failure: &Failure, engine: Engine, refusal: &Refusal) -> F
                 ..error(Kind::OomCapacity, summary, raise + &smaller_weights(engine))
             }
         }
+        Refusal::TooFewStates { requests: wanted, states } => {
+            let room = wanted.zip(states).map_or("too few of those fit".into(), |(wanted, states)| {
+                format!("{} of those fit, and {requests} is {}", Count(states.into()), Count(wanted.into()))
+            });
+            let fewer = states
+                .filter(|&states| states > 0)
+                .map_or(format!("lower {requests}"), |states| format!("set {requests} to {states} or less"));
+            let summary =
+                format!("{name} would not start: this model keeps a state for each request, and {room}");
+            Finding {
+                details: weights.into_iter().collect(),
+                ..error(Kind::OomCapacity, summary, format!("{fewer}, or raise {share} if the card has room"))
+            }
+        }
+        Refusal::HostCache => Finding {
+            device: Some(Device::Cpu),
+            ..error(
+                Kind::OomHost,
+                format!("{name} would not start: the host has no room for its hierarchical cache"),
+                "lower --hicache-ratio or --hicache-size, which each rank takes again",
+            )
+        },
         Refusal::WarmUp { requests: count } => {
             let count =
                 count.map_or(String::new(), |count| format!(" with {} requests", Count(count.into())));

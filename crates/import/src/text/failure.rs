@@ -37,8 +37,12 @@ pub enum Message {
     },
     /// Another library's allocator gave up.
     Pool(PoolFailure),
+    /// XLA found no room for compiled code, which lies outside its pool.
+    OutsidePool,
     Server(Engine, Refusal),
-    /// A Triton kernel needs more of a multiprocessor than it has.
+    /// transformers or accelerate would have had to put weights on the CPU or the disk, and refused to.
+    WeightsOffloaded,
+    /// A Triton or Pallas kernel needs more of a multiprocessor than it has.
     KernelResources {
         is_shared_memory: bool,
         required: Option<u32>,

@@ -9,8 +9,13 @@ pub enum Pool {
     TensorFlow,
     /// The allocator that those two share, where the message does not say whose it is.
     Xla,
+    /// JAX's, or another front end of XLA's, on a TPU.
+    Tpu,
     CuPy,
     OnnxRuntime,
+    /// That of cuDF, cuML and the rest of RAPIDS.
+    Rmm,
+    Faiss,
 }
 
 /// In bytes.
@@ -54,6 +59,40 @@ pub(super) fn xla(found: &Found) -> Option<Message> {
         program: found.amount(regex!(r"totalallocation:{size}")),
         ..failure(pool)
     }))
+}
+
+/// With `TF_GPU_ALLOCATOR=cuda_malloc_async`, or JAX's `cuda_async`.
+pub(super) fn xla_async(found: &Found) -> Option<Message> {
+    Some(Message::Pool(PoolFailure {
+        device: regex!(r"gpu_async_([0-9]+)$").captures(found.lead).and_then(|index| index[1].parse().ok()),
+        requested: found.request(regex!(r"^[a-z]*{size}")),
+        ..failure(Pool::Xla)
+    }))
+}
+
+/// Its sizes have a prefix and no unit.
+pub(super) fn tpu(found: &Found) -> Option<Message> {
+    let bytes = |pattern| size::amount(&format!("{}b", found.capture(pattern)?));
+    Some(Message::Pool(PoolFailure {
+        requested: bytes(regex!(r"^attempting[a-z]*([0-9.]+[kmg])")),
+        program: bytes(regex!(r"^[a-z]*\.used([0-9.]+[kmg])of")),
+        ..failure(Pool::Tpu)
+    }))
+}
+
+pub(super) fn rmm(found: &Found) -> Option<Message> {
+    let requested = found.request(regex!(r"^[^(]{0,300}\(failedtoallocate{size}"));
+    Some(Message::Pool(PoolFailure { requested, ..failure(Pool::Rmm) }))
+}
+
+pub(super) fn faiss(found: &Found) -> Option<Message> {
+    let is_faiss = found.lead.contains("faiss") || found.matched.starts_with("standardgpuresources");
+    let message = PoolFailure {
+        device: found.number(regex!(r"^[a-z0-9:]{0,100}?(?:ondevice|dev)([0-9]+)(?:\(|space)")),
+        requested: found.request(regex!(r"^[a-z0-9:]{0,160}?(?:cudamalloc|size)([0-9]+bytes)")),
+        ..failure(Pool::Faiss)
+    };
+    Some(if is_faiss { Message::Pool(message) } else { Message::Driver })
 }
 
 /// The allocator's own warning, which comes before the exception.

@@ -14,7 +14,7 @@ const BLOCKS_ALWAYS_READ: u64 = 4;
 /// After this many blocks an anchor is dropped, so that a log full of one message stays fast.
 const BLOCKS_PER_ANCHOR: u32 = 16;
 
-/// Every wording and table holds at least one of these, and the long ones several.
+/// Every wording and table holds at least one of these, and the long ones several. The vectorised search takes 64.
 const ANCHORS: &[&str] = &[
     "ut of memory",
     "ried to allocate",
@@ -57,6 +57,11 @@ const ANCHORS: &[&str] = &[
     "memory profiling",
     "is unbalanced",
     "fraction-static",
+    "enough host",
+    " the disk",
+    "signal 9",
+    "code 137",
+    "terminate called",
     "result=2 ",
     "requested buffer",
     "RESOURCE_EXHAUSTED",
@@ -70,6 +75,8 @@ const ANCHORS: &[&str] = &[
     "FB Memory",
     "# gpu",
 ];
+
+const _: () = assert!(ANCHORS.len() <= 64);
 
 /// One block to read, between its neighbours.
 pub(super) struct Window<'a> {

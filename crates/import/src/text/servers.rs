@@ -22,6 +22,10 @@ pub enum Refusal {
     CacheTooSmall { length: Option<u32>, longest: Option<u32>, needed: Option<u64>, available: Option<u64> },
     /// Nothing is left for the KV cache.
     NoCache { share: Option<f64>, least_share: Option<f64> },
+    /// Some layers keep a state of a fixed size for each request, and those do not all fit.
+    TooFewStates { requests: Option<u32>, states: Option<u32> },
+    /// The part of the cache that is to be on the host does not fit there.
+    HostCache,
     /// A trial run, after the KV cache was made, ran out.
     WarmUp { requests: Option<u32> },
     /// Its own allocator, which sleep mode uses, could not map memory.
@@ -64,11 +68,22 @@ pub(super) fn cache_too_small(found: &Found) -> Option<Message> {
     })
 }
 
+pub(super) fn too_few_states(found: &Found) -> Option<Message> {
+    vllm(Refusal::TooFewStates {
+        requests: found.number(regex!(r"^max_num_seqs\(([0-9]+)\)")),
+        states: found.number(regex!(r"cacheblocks\(([0-9]+)\)")),
+    })
+}
+
 pub(super) fn warm_up(found: &Found) -> Option<Message> {
     vllm(Refusal::WarmUp { requests: found.number(regex!(r"^[a-z]*with([0-9]+)dummy")) })
 }
 
 pub(super) fn unbalanced(found: &Found) -> Option<Message> {
+    // With its check turned off, it logs the same words and goes on.
+    if !found.lead.contains("error") {
+        return None;
+    }
     sglang(Refusal::Unbalanced {
         least: gibibytes(found, regex!(r"(?:pre_model_load|min_per_gpu)_memory=([0-9]+\.?[0-9]*)")),
         own: gibibytes(found, regex!(r"local_gpu_memory=([0-9]+\.?[0-9]*)")),

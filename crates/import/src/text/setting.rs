@@ -22,7 +22,7 @@ pub enum Program {
     Server(Engine),
     /// ComfyUI, a Stable Diffusion web UI or a diffusers pipeline.
     ImageGenerator,
-    /// `generate`, of transformers.
+    /// `generate`, of transformers, or a server whose flags are not known.
     TextGenerator,
 }
 
@@ -49,7 +49,7 @@ pub struct Setting {
 }
 
 /// By a part of a frame's file.
-const PROGRAMS: [(&str, Program); 7] = [
+const PROGRAMS: [(&str, Program); 10] = [
     ("sglang/", Program::Server(Engine::Sglang)),
     ("vllm/", Program::Server(Engine::Vllm)),
     ("/comfy/", Program::ImageGenerator),
@@ -57,14 +57,25 @@ const PROGRAMS: [(&str, Program); 7] = [
     ("webui/modules/", Program::ImageGenerator),
     ("diffusers/pipelines/", Program::ImageGenerator),
     ("transformers/generation/", Program::TextGenerator),
+    ("text_generation_server/", Program::TextGenerator),
+    ("tensorrt_llm/", Program::TextGenerator),
+    ("lmdeploy/", Program::TextGenerator),
+];
+
+/// By the words in which an engine quotes an error, on a line that may have no traceback of its own.
+const QUOTES: [(&str, Engine, Stage); 2] = [
+    ("Failed to load model - not enough GPU memory", Engine::Vllm, Stage::LoadingWeights),
+    ("cuda graph failed", Engine::Sglang, Stage::CapturingGraphs),
 ];
 
 /// By a frame's function.
-const STAGES: [(&str, Stage); 10] = [
+const STAGES: [(&str, Stage); 12] = [
     ("wake_up", Stage::Waking),
     ("resume_memory_occupation", Stage::Waking),
     ("capture_model", Stage::CapturingGraphs),
     ("capture_one_batch_size", Stage::CapturingGraphs),
+    ("capture_one_shape", Stage::CapturingGraphs),
+    ("capture_cuda_graphs", Stage::CapturingGraphs),
     ("init_cuda_graphs", Stage::CapturingGraphs),
     ("init_device_graphs", Stage::CapturingGraphs),
     ("profile_run", Stage::Profiling),
@@ -98,16 +109,19 @@ pub(super) fn of(frames: &[Frame], lines: &[Line]) -> Setting {
         }
         _ => System::Linux,
     };
-    let program = in_frames.map(|&(_, program)| program).or_else(by_writer).unwrap_or_default();
+    let quote = QUOTES.iter().find(|(words, ..)| recent().take(2).any(|line| line.contains(words)));
+    let quoting = quote.map(|&(_, engine, _)| Program::Server(engine));
+    let program = in_frames.map(|&(_, program)| program).or(quoting).or_else(by_writer).unwrap_or_default();
     let functions = || frames.iter().filter_map(|frame| frame.function.as_deref());
     let stage = STAGES.iter().find(|(name, _)| functions().any(|function| function == *name));
+    let stage = stage.map(|&(_, stage)| stage).or(quote.map(|&(.., stage)| stage));
     let last = |pattern: &regex::Regex| recent().find_map(|line| Some(pattern.captures(line)?[1].to_owned()));
     let weights =
         regex!(r"(?:odel (?:loading|weights) t[a-z]+|Load weight end.*mem usage=) ?([0-9.]+ ?Gi?B)");
     Setting {
         system,
         program,
-        stage: stage.map(|&(_, stage)| stage).filter(|_| matches!(program, Program::Server(_))),
+        stage: stage.filter(|_| matches!(program, Program::Server(_))),
         weights: last(weights).and_then(|weights| size::amount(&weights)),
         has_fixed_cache: recent().any(|line| line.contains("as specified by kv_cache_memory")),
         host_use: last(regex!(r"CPU Virtual Memory: .*percent = ([0-9.]+)%"))

@@ -19,6 +19,7 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
     (r"noavailablememoryforthecacheblocks", |_| {
         servers::vllm(Refusal::NoCache { share: None, least_share: None })
     }),
+    (r"max_num_seqs\([0-9]+\)exceedsavailablemambacacheblocks", servers::too_few_states),
     (r"cudaoutofmemoryoccurredwhenwarmingup", servers::warm_up),
     (r"cudaerror:outofmemoryat[a-z0-9_./-]{0,200}cumem_allocator", |_| servers::vllm(Refusal::Mapping)),
     (r"\[torch_memory_saver\.cpp\][a-z_]{1,12}error(?::2\(|result=2file)", |_| {
@@ -26,6 +27,9 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
     }),
     // Each of these is a refusal that the program goes on from, with less.
     (r"memcreate[a-z_]{1,30}\(maynotbeanissue", |_| None),
+    (r"cudnn_conv_algorithm_picker\.cc:[0-9]+\]resource_?exhausted:failedtoallocaterequestfor[0-9]", |_| {
+        None
+    }),
     (r"bestcudnnconvolutionalgorithm[a-z_:.]{0,40}outofmemorywhiletryingtoallocate", |_| None),
     (
         r"failedtoallocate[0-9.]+[a-z]+\([0-9]+bytes\)fromdevice:[a-z_:]{0,30}out_of_memory(?::outofmemory)?",
@@ -33,23 +37,44 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
     ),
     (r"thememorycapacityisunbalanced\.somegpus", servers::unbalanced),
     (r"notenoughmemory\.pleasetrytoincrease--mem|leavenogpumemoryforthekvcache", servers::no_static_memory),
-    (r"outofmemory\.trytoloweryourbatchsize", servers::cache_full),
+    (r"leavesnoroomforthefullkvpool|\(mamba/linear-attention\)statecache(?:istoosmall|\.computed)", |_| {
+        servers::sglang(Refusal::TooFewStates { requests: None, states: None })
+    }),
+    (r"outofmemory\.trytoloweryourbatchsize|alloc_req_slotsrunsoutofmemory", servers::cache_full),
+    (r"notenoughhostmemory(?:available\.requesting|for[a-z0-9_,.-]{1,60}(?:pool|cache))", |_| {
+        servers::sglang(Refusal::HostCache)
+    }),
+    (r"somemodulesaredispatchedonthecpuorthedisk|tryingtooffloadthewholemodeltothedisk", |_| {
+        Some(Message::WeightsOffloaded)
+    }),
     (r"outofmemorywhiletryingtoallocate[0-9]|failedtoallocaterequestfor[0-9]", pools::xla),
+    (
+        r"cumemallocasyncfailedtoallocate[0-9]+bytes(?::[a-z_:]{0,40}out_of_memory(?::outofmemory)?)?",
+        pools::xla_async,
+    ),
+    (
+        r"failedto(?:loadin-memorycubin|instantiatecudagraph|loadptxtextasamodule)[a-z().?:]{0,50}cuda_error_out_of_memory(?::outofmemory)?",
+        |_| Some(Message::OutsidePool),
+    ),
+    (
+        r"attemptingto(?:allocate|reserve)[0-9.]+[kmg][a-z]{0,30}\.thatwasnotpossible|ranoutofmemoryinmemoryspacehbm",
+        pools::tpu,
+    ),
     (r"allocator\([a-z0-9_]{1,30}\)ranoutofmemory", pools::bfc),
     (r"oomwhenallocatingtensor(?:with|of)shape", pools::tensorflow),
     (
-        r"failedtoallocatememory\[op:|failedtoallocatememory\[\[\{\{node|dsttensorisnotinitialized",
+        r"failedtoallocatememory\[op:|failedtoallocatememory\[\[\{\{node|resource_?exhausted:failedtoallocatememory|dsttensorisnotinitialized",
         pools::tensorflow_without_figures,
     ),
     (r"outofmemory(?:allocating|toallocate)[0-9,]+bytes\(?(?:allocatedsofar|total)?", pools::cupy),
     (r"failedtoallocatememoryforrequestedbufferofsize", pools::onnx),
-    (r"outofresource:[a-z]{1,20},required:", |found| {
-        Some(Message::KernelResources {
-            is_shared_memory: found.matched.contains("sharedmemory"),
-            required: found.number(regex!(r"required:([0-9]+)")),
-            limit: found.number(regex!(r"hardwarelimit:([0-9]+)")),
-        })
-    }),
+    // This is on the GPU, though it begins as the host's does.
+    (r"std::bad_alloc:(?:out_of_memory|rmmfailure|cudaerror)", pools::rmm),
+    (
+        r"failedtocudamalloc[0-9]+bytes|standardgpuresources:(?:allocfail|faissdeviceallocatorfail)",
+        pools::faiss,
+    ),
+    (r"outofresource:[a-z0-9_]{1,200},?required:|sharedmemorysizelimitexceeded:requested", kernel_resources),
     (r"pagingfileistoosmall|\[winerror1455\]|\(oserror1455\)", |_| Some(Message::PagingFile)),
     (r"(?:cuda|hip|xpu)outofmemory\.?(?:triedtoallocate)?|triedtoallocate", allocator::native),
     (r"mpsbackendoutofmemory(?:\([^)]{0,150}\)\.?triedtoallocate)?", allocator::mps),
@@ -64,7 +89,7 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
             r"(?:cuda|hip)(?:driver|runtime)?error(?:\(2\))?:outofmemory",
             r"|error=?2:outofmemory|\[(?:cuda|hip)\]:outofmemory",
             r"|(?:cuda|hip)mallocfailed:outofmemory|cuda(?:runtime|errorin[a-z]{1,30}:2)\(outofmemory\)",
-            r"|cudaerrormemoryallocation|hiperroroutofmemory",
+            r"|cudaerrormemoryallocation|errorcode2:outofmemory|hiperroroutofmemory",
             r"|cuda_error_out_of_memory|ur_result_error_out_of_device_memory"
         ),
         |_| Some(Message::Driver),
@@ -107,7 +132,7 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
     (r#"(?:reason"?:"?|[0-9]/[0-9])oomkilled|oomkilled"?:true"#, |_| oom_kill("the container runtime")),
     (r"killedduetothenoderunninglowonmemory|killedduetomemorypressure\(oom\)", |_| oom_kill("Ray")),
     (
-        r"iskilledbysignal:killed|signal9\(sigkill\)|exitcode:-9|withsignalsigkill|<signals\.sigkill:9>|exitswithreturncode=(?:-9|137)",
+        r"iskilledbysignal:killed|signal9\(sigkill\)|exitcode:-9|withsignalsigkill|<signals\.sigkill:9>|exitswithreturncode=(?:-9|137)|onsignal9\(killed\)|withexitcode137",
         |found| Some(Message::Killed { loader_worker: found.matched.starts_with("iskilled") }),
     ),
     (r"dataloaderworker\(pid\(s\)[0-9,]+\)exitedunexpectedly", |_| Some(Message::WorkerExited)),
@@ -122,7 +147,7 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
         Some(Message::AddressInUse)
     }),
     (
-        r"exitswithreturncode=-?[1-9]|failed\(exitcode:-?[1-8]|\(coredumped\)|fatalpythonerror:|exitedwithexitcode[1-9]",
+        r"exitswithreturncode=-?[1-9]|failed\(exitcode:-?[1-8]|\(coredumped\)|fatalpythonerror:|terminatecalledafterthrowing|exitedwithexitcode[1-9]",
         |_| Some(Message::Exited),
     ),
 ];
@@ -134,6 +159,20 @@ fn retry(found: &Found) -> Option<Message> {
         requested: found.request(regex!(r"^[a-z0-9]*whiletryingto(?:map|allocate){size}")),
         free: bytes(regex!(r"^[a-z0-9]*\(free:([0-9]+),")),
         total: bytes(regex!(r"^[a-z0-9]*\(free:[0-9]+,total:([0-9]+)\)")),
+    })
+}
+
+fn kernel_resources(found: &Found) -> Option<Message> {
+    // Inductor tries kernels that do not fit, and goes on with the rest.
+    if regex!(r"^[^(]{0,400}(?:forbenchmarkchoice|ignoringthischoice)").is_match(found.text) {
+        return None;
+    }
+    Some(Message::KernelResources {
+        // Inductor puts the kernel's name in place of the resource, and checks only shared memory.
+        is_shared_memory: !regex!(r"^outofresource:(?:threads|registers|tensormemory)")
+            .is_match(found.matched),
+        required: found.number(regex!(r"(?:required:|requested)([0-9]+)")),
+        limit: found.number(regex!(r"(?:hardwarelimit|available):([0-9]+)")),
     })
 }
 
