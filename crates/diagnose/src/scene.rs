@@ -39,8 +39,10 @@ pub struct Scene<'a> {
 
 /// Programs catch failures on purpose: to find a batch size, or to try a faster algorithm.
 pub fn was_fatal(ledger: &Ledger, process: &Process, failure: &Failure) -> bool {
+    // Only the device that failed counts: a job that is dying may still copy its whole model to the host.
+    let last_allocation = process.heaps[failure.heap].sites.iter().map(|site| site.last_tick).max();
     let went_on = process.backwards > failure.backwards + 1
-        || process.clock.ticks > failure.tick + ALLOCATIONS_TO_RECOVER;
+        || last_allocation > Some(failure.tick + ALLOCATIONS_TO_RECOVER);
     let keeps_failing = process.failure_count >= FAILURES_OF_A_HABIT && process.failures[0].backwards > 1;
     // A child's failure need not fail the job.
     let died_of_it = process.about.parent.is_some()
