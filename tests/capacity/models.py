@@ -114,6 +114,47 @@ class Pairs(nn.Module):
         return torch.zeros(64 * size, 64, device="cuda")
 
 
+class Stage(nn.Module):
+    """It ends in a norm, whose statistics are made after its result."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(width, width), nn.Linear(width, width), nn.LayerNorm(width)
+
+    def forward(self, x):
+        return self.norm(x + self.down(F.gelu(self.up(x))))
+
+
+class Pyramid(nn.Module):
+    """Each stage has twice the width of the last, and a quarter of its tokens."""
+
+    def __init__(self, changes):
+        super().__init__()
+        self.changes = changes
+        self.stages = nn.ModuleList(nn.ModuleList(Stage(64 << n) for _ in range(6)) for n in range(3))
+
+    def forward(self, x):
+        for blocks in self.stages:
+            x = run_each(blocks, x, self.changes)
+            x = x[:, ::4].repeat(1, 1, 2)
+        return x.mean()
+
+    def batch(self, size):
+        return torch.zeros(size, 8192, 64, device="cuda")
+
+
+class Averaged(nn.Module):
+    """It keeps a moving average of its network, which never runs."""
+
+    def __init__(self, changes):
+        super().__init__()
+        self.online, self.average = Pyramid(changes), Pyramid(changes).requires_grad_(False)
+        self.batch = self.online.batch
+
+    def forward(self, x):
+        return self.online(x)
+
+
 def run_each(blocks, x, changes):
     for block in blocks:
         x = checkpoint(block, x, use_reentrant=False) if "activation-checkpointing" in changes else block(x)

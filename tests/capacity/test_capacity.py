@@ -119,9 +119,50 @@ def test_the_other_remedies_give_the_peak_that_was_predicted(record):
     """
     run = on_card(record, script, 15000)
     processes = {process["pid"]: process["devices"] for process in run.report["processes"]}
+    predicted, measured = {}, {}
     for change, pid, true_peak in json.loads(run.stdout):
         (use,) = [use for use in processes[pid] if use["device"] == "gpu:0"]
-        assert predictions(use)[change] == pytest.approx(true_peak, rel=0.1), change
+        predicted[change], measured[change] = predictions(use)[change], true_peak
+    assert predicted == pytest.approx(measured, rel=0.1)
+
+
+def test_the_need_is_projected_over_stages_and_through_a_compiled_model(record):
+    script = f"""
+        import json, multiprocessing, sys, torch
+        sys.path.append({str(MODELS.parent)!r})
+        import models
+
+        def die(job):
+            torch.cuda.set_per_process_memory_fraction(0.06)
+            try:
+                models.peak(job, "")
+            finally:
+                # As Lightning does, and any handler that saves a checkpoint.
+                copies = [torch.zeros(1 << 14) for _ in range(300)]
+
+        def compiled(changes):
+            return torch.compile(models.Late(changes), backend="aot_eager")
+
+        pids = []
+        for target, *arguments in (models.peak, models.Averaged, ""), (die, models.Averaged), (die, compiled):
+            process = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+            process.start()
+            process.join()
+            pids.append(process.pid)
+        print(json.dumps([pids, models.peak(models.Averaged, "activation-checkpointing")]))
+        sys.exit(1)
+    """
+    run = on_card(record, script, 15000)
+    pids, checkpointed = json.loads(run.stdout)
+    uses = {
+        p["pid"]: use for p in run.report["processes"] for use in p["devices"] if use["device"] == "gpu:0"
+    }
+    whole, died, compiled = (uses[pid] for pid in pids)
+    assert died["needs_allocated_bytes"] == pytest.approx(whole["peak_allocated_bytes"], rel=0.05)
+    assert predictions(whole)["activation-checkpointing"] == pytest.approx(checkpointed, rel=0.05)
+    assert "checkpoint each Stage:" in " ".join(remedy["how"] for remedy in whole["remedies"])
+    # The weights, their gradients, AdamW's two moments and its temporaries.
+    assert compiled["needs_allocated_bytes"] > 5 * 512 * MIB
 
 
 def test_remedies_for_several_ranks(record):
@@ -219,10 +260,11 @@ def test_a_private_mapping_of_a_file_is_not_shared_memory(record):
     assert record(script).use("cpu")["peak_shared_bytes"] == 4 * MIB
 
 
-def test_fsdp_around_the_whole_model_is_told_to_wrap_each_block(record):
+@pytest.mark.parametrize("kind", ["fully_shard", "FullyShardedDataParallel"])
+def test_fsdp_around_the_whole_model_is_told_to_wrap_each_block(record, kind):
     script = """
         import sys, torch
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard, wrap
         from torch.testing._internal.distributed.fake_pg import FakeStore
         torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
         mesh = torch.distributed.init_device_mesh("cuda", (8,))
@@ -240,16 +282,21 @@ def test_fsdp_around_the_whole_model_is_told_to_wrap_each_block(record):
 
         with torch.device("meta"):
             model = Stack()
-        for part in [*model.blocks][: int(sys.argv[1])] + [model]:
-            fully_shard(part, mesh=mesh)
-        model.to_empty(device="cuda")
+        blocks = [*model.blocks][: int(sys.argv[1])]
+        if sys.argv[2] == "fully_shard":
+            for part in [*blocks, model]:
+                fully_shard(part, mesh=mesh)
+            model.to_empty(device="cuda")
+        else:
+            policy = wrap.CustomPolicy(blocks.__contains__)
+            model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=0)
         optimizer = torch.optim.AdamW(model.parameters())
         for _ in range(3):
             model(torch.zeros(8, 2048, device="cuda")).backward()
             optimizer.step()
             optimizer.zero_grad()
     """
-    whole, each = (record(script, blocks, gpus=1).use("gpu:0", "rank 0") for blocks in ["0", "24"])
+    whole, each = (record(script, blocks, kind, gpus=1).use("gpu:0", "rank 0") for blocks in ["0", "24"])
     assert "gathered shards" in [part["name"] for part in whole["peak_parts"]]
     assert predictions(whole)["shard-model"] == pytest.approx(each["peak_allocated_bytes"], rel=0.25)
     assert "shard-model" not in predictions(each)

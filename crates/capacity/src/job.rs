@@ -33,6 +33,8 @@ pub struct Route {
     pub zero: bool,
     pub multihead_attention: bool,
     pub kbit_preparation: bool,
+    /// A compiled forward pass that is to have a backward pass. It runs with autograd off, and saves only as it ends.
+    pub compiled_training: bool,
 }
 
 impl Route {
@@ -53,6 +55,7 @@ impl Route {
             route.fsdp |= within(FSDP);
             route.zero |= within("zero_redundancy_optimizer.py");
             route.multihead_attention |= place.is("torch/nn/functional.py", "multi_head_attention_forward");
+            route.compiled_training |= place.is("_aot_autograd/runtime_wrappers.py", "forward");
             route.kbit_preparation |= place.function == "prepare_model_for_kbit_training";
         }
         route

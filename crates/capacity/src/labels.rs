@@ -15,7 +15,11 @@ const SHORTEST_ATTENTION: u64 = 256;
 
 pub fn assign(job: &Job, step: &mut Step) {
     shape_lookups(job, step);
-    let weights = weight_shapes(job, step);
+    let mut weights = weight_shapes(job, step);
+    let is_sharded = job.uses(|route| route.fsdp);
+    if is_sharded {
+        weights.extend(flattened_weight_shapes(step));
+    }
     let (batch, vocabularies, attention) =
         (batch_of(step), vocabularies(job, step), attention_shapes(job, step));
     let broadcasts = broadcast_sizes(step);
@@ -29,6 +33,8 @@ pub fn assign(job: &Job, step: &mut Step) {
                 Phase::Optimizer => false,
                 Phase::Outside if tensor.dims.is_empty() => tensor.role != Role::Other,
                 Phase::Outside => Some(tensor.dims[0]) == batch,
+                // FSDP joins the weights' gradients into one flat tensor.
+                Phase::Backward if is_sharded && tensor.dims.len() == 1 => false,
                 // Tables of positions and masks are shared by the whole batch.
                 _ => tensor.dims.len() < 3 || tensor.dims[0] > 1 || batch == Some(1),
             };
@@ -74,6 +80,21 @@ fn weight_shapes(job: &Job, step: &Step) -> FxHashSet<Rc<[u64]>> {
     let found = job.model.modules.iter().flat_map(|module| module.weights()).map(|weight| weight.dims);
     let shapes = weights.map(|weight| weight.dims.clone()).chain(found.filter(|dims| dims.len() > 1));
     shapes.flat_map(|dims| [whole(&dims), dims]).collect()
+}
+
+/// The first FSDP hides the weights in one flat parameter. But of a layer's two gradients, only its input's has
+/// a row for each row of its result, so the other has its weight's shape.
+fn flattened_weight_shapes(step: &Step) -> Vec<Rc<[u64]>> {
+    let matrices = || {
+        let is_layer =
+            |t: &&Tensor| matches!(t.operator.name, "linear" | "addmm" | "embedding") && !t.operator.is_cast;
+        step.tensors.iter().filter(is_layer).filter(|t| t.dims.len() >= 2)
+    };
+    let rows = |t: &Tensor| t.dims[..t.dims.len() - 1].iter().product::<u64>();
+    let tokens: FxHashSet<_> = matrices().filter(|t| t.phase == Phase::Forward).map(rows).collect();
+    let is_weights =
+        |t: &&Tensor| t.phase == Phase::Backward && !tokens.is_empty() && !tokens.contains(&rows(t));
+    matrices().filter(is_weights).map(|gradient| gradient.dims.clone()).collect()
 }
 
 /// Tokens by width can equal a weight's shape by chance, so only the operators that make such copies count.

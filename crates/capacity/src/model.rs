@@ -10,6 +10,9 @@ pub type ModuleId = usize;
 /// PyTorch's own recursion fails long before this, so a longer chain of parents is a loop.
 const DEEPEST: usize = 64;
 
+/// The names under which FSDP, `checkpoint_wrapper` and `torch.compile` keep the module that they wrap.
+const WRAPPED: [&str; 3] = ["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"];
+
 pub struct Module<'a> {
     pub class: &'a str,
     pub found: Option<&'a FoundModule>,
@@ -19,6 +22,8 @@ pub struct Module<'a> {
     pub call: Option<Stack>,
     /// The repeated block that it is, or lies in.
     pub block: Option<ModuleId>,
+    /// The number of parameters in it and all its descendants.
+    pub size: u64,
     /// It has a sibling of its own class.
     has_twin: bool,
     /// It and a twin are items of one list.
@@ -49,6 +54,7 @@ impl<'a> Module<'a> {
             call,
             children: Vec::new(),
             block: None,
+            size: 0,
             has_twin: false,
             is_listed: false,
         }
@@ -114,6 +120,15 @@ impl<'a> Model<'a> {
         let mut model = Model { modules };
         model.find_twins();
         model.find_blocks();
+        for id in 0..model.modules.len() {
+            let own: u64 =
+                model.modules[id].weights().map(|weight| weight.dims.iter().product::<u64>()).sum();
+            model
+                .lineage(id)
+                .collect::<Vec<_>>()
+                .into_iter()
+                .for_each(|outer| model.modules[outer].size += own);
+        }
         model
     }
 
@@ -131,18 +146,21 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// A block is the outermost module that is repeated, unless that is a stage which is a list of blocks.
+    /// A block is the outermost module that is repeated, unless that is a stage or a network which holds a list of blocks.
     fn find_blocks(&mut self) {
         let is_repeated = |id: ModuleId| self.modules[id].has_twin && !self.modules[id].children.is_empty();
         let lists_blocks = |id: ModuleId| {
             self.modules[id].children.iter().any(|&child| is_repeated(child) && self.modules[child].is_listed)
         };
         let is_list = |id: ModuleId| matches!(self.modules[id].class, "ModuleList" | "Sequential");
+        let above_lists: FxHashSet<ModuleId> =
+            (0..self.modules.len()).filter(|&id| lists_blocks(id)).flat_map(|id| self.lineage(id)).collect();
         let is_block: Vec<bool> = (0..self.modules.len())
             .map(|id| {
                 let holds_list =
                     self.modules[id].children.iter().any(|&child| is_list(child) && lists_blocks(child));
-                is_repeated(id) && !lists_blocks(id) && !holds_list
+                let is_network = !self.modules[id].is_listed && above_lists.contains(&id);
+                is_repeated(id) && !lists_blocks(id) && !holds_list && !is_network
             })
             .collect();
         for id in 0..self.modules.len() {
@@ -161,6 +179,33 @@ impl<'a> Model<'a> {
 
     pub fn block(&self, module: Option<ModuleId>) -> Option<ModuleId> {
         self.modules[module?].block
+    }
+
+    /// The class that the user wrote, if this module only wraps another.
+    pub fn own_class(&self, id: ModuleId) -> &'a str {
+        let is_wrapped =
+            |&child: &ModuleId| self.modules[child].name().is_some_and(|name| WRAPPED.contains(&name));
+        let inward = std::iter::successors(Some(id), |&outer| {
+            self.modules[outer].children.iter().copied().find(is_wrapped)
+        });
+        self.modules[inward.take(DEEPEST).last().unwrap_or(id)].class
+    }
+
+    /// Whether it is still to be run by the model at `root`. A copy of a network that has run, such as its moving
+    /// average, is taken not to be.
+    pub fn is_waiting(&self, id: ModuleId, root: ModuleId) -> bool {
+        let is_copy = |outer: ModuleId| {
+            let module = &self.modules[outer];
+            let is_original =
+                |twin: ModuleId| self.modules[twin].call.is_some() && self.modules[twin].size == module.size;
+            let is_most = module.size * 3 > self.modules[root].size;
+            is_most
+                && module.call.is_none()
+                && module.block.is_none()
+                && !module.is_listed
+                && self.twins(outer).any(is_original)
+        };
+        self.root(id) == root && !self.lineage(id).any(is_copy)
     }
 
     /// The blocks of the same list and class as this one, itself included.
@@ -192,7 +237,8 @@ impl<'a> Model<'a> {
         let list = outermost.index().and(outermost.parent).map(|list| self.modules[list].class);
         let steps =
             named.iter().rev().filter_map(|module| if module.is_listed { Some("*") } else { module.name() });
-        list.into_iter().chain(steps).collect::<Vec<_>>().join(".")
+        let path: Vec<&str> = list.into_iter().chain(steps).filter(|step| !WRAPPED.contains(step)).collect();
+        if path.is_empty() { self.modules[id].class.into() } else { path.join(".") }
     }
 
     /// Each output layer, with the size of its vocabulary: it has the shape of an embedding table.

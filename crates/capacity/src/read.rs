@@ -52,7 +52,7 @@ pub fn step<'a>(job: &Job<'a>, window: &Window, failure: Option<&Failure>) -> St
 fn describe<'a>(job: &Job<'a>, origin: StackId, stack: Stack, in_backward: bool, bytes: u64) -> Tensor<'a> {
     let (operations, route) = (&job.process.operations, job.route(stack));
     let operation = operations.get(origin);
-    let with_grad = operation.map(|operation| operation.grad_enabled);
+    let with_grad = operation.map(|operation| operation.grad_enabled || route.compiled_training);
     let in_module = operations.module_of(origin).is_some();
     // An optimizer's step may call a closure that runs the model, as Lightning's does.
     let is_innermost =
@@ -60,7 +60,7 @@ fn describe<'a>(job: &Job<'a>, origin: StackId, stack: Stack, in_backward: bool,
     let phase = match () {
         _ if in_backward && route.checkpoint && with_grad != Some(false) => Phase::Recompute,
         _ if in_backward => Phase::Backward,
-        _ if in_module => Phase::Forward,
+        _ if in_module || route.compiled_training => Phase::Forward,
         _ if route.optimizer && with_grad.map_or_else(is_innermost, |with_grad| !with_grad) => {
             Phase::Optimizer
         }
@@ -110,6 +110,9 @@ fn with_role<'a>(job: &Job<'a>, tensor: Tensor<'a>, life: &Life) -> Tensor<'a> {
         }
         // Under checkpointing autograd keeps these by a hook of its own, which is not seen.
         Role::Other if tensor.phase == Phase::Recompute => Tensor { role: Role::Activation, ..tensor },
+        Role::Other if route.compiled_training && tensor.died == NEVER && job.heap.tape.failed.is_some() => {
+            Tensor { role: Role::Activation, ..tensor }
+        }
         Role::Other
             if tensor.phase == Phase::Optimizer && tensor.died == NEVER && job.heap.tape.failed.is_none() =>
         {

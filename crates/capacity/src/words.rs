@@ -1,5 +1,7 @@
 //! Each change in the words of the job's framework, and the mistakes that make some of them necessary.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashSet;
 use vramscope_report::{Bytes, Count, Role};
 use vramscope_wire::operation::Dtype;
@@ -7,6 +9,9 @@ use vramscope_wire::operation::Dtype;
 use crate::job::Job;
 use crate::remedies::{Change, is_mostly_frozen, repeated_casts, runs};
 use crate::step::{Label, NEVER, Phase, Step, Tensor};
+
+/// A class of blocks that makes less than one part in this of what all of them do is not worth naming.
+const NEGLIGIBLE: u64 = 50;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Framework {
@@ -114,13 +119,14 @@ pub fn remedy(change: Change, job: &Job, steps: &[Step]) -> (String, String) {
             format!("share {optimizer}'s state among the {} ranks, with torch.distributed.optim.ZeroRedundancyOptimizer; call its consolidate_state_dict() on every rank before saving it", job.ranks)
         }),
         Change::ShardModel => ("shard-model", {
-            let block = block_class(job, steps).unwrap_or("block");
+            let classes = Some(block_classes(job, steps)).filter(|all| !all.is_empty()).unwrap_or(vec!["block"]);
+            let (block, set) = (classes.join(" and "), classes.join(", "));
             let plain = match job.model.modules.iter().any(|module| module.class == "FullyShardedDataParallel") {
-                true => format!("give FullyShardedDataParallel auto_wrap_policy=ModuleWrapPolicy({{{block}}})"),
+                true => format!("give FullyShardedDataParallel auto_wrap_policy=ModuleWrapPolicy({{{set}}})"),
                 false => format!("wrap each {block} with torch.distributed.fsdp.fully_shard (PyTorch 2.6 or later), and then the model, in place of DDP and before the optimizer is made"),
             };
             let trainer = format!("shard each {block}: set fsdp=\"full_shard auto_wrap\" (or fsdp=True, where transformers asks for that)");
-            pick(&trainer, &format!("give Trainer strategy=FSDPStrategy(auto_wrap_policy={{{block}}})"), &plain)
+            pick(&trainer, &format!("give Trainer strategy=FSDPStrategy(auto_wrap_policy={{{set}}})"), &plain)
         }),
     };
     (name.into(), how)
@@ -152,14 +158,17 @@ fn smaller_batch(job: &Job, parts: u64) -> String {
     }
 }
 
-/// The class of the blocks that make the most.
-fn block_class<'a>(job: &Job<'a>, steps: &[Step]) -> Option<&'a str> {
-    let sized = steps.iter().flat_map(|step| {
-        runs(job, step)
-            .into_iter()
-            .map(|run| (step.tensors[run.tensors].iter().map(|t| t.bytes).sum::<u64>(), run.block))
-    });
-    sized.max().map(|(_, block)| job.model.modules[block].class)
+/// The classes of the blocks, but for those that make next to nothing. A remedy's figure is for changing all of them.
+fn block_classes<'a>(job: &Job<'a>, steps: &[Step]) -> Vec<&'a str> {
+    let mut made = BTreeMap::<&str, u64>::new();
+    for step in steps {
+        for run in runs(job, step) {
+            *made.entry(job.model.own_class(run.block)).or_default() +=
+                step.tensors[run.tensors].iter().map(|t| t.bytes).sum::<u64>();
+        }
+    }
+    let all: u64 = made.values().sum();
+    made.into_iter().filter(|&(_, bytes)| bytes * NEGLIGIBLE >= all).map(|(class, _)| class).collect()
 }
 
 /// The outermost module that ran with checkpointing set, but in eval mode, where transformers skips it.
@@ -199,9 +208,12 @@ fn checkpointing(job: &Job, steps: &[Step]) -> String {
             )
         }
         _ if can_be_asked("timm") => "call model.set_grad_checkpointing()".into(),
+        _ if can_be_asked("diffusers") => "call model.enable_gradient_checkpointing()".into(),
         _ => format!(
             "checkpoint each {}: call it as torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)",
-            block_class(job, steps).unwrap_or("repeated block")
+            Some(block_classes(job, steps).join(" and "))
+                .filter(|all| !all.is_empty())
+                .unwrap_or("repeated block".into())
         ),
     }
 }

@@ -21,6 +21,9 @@ pub fn complete<'a>(job: &Job<'a>, step: &mut Step<'a>, trains: bool, projected:
         refused.role = Role::Activation;
     }
     let module = refused.module;
+    if job.route(refused.stack).compiled_training && job.model.block(module).is_none() {
+        return projected.missing.push("the rest of the compiled forward pass".into());
+    }
     if let Some(module) = module {
         let root = job.model.root(module);
         if is_convolutional(step) {
@@ -71,7 +74,8 @@ fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projecte
         .rev()
         .take_while(|run| twins.contains(&run.block) && seen.insert(run.block))
         .collect();
-    let waiting: Vec<ModuleId> = twins.into_iter().filter(|twin| !seen.contains(twin)).collect();
+    let in_list = twins.into_iter().filter(|twin| !seen.contains(twin)).map(|twin| (twin, 1.0));
+    let waiting: Vec<(ModuleId, f64)> = in_list.chain(later_stages(job, block)).collect();
     // The first block of a list may do extra work, and the latest still has its result in use.
     let (model, is_settled) = match &done[..] {
         [_, settled, _, ..] => (settled, true),
@@ -89,11 +93,11 @@ fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projecte
     }
     let start = step.tensors[partial.tensors.start].born;
     step.tensors.truncate(partial.tensors.start);
-    for (turn, &twin) in [block].iter().chain(&waiting).enumerate() {
+    for (turn, &(twin, scale)) in [(block, 1.0)].iter().chain(&waiting).enumerate() {
         let in_twin = |module: Option<ModuleId>| module.map(|id| job.model.counterpart(id, twin));
         let moved = |t: Tensor<'a>| {
             let saves = t.saves.iter().map(|save| Save { module: in_twin(save.module), ..*save }).collect();
-            Tensor { module: in_twin(t.module), saves, ..t }
+            Tensor { module: in_twin(t.module), saves, ..resized(t, scale) }
         };
         step.tensors.extend(repeat(&template, start + turn as Time * period, moved));
     }
@@ -106,6 +110,31 @@ fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projecte
     }
 }
 
+/// The blocks of this one's class in wider stages that have yet to run, each with the size of its results beside
+/// this one's. Twice the width is four times the weights, and as a rule works on a quarter of the picture.
+fn later_stages(job: &Job, block: ModuleId) -> Vec<(ModuleId, f64)> {
+    let (model, own) = (&job.model, job.model.modules[block].size as f64);
+    let is_waiting = |&id: &ModuleId| {
+        let module = &model.modules[id];
+        module.block == Some(id)
+            && module.call.is_none()
+            && module.class == model.modules[block].class
+            && module.parent != model.modules[block].parent
+            && model.is_waiting(id, model.root(block))
+    };
+    let waiting = (0..model.modules.len()).filter(is_waiting).map(|id| (id, model.modules[id].size as f64));
+    let wider = waiting.filter(|&(_, weights)| weights > 2.0 * own && own > 0.0);
+    wider.map(|(id, weights)| (id, (own / weights).sqrt())).collect()
+}
+
+/// Its shape is then no longer known.
+fn resized(tensor: Tensor, scale: f64) -> Tensor {
+    if scale == 1.0 {
+        return tensor;
+    }
+    Tensor { bytes: (tensor.bytes as f64 * scale) as u64, dims: Default::default(), ..tensor }
+}
+
 /// A decoder's blocks work on other inputs than its encoder's, whose length is not known.
 fn other_stack(job: &Job, step: &Step, root: ModuleId) -> Option<ModuleId> {
     let ran: FxHashSet<_> =
@@ -116,7 +145,7 @@ fn other_stack(job: &Job, step: &Step, root: ModuleId) -> Option<ModuleId> {
             && module.index().is_some()
             && module.call.is_none()
             && !ran.contains(&id)
-            && job.model.root(id) == root
+            && job.model.is_waiting(id, root)
     };
     (0..job.model.modules.len()).find(is_waiting)
 }
@@ -140,7 +169,7 @@ fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, proj
     starts.dedup_by_key(|index| step.tensors[*index].module);
     let ran: FxHashSet<_> = starts.iter().filter_map(|&index| step.tensors[index].module).collect();
     let mut waiting: Vec<ModuleId> = (0..job.model.modules.len())
-        .filter(|&id| !ran.contains(&id) && figures(id).is_some() && job.model.root(id) == root)
+        .filter(|&id| !ran.contains(&id) && figures(id).is_some() && job.model.is_waiting(id, root))
         .collect();
     waiting.sort_by_key(|&id| job.model.block(Some(id)));
     let mut start = step.end() + 1.0;
@@ -165,11 +194,9 @@ fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, proj
             step.tensors[span.clone()].iter().filter(|t| t.per_sample).cloned().collect();
         let period = step.tensors[span.end].born - step.tensors[span.start].born;
         added.extend(repeat(&template, start, |t| Tensor {
-            bytes: (t.bytes as f64 * scale) as u64,
-            dims: if scale == 1.0 { t.dims.clone() } else { Default::default() },
             died: if t.is_saved() { NEVER } else { t.died.min(start + period) },
             module: Some(id),
-            ..t
+            ..resized(t, scale)
         }));
         start += period;
     }
@@ -181,13 +208,11 @@ fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, proj
 fn add_head<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projected: &mut Projected) {
     let heads = job.model.heads();
     let Some(&(head, vocabulary)) = heads.iter().find(|&&(id, _)| job.model.root(id) == root) else { return };
-    let Some(last) = step
-        .tensors
-        .iter()
-        .rfind(|t| t.is_forward() && t.operator.name == "linear" && t.per_sample && !t.operator.is_cast)
-    else {
-        return;
-    };
+    let is_projection = |t: &&Tensor| matches!(t.operator.name, "linear" | "addmm") && !t.operator.is_cast;
+    let results = || step.tensors.iter().filter(|t| t.is_forward() && t.per_sample);
+    // A recurrent network may have no other layer that counts the tokens.
+    let lookup = || results().filter(|t| t.operator.name == "embedding").max_by_key(|t| t.bytes);
+    let Some(last) = results().rfind(is_projection).or_else(lookup) else { return };
     // `generate` asks for the last token's alone.
     if last.module == Some(head) || job.route(last.stack).generate {
         return;
@@ -204,6 +229,7 @@ fn add_head<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projected: &
         module: Some(head),
         stack: Default::default(),
         call: 0,
+        operator: Operator::named("linear"),
         is_checkpointed: false,
         saves: Default::default(),
         ..last.living(born..NEVER)

@@ -78,7 +78,7 @@ pub fn complete<'a>(job: &Job<'a>, failed: Step<'a>, earlier: Vec<Step<'a>>) -> 
     (steps, projected)
 }
 
-/// An earlier step that made the very tensor that was now refused, with what has been kept since added.
+/// An earlier step that made the very tensor that was now refused, with what has been kept or let go since.
 fn repeated<'a>(earlier: &Step<'a>, failed: &Step<'a>, refused: &Tensor) -> Option<Step<'a>> {
     earlier.backward?;
     let is_same = |t: &&Tensor| {
@@ -101,7 +101,15 @@ fn repeated<'a>(earlier: &Step<'a>, failed: &Step<'a>, refused: &Tensor) -> Opti
         }
         *spare = spare.saturating_sub(tensor.bytes);
     }
+    // What is left over has gone since, as DDP's first buckets have by step 2.
     let mut step = earlier.clone();
+    step.tensors.retain(|tensor| match spare.get_mut(&(tensor.stack, tensor.phase as u8)) {
+        Some(spare) if tensor.born < 0.0 && tensor.died > then && *spare >= tensor.bytes => {
+            *spare -= tensor.bytes;
+            false
+        }
+        _ => true,
+    });
     let kept_gradients: u64 = kept_since.iter().filter(|t| t.role == Role::Gradient).map(|t| t.bytes).sum();
     if kept_gradients * 2 > step.bytes(Tensor::is_new_gradient) {
         step.add_gradients_in_place();

@@ -45,32 +45,42 @@ pub fn blocks<'a>(job: &Job<'a>, step: &mut Step<'a>) {
     let backward = step.backward.unwrap_or(NEVER);
     let is_kept = |tensor: &Tensor| tensor.is_saved() && tensor.died >= backward;
     let mut recomputed = Vec::new();
-    // When the block after this one is done with its input.
-    let mut next_is_done: Option<Time> = None;
+    // From when the block after this one begins, to when it is done with its input.
+    let mut next: Option<Range<Time>> = None;
     for run in runs(job, step).into_iter().rev() {
         let tensors = &step.tensors[run.tensors.clone()];
         let deaths = || tensors.iter().filter(|t| is_kept(t)).map(|t| t.died);
         let (Some(first_use), Some(last_use)) = (deaths().reduce(Time::min), deaths().reduce(Time::max))
         else {
-            next_is_done = None;
+            next = None;
             continue;
         };
         if first_use < NEVER {
             recomputed.extend(again(tensors, &run, backward_start(job, step, &run, first_use), backward));
         }
         let tensors = &mut step.tensors[run.tensors.clone()];
-        let result = tensors.iter().rposition(|t| t.died >= run.end && t.per_sample);
+        let result = result_of(tensors, run.end);
         for (index, tensor) in tensors.iter_mut().enumerate() {
             if Some(index) == result {
-                tensor.died = tensor.died.max(next_is_done.unwrap_or(0.0));
+                // Between two stages some other layer takes the result, and may be done with it at once.
+                let as_input = next.as_ref().filter(|next| tensor.died > next.start);
+                tensor.died = tensor.died.max(as_input.map_or(0.0, |next| next.end));
             } else if is_kept(tensor) {
                 // Autocast keeps its copies of the weights until the forward pass ends.
                 tensor.died = if tensor.label == Some(Label::WeightCast) { backward } else { run.end };
             }
         }
-        next_is_done = Some(last_use);
+        next = Some(tensors[0].born..last_use);
     }
     step.add(recomputed);
+}
+
+/// The largest tensor that the block's last call leaves. A norm leaves its statistics too, after its result.
+fn result_of(tensors: &[Tensor], end: Time) -> Option<usize> {
+    let left = || tensors.iter().enumerate().filter(|(_, t)| t.died >= end && t.per_sample);
+    let (_, last) = left().next_back()?;
+    let is_alongside = |t: &Tensor| t.call == last.call && t.operator.name == last.operator.name;
+    left().filter(|(_, t)| is_alongside(t)).max_by_key(|(_, t)| t.bytes).map(|(index, _)| index)
 }
 
 /// A block's backward pass makes a few gradients before it drops the first thing that was saved.

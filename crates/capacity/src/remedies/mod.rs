@@ -187,7 +187,9 @@ pub fn singly<'a>(job: &Job<'a>, steps: &[Step<'a>], needs: u64) -> Vec<Saving> 
                     .map(|t| t.bytes)
                     .sum::<u64>()
             };
-            let is_worthwhile = job.model.modules.iter().filter(|module| module.call.is_some()).count() <= 2
+            let hides_blocks = job.uses(|route| route.compiled_training)
+                || job.model.modules.iter().filter(|module| module.call.is_some()).count() <= 2;
+            let is_worthwhile = hides_blocks
                 && steps.iter().any(|step| {
                     activations(step) * 4 > needs && step.tensors.iter().filter(|t| t.is_saved()).count() > 20
                 });

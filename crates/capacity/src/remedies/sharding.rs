@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 use vramscope_report::Role;
 
 use crate::job::Job;
+use crate::model::ModuleId;
 use crate::step::{Label, NEVER, Phase, Step, Tensor};
 
 /// FSDP gathers the next block while it runs this one.
@@ -20,12 +21,20 @@ pub fn shard_optimizer(job: &Job, step: &mut Step) {
 }
 
 /// The numbers of parameters in the largest block, outside all blocks, and in all.
-fn division(job: &Job) -> Option<(u64, u64, u64)> {
+fn division(job: &Job, step: &Step) -> Option<(u64, u64, u64)> {
+    let weights = job.model.modules.iter().flat_map(|module| {
+        module.weights().map(|weight| (module.block, weight.dims.iter().product::<u64>()))
+    });
+    // Where FSDP has flattened the weights, their gradients still show them.
+    let gradients = (step.tensors.iter())
+        .filter(|t| t.phase == Phase::Backward && !t.per_sample && t.dims.len() > 1)
+        .filter_map(|t| Some((job.model.block(t.module), t.elements()?)));
+    divide(weights).or_else(|| divide(gradients))
+}
+
+fn divide(sizes: impl Iterator<Item = (Option<ModuleId>, u64)>) -> Option<(u64, u64, u64)> {
     let mut by_block = FxHashMap::<_, u64>::default();
-    for module in &job.model.modules {
-        *by_block.entry(module.block).or_default() +=
-            module.weights().map(|w| w.dims.iter().product::<u64>()).sum::<u64>();
-    }
+    sizes.for_each(|(block, size)| *by_block.entry(block).or_default() += size);
     let (all, outside) = (by_block.values().sum(), by_block.remove(&None).unwrap_or(0));
     Some((by_block.into_values().max().filter(|&largest| largest > 0)?, outside, all))
 }
@@ -45,7 +54,7 @@ fn is_fsdp(class: &str) -> bool {
 }
 
 pub fn shard_model(job: &Job, step: &mut Step) {
-    let (block, outside, all) = division(job).unwrap_or((0, 1, 1));
+    let (block, outside, all) = division(job, step).unwrap_or((0, 1, 1));
     let at_once = ((outside + BLOCKS_GATHERED * block).min(all) * 1024 / all, 1024);
     if job.uses(|route| route.fsdp) {
         // The whole gradients no longer wait for the end of the backward pass, either.
