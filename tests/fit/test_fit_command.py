@@ -1,9 +1,11 @@
 """Verdicts, refusals and containment. None of these needs PyTorch."""
 
+import http.server
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
@@ -50,14 +52,18 @@ def test_a_missing_command_is_named(fit):
     assert "no-such-python: command not found" in answer.stderr
 
 
-def test_a_cpu_only_pytorch_is_named(fit, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "words"),
+    [("2.9.0+cpu", "PyTorch 2.9.0+cpu is a CPU-only build"), ("2.3.1", "needs PyTorch 2.4 or later")],
+)
+def test_a_pytorch_that_cannot_be_simulated_is_named(fit, tmp_path, version, words):
     (tmp_path / "torch.py").write_text(
         "from types import SimpleNamespace as Names\n"
-        "__version__, backends = '2.9.0+cpu', Names(cuda=Names(is_built=lambda: False))\n"
+        f"__version__, backends = {version!r}, Names(cuda=Names(is_built=lambda: {'cpu' not in version}))\n"
     )
     answer = fit("import torch", "--gpu", "t4")
     assert answer.status == 2
-    assert "PyTorch 2.9.0+cpu is a CPU-only build" in answer.stderr
+    assert words in answer.stderr
 
 
 def test_search_finds_the_largest_value_in_few_runs(fit):
@@ -123,6 +129,38 @@ def test_trackers_are_off_and_the_users_python_settings_stay(fit, tmp_path):
     script = "import wandb; wandb.init(mode='online'); print(os.environ['WANDB_MODE']); take(1)"
     answer = fit(script, "--gpu", "t4", launcher=["env", "PYTHONPATH=lib", sys.executable])
     assert answer.stdout.split() == ["customised", "disabled", "disabled"]
+
+
+def test_nothing_is_sent_to_the_hub(fit):
+    requests = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def parse_request(self):
+            requests.append(self.raw_requestline)
+
+    script = """
+        import huggingface_hub as hub
+        repository = hub.create_repo("model").repo_id
+        hub.HfApi().upload_file(path_or_fileobj=b"garbage", path_in_repo="best.pt", repo_id=repository)
+        take(1)
+    """
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": "made-up"}
+        answer = fit(script, "--gpu", "t4", env=os.environ | settings)
+        server.shutdown()
+    assert (answer.status, requests) == (0, []), answer.stderr
+
+
+def test_only_installed_packages_keep_their_bytecode(fit, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    for module in "site-packages/installed.py", "own.py":
+        (tmp_path / module).write_text("")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site-packages")}
+    for name in "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX":
+        environment.pop(name, None)
+    assert fit("import installed, own; take(1)", "--gpu", "t4", env=environment).status == 0
+    assert [path.name.split(".")[0] for path in tmp_path.rglob("*.pyc")] == ["installed"]
 
 
 def test_an_interrupt_leaves_no_process_and_no_file(tmp_path):

@@ -99,6 +99,11 @@ def test_libraries_take_what_they_did_on_an_h100(fit):
         gradient = torch.empty_like(attended)
         assert scratch_mib(lambda: torch.autograd.grad(attended, inputs, gradient))[1] in (129, 130)
 
+        # These check their arguments' values.
+        torch.normal(signals, signals.exp())
+        torch.distributions.Categorical(probs=signals.softmax(-1)).sample()
+        torch.isin(torch.arange(100, device="cuda"), torch.arange(200, device="cuda"))
+
         with torch.device("cuda"):
             model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1)).eval()
         prompts = torch.randint(50000, (4, 16), device="cuda")

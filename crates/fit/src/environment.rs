@@ -1,5 +1,6 @@
 //! The variables and the Python code that a simulated job is started with.
 
+use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Command;
 use std::{fs, io};
@@ -18,6 +19,7 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = sources![
     "sitecustomize.py",
     "vramscope_fit/__init__.py",
+    "vramscope_fit/bytecode.py",
     "vramscope_fit/libraries.py",
     "vramscope_fit/memory.py",
     "vramscope_fit/notes.py",
@@ -29,10 +31,14 @@ const SWITCHES: &[(&str, &str)] = &[
     ("WANDB_MODE", "disabled"),
     ("COMET_MODE", "offline"),
     ("COMET_START_ONLINE", "0"),
+    ("COMET_AUTO_LOG_DISABLE", "1"),
+    ("COMET_AUTO_LOG_ENV_DETAILS", "0"),
+    ("COMET_ERROR_TRACKING_ENABLE", "0"),
     ("NEPTUNE_MODE", "debug"),
     ("CLEARML_OFFLINE_MODE", "1"),
     ("SWANLAB_MODE", "disabled"),
     ("MLFLOW_ALLOW_FILE_STORE", "true"),
+    ("MLFLOW_DISABLE_TELEMETRY", "true"),
     ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "0"),
     ("TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE", "0"),
     ("TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE", "0"),
@@ -56,6 +62,8 @@ pub fn prepare(command: &mut Command, shared: &Path, fold_gpus: Option<u32>) -> 
     let python = shared.join("site-packages");
     fs::create_dir_all(python.join("vramscope_fit"))?;
     SOURCES.iter().try_for_each(|(name, text)| fs::write(python.join(name), text))?;
+    // Triton before 3.6 links to the driver by this name.
+    symlink("libcuda.so.1", shared.join("libcuda.so"))?;
     for (variable, name) in FOLDERS {
         fs::create_dir(shared.join(name))?;
         command.env(variable, shared.join(name));

@@ -3,6 +3,7 @@
 //! A [`Trial`] is one such run: contained, watched, and stopped once its peak has settled. [`judge`] turns it
 //! into a verdict, and [`Search`] picks the values to try.
 
+mod bytecode;
 mod cards;
 pub mod containment;
 mod environment;

@@ -19,6 +19,8 @@ pub struct Notes {
     pub lacked_workspace: bool,
     /// The version of a PyTorch that was built without CUDA.
     pub cpu_only: Option<String>,
+    /// The version of a PyTorch in which values cannot be followed.
+    pub too_old: Option<String>,
     /// The processes in which values are followed.
     pub followed: BTreeSet<u32>,
     /// The ranks that did not run.
@@ -49,6 +51,7 @@ impl Notes {
             [NEEDS_ALL_RANKS, reason] => self.needs_all_ranks = Some(reason.into()),
             [NO_WORKSPACE, _] => self.lacked_workspace = true,
             ["cpu-only", version] => self.cpu_only = Some(version.into()),
+            ["too-old", version] => self.too_old = Some(version.into()),
             ["followed"] => _ = self.followed.insert(pid),
             ["folded", rank] => _ = self.folded.insert(rank.parse().ok()?),
             ["optimizer", id] => _ = self.optimizers.insert((pid, id.into()), 0),

@@ -16,7 +16,7 @@ use vramscope_sim_machine::{Board, Quirk, Settings, Usage, notes, setup};
 use crate::containment::NewCaches;
 use crate::notes::{Notes, Reader};
 use crate::settling::{Progress, Settling};
-use crate::{Card, environment, processes};
+use crate::{Card, bytecode, environment, processes};
 
 const POLL: Duration = Duration::from_millis(100);
 /// A job that uses under a fiftieth of a core for this long is waiting for something that will not come.
@@ -91,6 +91,7 @@ impl Trial {
         let command = recorder(&trial.scratch);
         let watched = trial.start_and_watch(plan, command);
         processes::end_all();
+        bytecode::keep(&trial.scratch.shared().join(bytecode::FOLDER), Path::new("/"));
         watched.map(|()| trial)
     }
 

@@ -92,6 +92,11 @@ fn check(plan: &Plan, trial: &Trial, report: &Report) -> anyhow::Result<bool> {
             "PyTorch {version} is a CPU-only build. Install a CUDA build (`pip install torch`), which needs no GPU"
         );
     }
+    if let Some(version) = &notes.too_old {
+        bail!(
+            "fit needs PyTorch 2.4 or later, and the job has {version}. Try it in an environment with a newer one"
+        );
+    }
     if !notes.missing.is_empty() {
         let calls: Vec<_> = notes.missing.iter().map(String::as_str).collect();
         bail!("no answer: the simulator has no stand-in for {}", calls.join(", or for "));

@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-from . import libraries, notes
+from . import bytecode, libraries, notes
 
 RUNNING_RANKS = 2
 
 
 def start() -> None:
     leave_if_another_rank_stands_in()
+    bytecode.hand_over()
     sys.meta_path.insert(0, Adapter())
 
 

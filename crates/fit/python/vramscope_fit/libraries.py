@@ -12,6 +12,8 @@ from typing import Any
 from . import notes
 
 RUNNING_VARIABLE = "VRAMSCOPE_SIM_RUNNING_RANKS"
+# Before this, Python cannot stand between the dispatcher and an operator.
+OLDEST_TORCH = (2, 4)
 HUB_WRITES = ("create_", "delete_", "move_", "preupload_", "super_squash_", "update_", "upload_")
 
 
@@ -23,6 +25,9 @@ def adapt_torch(torch: Any) -> None:
     if not torch.backends.cuda.is_built():
         notes.write("cpu-only", torch.__version__)
         return
+    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
+        notes.write("too-old", torch.__version__)
+        sys.exit(1)
     from . import operators
 
     operators.follow()
@@ -48,6 +53,11 @@ def report_steps(module: Any) -> None:
 
     module.Optimizer.__init__ = announce
     module.register_optimizer_step_post_hook(stepped)
+
+
+def trust_distributions(module: Any) -> None:
+    """Made-up probabilities do not add up to 1."""
+    module.Distribution.set_default_validate_args(False)
 
 
 def watch_process_groups(module: Any) -> None:
@@ -104,25 +114,41 @@ def silence_hub(module: Any) -> None:
         setattr(module, name, getattr(module.api, name))
 
 
-def silence_wandb(wandb: Any) -> None:
-    """An argument would overrule `WANDB_MODE`."""
-    start = wandb.init
-    wandb.init = lambda *args, **kwargs: start(*args, **{**kwargs, "mode": "disabled"})
+def in_mode(start: Callable[..., Any], mode: str) -> Callable[..., Any]:
+    """A tracker's `mode` argument would overrule the variable that turns it off."""
+    return functools.wraps(start)(lambda *args, **kwargs: start(*args, **{**kwargs, "mode": mode}))
+
+
+def disable_init(tracker: Any) -> None:
+    tracker.init = in_mode(tracker.init, "disabled")
+
+
+def silence_neptune(neptune: Any) -> None:
+    neptune.Run.__init__ = in_mode(neptune.Run.__init__, "debug")
 
 
 def silence_mlflow(mlflow: Any) -> None:
+    connect = mlflow.tracking.MlflowClient.__init__
+
+    def connect_locally(client: Any, tracking_uri: Any = None, *args: Any, **kwargs: Any) -> None:
+        connect(client, None, *args, **kwargs)
+
+    mlflow.tracking.MlflowClient.__init__ = connect_locally
     mlflow.set_tracking_uri = nothing
 
 
 ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch": adapt_torch,
     "torch.optim.optimizer": report_steps,
+    "torch.distributions.distribution": trust_distributions,
     "torch.distributed.distributed_c10d": watch_process_groups,
     "torch._inductor.runtime.triton_heuristics": skip_inductors_kernels,
     "torch._inductor.fx_passes.pad_mm": prefer_padding,
     "triton.runtime.jit": skip_tritons_kernels,
     "triton.runtime.autotuner": skip_tritons_tuning,
     "huggingface_hub.hf_api": silence_hub,
-    "wandb": silence_wandb,
+    "wandb": disable_init,
+    "swanlab": disable_init,
+    "neptune.metadata_containers.run": silence_neptune,
     "mlflow": silence_mlflow,
 }

@@ -36,6 +36,8 @@ UNFOLLOWED = {"set_", "resize_", "resize_as_", "record_stream", "is_set_to", "is
 UNFOLLOWED |= {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "index_put", "index_put_"}
 # These turn a mask into indices with `nonzero`, which must be followed inside them.
 MASKING = {"index", "_index_put_impl_", "masked_select"}
+# These read what their own inner operators compute, mostly to check it, so those must be followed too.
+CHECKING = {"normal", "isin", "linalg_matrix_exp", "segment_reduce", "linalg_eig", "multinomial"}
 # The host needs values to learn these results, or their shapes.
 READING = {"_local_scalar_dense", "equal", "allclose", "nonzero", "bincount", "repeat_interleave"}
 READING |= {"_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"}
@@ -64,7 +66,7 @@ simulator = ctypes.PyDLL(None)
 foreign_launches = ctypes.c_uint64.in_dll(simulator, "vramscope_sim_foreign_launches")
 frameless = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("vramscope_sim_frameless", simulator))
 # The registrations last as long as these do.
-everything, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+everything, aten, prims = (torch.library.Library(name, "IMPL") for name in ("_", "aten", "prims"))
 keys_in_use: dict[str, Any] = {}
 
 
@@ -78,7 +80,7 @@ def register(key_name: str, followed: Iterable[torch.FunctionSchema]) -> None:
     global keys_in_use
     key = torch._C._parse_dispatch_key(key_name)
     below = torch._C._dispatch_keyset_full_after(key)
-    everything.fallback(torch.library.fallthrough_kernel, key_name)
+    everything.m.fallback_fallthrough(key_name)
     for schema in followed:
         name = ".".join(filter(None, (schema.name, schema.overload_name)))
         parts = Operator(schema, below).run, torch._C._dynamo.eval_frame.set_eval_frame, None
@@ -95,6 +97,10 @@ def follow_collectives() -> None:
 
 def follow() -> None:
     register(KEY, schemas())
+    # The key would get their default kernels, where `torch.compile` needs those that only find shapes.
+    for name in torch._C._dispatch_get_all_op_names():
+        if name.startswith("prims::"):
+            prims.m.impl(name, KEY, torch.library.fallthrough_kernel, False)
 
     def start_thread(*event: object) -> None:
         sys.setprofile(None)
@@ -189,6 +195,8 @@ class Operator:
                     call = self.read(args, kwargs) or call
                 if may_use_gpu and self.name in MASKING:
                     set_following(any(map(is_mask, tensors_in(args[1:2]))))
+                if may_use_gpu and self.name in CHECKING:
+                    set_following(True)
                 result, has_read = yield call
                 set_following(False)
                 if may_use_gpu:

@@ -71,7 +71,7 @@ impl Network {
             _ => 1,
         };
         let (items, between) = (positions * self.hidden * self.directions, self.layers.saturating_sub(1));
-        let masks = if self.drops_out { between * items / 8 } else { 0 };
+        let masks = if self.drops_out { between * items * self.directions / 8 } else { 0 };
         (kept_per_layer * self.layers + between) * items * item_size(self.data_type) + masks
     }
 
@@ -82,7 +82,12 @@ impl Network {
         let is_deep = layers > 1;
         // The rest counts items for each sequence of the batch.
         let repacked = if input.is_packed { 0 } else { steps * (self.input + directions * hidden) };
-        let states = layers * directions * hidden * if gates == 4 { 10 } else { gates + 2 };
+        let states_per_layer = match gates {
+            4 => 10,
+            3 => 5,
+            _ => 1,
+        };
+        let states = layers * directions * hidden * states_per_layer;
         let (forward, backward) = if directions == 2 {
             let outputs = if is_deep { 4 } else { 2 } * hidden;
             (steps * (2 * gates + 4) * hidden + 4 * layers * hidden, steps * (4 * widest + outputs))

@@ -78,9 +78,10 @@ extern "C" fn cudaDeviceGetStreamPriorityRange(least: Out<i32>, greatest: Out<i3
     greatest.give(-5)
 }
 
+/// Programs divide by it.
 #[unsafe(no_mangle)]
 extern "C" fn cudaEventElapsedTime(milliseconds: Out<f32>) -> Status {
-    milliseconds.give(0.0)
+    milliseconds.give(10.0)
 }
 
 #[unsafe(no_mangle)]
