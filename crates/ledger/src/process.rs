@@ -1,4 +1,4 @@
-//! One process: its tensors, its backward passes and its failures.
+//! One process: its tensors and its backward passes.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_recording::{HostMemory, ProcessId, Time};
 use vramscope_report::Role;
-use vramscope_wire::{Alloc, Backward, Identity, Oom, Space, StackId};
+use vramscope_wire::{Alloc, Backward, Identity, Space, StackId};
 
 use crate::census::CensusFacts;
 use crate::code::Numbering;
@@ -14,11 +14,10 @@ use crate::driver::DriverState;
 use crate::heap::Block;
 use crate::routines::{self, Calls};
 use crate::{
-    Account, Allocator, Books, Bucket, Call, Clock, Earlier, Heap, HeapKind, LARGEST_BLOCK, Ledger, Mark,
-    Models, Operations, Routine, Share, Site, Split, Stack, roles,
+    Account, Allocator, Books, Bucket, Call, Clock, Earlier, Failure, Heap, HeapKind, LARGEST_BLOCK, Mark,
+    Models, Operations, Routine, Site, Stack, roles,
 };
 
-const FAILURES_KEPT: usize = 8;
 /// In `x + 1` the number becomes a tensor too, of at most this size, and that is no turn of its own.
 const WRAPPED_NUMBER: u64 = 16;
 const MARKS_KEPT: usize = 1000;
@@ -80,33 +79,6 @@ pub struct BackwardSite {
     pub retain_graph: bool,
     pub create_graph: bool,
     pub accumulates: bool,
-}
-
-/// How things stood when an allocation failed.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Failure {
-    pub oom: Oom,
-    pub stack: Stack,
-    pub time: Time,
-    pub tick: u64,
-    pub backwards: u64,
-    /// The index of the tensors' heap on that device.
-    pub heap: usize,
-    pub live: u64,
-    pub reserved: u64,
-    pub accounts: Vec<Account>,
-    pub split: Split,
-    pub neighbours: Vec<Neighbour>,
-    /// From the census that followed it.
-    pub allowed: Option<u64>,
-    pub in_eval_mode: bool,
-}
-
-/// Another recorded process on the device that ran out.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Neighbour {
-    pub share: Share,
-    pub live: u64,
 }
 
 #[inline]
@@ -451,57 +423,5 @@ impl Process {
         books.devices.iter_mut().for_each(|device| device.residents.retain(|&id| id != self.id));
         self.driver.close(self.clock.ticks, books.now);
         (self.blocks, self.sites, self.numbering, self.born_in_backward) = Default::default();
-    }
-}
-
-impl Ledger {
-    pub(crate) fn record_failure(&mut self, id: ProcessId, oom: &Oom) {
-        let (process, mut books) = self.open(id);
-        let heap_index = process.heap_index(HeapKind::Tensors(oom.space), &mut books);
-        let process = &self.processes[id as usize];
-        let heap = &process.heaps[heap_index];
-        let mut split = Split::clone(&self.devices[heap.device].split);
-        split.keep_instance_of(process, heap.device, &self.processes);
-        // Memory that sleeps is in nobody's way.
-        let own =
-            split.shares.iter().find(|share| share.process == id && share.asleep + share.excess > 0).cloned();
-        if let Some((total, free)) = oom.total.zip(oom.free) {
-            split.catch_up(total.saturating_sub(free).min(LARGEST_BLOCK));
-        }
-        let neighbour = |share: &Share| {
-            let live =
-                self.processes[share.process as usize].tensors_on(heap.device).map_or(0, |heap| heap.live);
-            Neighbour { share: share.clone(), live: share.live_on_card(live) }
-        };
-        let failure = Failure {
-            oom: oom.clone(),
-            stack: Some(process.numbering.stack(oom.stack))
-                .filter(|_| oom.stack != 0)
-                .unwrap_or(process.latest_stack),
-            time: self.now,
-            tick: process.clock.ticks,
-            backwards: process.backwards,
-            heap: heap_index,
-            live: own.as_ref().map_or(heap.live, |own| own.live_on_card(heap.live)),
-            reserved: own.as_ref().map_or(heap.reserved, |own| own.reserved),
-            accounts: own.map_or_else(|| heap.live_accounts(), |own| own.on_card(heap.live_accounts())),
-            neighbours: split.shares.iter().filter(|share| share.process != id).map(neighbour).collect(),
-            split,
-            allowed: None,
-            in_eval_mode: false,
-        };
-        let process = &mut self.processes[id as usize];
-        if process.failures.len() == FAILURES_KEPT {
-            process.failures.remove(1);
-        }
-        process.failures.push(failure);
-        process.failure_count += 1;
-        process.heaps[heap_index].tape.failed = Some(process.open_window(heap_index));
-        // The exception will drop this step's graph, which says nothing about a missing no_grad.
-        process
-            .blocks
-            .values_mut()
-            .filter(|block| block.saved_in.is_some())
-            .for_each(|block| block.saved_in = None);
     }
 }

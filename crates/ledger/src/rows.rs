@@ -36,11 +36,6 @@ impl Ledger {
         }
     }
 
-    /// How the device of this index divides after the latest entry.
-    pub fn rows_now(&self, index: usize) -> Vec<Row> {
-        self.moment_now(index).rows
-    }
-
     fn moment_now(&self, index: usize) -> Moment {
         self.moment(index, &self.devices[index].split, self.sequence, self.now, |_, heap| {
             heap.live_accounts()

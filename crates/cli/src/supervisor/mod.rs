@@ -9,6 +9,7 @@ mod launcher;
 mod members;
 mod node;
 mod operators;
+mod pids;
 mod recorder;
 mod requests;
 mod sampler;
