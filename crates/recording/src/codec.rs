@@ -3,6 +3,7 @@
 //! A training step repeats the one before it, except for its times and, on the CPU, its addresses. So
 //! times go in a column of their own, and addresses are named by how recently they were last mentioned.
 
+use std::iter::once_with;
 use std::ops::Range;
 
 use serde::Serialize;
@@ -192,16 +193,37 @@ impl Codec {
         while entries.len() < BATCH
             && let Some(&tag) = rows.split_off_first()
         {
+            if !matches!(tag, SWITCH | CHECKPOINT) {
+                self.time = Time(self.time.0.wrapping_add(unzigzag(take(&mut times)?)));
+            }
+            let (time, process) = (self.time, self.process);
+            // Each arm builds its entry in place. One that is built first and moved later stalls the processor.
             match tag {
                 SWITCH => self.process = take(&mut rows)? as ProcessId,
                 CHECKPOINT => *checkpoint = Some(take_bytes(&mut rows)?.to_vec()),
-                _ => {
-                    self.time = Time(self.time.0.wrapping_add(unzigzag(take(&mut times)?)));
-                    match self.entry(tag, &mut rows, &mut addresses)? {
-                        Some(entry) => entries.push(entry),
-                        None => unknown += 1,
-                    }
+                ALLOC | ALLOC_IN_BACKWARD => {
+                    let alloc = Alloc {
+                        space: Space::from_byte(*rows.split_off_first()?),
+                        stack: take(&mut rows)? as u32,
+                        size: take(&mut rows)?,
+                        address: self.history().read(&mut addresses)?,
+                        in_backward: tag == ALLOC_IN_BACKWARD,
+                    };
+                    entries.extend(once_with(|| Entry::Event(time, process, Event::Alloc(alloc))));
                 }
+                FREE => {
+                    let address = self.history().read(&mut addresses)?;
+                    entries.extend(once_with(|| Entry::Event(time, process, Event::Free { address })));
+                }
+                SAVED => {
+                    let address = self.history().read(&mut addresses)?;
+                    entries.extend(once_with(|| Entry::Event(time, process, Event::Saved { address })));
+                }
+                DETAIL | RECORD => match rare_entry(tag, time, process, take_bytes(&mut rows)?) {
+                    Some(entry) => entries.push(entry),
+                    None => unknown += 1,
+                },
+                _ => return None,
             }
         }
         for (range, left) in block.unread.iter_mut().zip([rows, addresses, times]) {
@@ -209,29 +231,14 @@ impl Codec {
         }
         Some(unknown)
     }
+}
 
-    #[inline]
-    fn entry(&mut self, tag: u8, rows: &mut &[u8], addresses: &mut &[u8]) -> Option<Option<Entry>> {
-        let event = match tag {
-            ALLOC | ALLOC_IN_BACKWARD => Some(Event::Alloc(Alloc {
-                space: Space::from_byte(*rows.split_off_first()?),
-                stack: take(rows)? as u32,
-                size: take(rows)?,
-                address: self.history().read(addresses)?,
-                in_backward: tag == ALLOC_IN_BACKWARD,
-            })),
-            FREE => Some(Event::Free { address: self.history().read(addresses)? }),
-            SAVED => Some(Event::Saved { address: self.history().read(addresses)? }),
-            DETAIL => message::decode(take_bytes(rows)?).map(Event::Detail),
-            RECORD => {
-                return Some(
-                    message::decode(take_bytes(rows)?).map(|record| Entry::Record(self.time, record)),
-                );
-            }
-            _ => return None,
-        };
-        Some(event.map(|event| Entry::Event(self.time, self.process, event)))
-    }
+#[cold]
+fn rare_entry(tag: u8, time: Time, process: ProcessId, bytes: &[u8]) -> Option<Entry> {
+    Some(match tag {
+        DETAIL => Entry::Event(time, process, Event::Detail(message::decode(bytes)?)),
+        _ => Entry::Record(time, message::decode(bytes)?),
+    })
 }
 
 fn put_message(rows: &mut Vec<u8>, tag: u8, message: &impl Serialize) {
