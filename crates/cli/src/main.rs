@@ -4,13 +4,11 @@ mod accept;
 mod commands;
 mod output;
 mod recordings;
-mod supervisor;
 
-use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
-use vramscope_report::printable;
+use vramscope_supervisor::say;
 
 const BAD_INPUT: u8 = 2;
 
@@ -27,10 +25,4 @@ fn main() -> ExitCode {
         say(format_args!("{error:#}"));
         ExitCode::from(BAD_INPUT)
     })
-}
-
-/// One line on stderr. Unlike `eprintln!` it survives a closed stderr.
-fn say(message: impl std::fmt::Display) {
-    let line = format!("vramscope: {}\n", printable(&message.to_string()));
-    let _ = std::io::stderr().write_all(line.as_bytes());
 }

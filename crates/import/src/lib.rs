@@ -34,7 +34,12 @@ pub enum Error {
 }
 
 /// Reads plain, gzip or zstd input, and works out from its content what it is.
-pub fn read(source: impl Read) -> Result<Input, Error> {
+pub fn read(mut source: impl Read) -> Result<Input, Error> {
+    read_any(&mut source)
+}
+
+/// Generic code would be compiled with its caller, which is optimised less than this crate.
+fn read_any(source: &mut dyn Read) -> Result<Input, Error> {
     match open::open(source)? {
         Content::Text(source) => Ok(Input::Text(text::read(source)?)),
         Content::Pickle(source) => Ok(Input::Snapshot(snapshot::read(source)?)),

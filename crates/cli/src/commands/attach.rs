@@ -11,12 +11,12 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use vramscope_attach::Target;
 use vramscope_recording::Readers;
 use vramscope_report::Report;
+use vramscope_supervisor::{Reach, Storage, Watch, candidates};
 use vramscope_top::control::Supervisor;
 
 use super::run::{DEFAULT_MAX_SIZE, emit};
 use crate::output::Output;
 use crate::say;
-use crate::supervisor::{Reach, Storage, Watch, candidates};
 
 const DEFAULT_SECONDS: &str = "20";
 

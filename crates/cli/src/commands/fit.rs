@@ -10,10 +10,10 @@ use vramscope_fit::{Card, MAX_GPUS, Plan, Range, Scratch, Search, Trial, parse_s
 use vramscope_recording::Readers;
 use vramscope_report::render::fit_sentence;
 use vramscope_report::{Fit, Report, SearchTrial};
+use vramscope_supervisor::{Outcome, Storage};
 
 use crate::output::{Output, replaces_text};
 use crate::recordings::Recording;
-use crate::supervisor::{self, Outcome, Storage};
 use crate::{BAD_INPUT, say};
 
 const RECORDING_BYTES: u64 = 1 << 30;
@@ -88,7 +88,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         steps: args.steps,
         timeout: Duration::from_secs(args.timeout),
         is_quiet: args.search.is_some(),
-        libraries: supervisor::library_folder()?,
+        libraries: vramscope_supervisor::library_folder()?,
     };
     let answer = match &args.search {
         Some(range) => search(&args, &mut plan, range),
@@ -180,7 +180,7 @@ pub fn run_job(args: JobArgs) -> anyhow::Result<ExitCode> {
     containment::enter(args.writes, &scratch)?;
     let storage =
         Storage { folder: Some(&scratch.recording()), cap: RECORDING_BYTES, readers: Readers::Owner };
-    Ok(match supervisor::supervise(&args.command, &storage)? {
+    Ok(match vramscope_supervisor::supervise(&args.command, &storage)? {
         Outcome::NotStarted(_) => ExitCode::from(BAD_INPUT),
         Outcome::Finished(_) => ExitCode::SUCCESS,
     })

@@ -9,9 +9,9 @@ use std::process::{Command, ExitCode};
 
 use anyhow::Context;
 use vramscope_attach::hook;
+use vramscope_supervisor::Installation;
 
 use crate::say;
-use crate::supervisor::Installation;
 
 #[derive(clap::Args)]
 pub struct Args {

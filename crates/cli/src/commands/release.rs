@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
+use vramscope_supervisor::{Reach, Watch};
 use vramscope_top::Observer;
 use vramscope_top::release::{Target, release, unrecorded};
 
 use crate::output;
-use crate::supervisor::{Reach, Watch};
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("target").required(true))]

@@ -5,11 +5,11 @@ use std::process::ExitCode;
 
 use vramscope_ledger::Ledger;
 use vramscope_recording::{Part, Readers};
+use vramscope_supervisor::{Destination, Finished, Outcome, Storage};
 use vramscope_timeline::page::{Machine, trace};
 
 use crate::output::Output;
 use crate::say;
-use crate::supervisor::{self, Destination, Finished, Outcome, Storage};
 
 pub const DEFAULT_MAX_SIZE: u32 = 1024;
 
@@ -42,17 +42,18 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         cap: u64::from(args.max_size) << 20,
         readers: if args.share { Readers::Anyone } else { Readers::Owner },
     };
-    let Finished { status, ledger, destination } = match supervisor::supervise(&args.command, &storage)? {
-        Outcome::NotStarted(status) => return Ok(status),
-        Outcome::Finished(finished) => finished,
-    };
+    let Finished { status, ledger, destination } =
+        match vramscope_supervisor::supervise(&args.command, &storage)? {
+            Outcome::NotStarted(status) => return Ok(status),
+            Outcome::Finished(finished) => finished,
+        };
     // From here on no trouble of ours, not even a bug, may change the job's status.
     let emit = |ledger: Box<Ledger>| emit(&args.verdict, &ledger, destination.as_ref());
     let verdict = catch_unwind(AssertUnwindSafe(|| ledger.map(emit))).ok().flatten();
     if let Some(destination) = destination {
         say(format_args!("recorded in {}", destination.folder.display()));
     }
-    Ok(verdict.filter(|_| status.success()).unwrap_or_else(|| supervisor::pass_on(status)))
+    Ok(verdict.filter(|_| status.success()).unwrap_or_else(|| vramscope_supervisor::pass_on(status)))
 }
 
 pub fn emit(verdict: &Output, ledger: &Ledger, destination: Option<&Destination>) -> ExitCode {

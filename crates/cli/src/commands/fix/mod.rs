@@ -14,12 +14,12 @@ use vramscope_recording::Readers;
 use vramscope_report::diff::{Status, compare};
 use vramscope_report::render::Style;
 use vramscope_report::{Applicability, Finding, Report, printable};
+use vramscope_supervisor::{Outcome, Storage};
 
 use self::file::File;
 use crate::output::style_for;
 use crate::recordings::Recording;
 use crate::say;
-use crate::supervisor::{self, Outcome, Storage};
 
 const RECORDING_CAP: u64 = 1 << 30;
 
@@ -162,7 +162,7 @@ impl<'a> Plan<'a> {
 /// Succeeds only if the job does, and every finding that was edited for is gone.
 fn prove(plan: &Plan, before: &Report, command: &[OsString], style: &Style) -> anyhow::Result<ExitCode> {
     let storage = Storage { folder: None, cap: RECORDING_CAP, readers: Readers::Owner };
-    let finished = match supervisor::supervise(command, &storage) {
+    let finished = match vramscope_supervisor::supervise(command, &storage) {
         Ok(Outcome::Finished(finished)) if finished.status.success() => finished,
         outcome => {
             plan.undo()?;

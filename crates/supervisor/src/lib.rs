@@ -1,4 +1,4 @@
-//! Starts the job, and records it until it ends.
+//! Starts a job or attaches to one, and records it.
 
 mod alerts;
 mod deaths;
@@ -21,6 +21,7 @@ mod wakeup;
 mod watch;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{ExitCode, ExitStatus};
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -31,10 +32,9 @@ pub use launch::{Installation, library_folder};
 pub use signals::pass_on;
 use vramscope_ledger::Ledger;
 use vramscope_recording::Job;
+use vramscope_report::printable;
 use vramscope_wire::handshake;
 pub use watch::{Reach, Watch, candidates};
-
-use crate::say;
 
 pub enum Outcome {
     NotStarted(ExitCode),
@@ -96,4 +96,10 @@ pub fn supervise(command: &[OsString], storage: &Storage) -> anyhow::Result<Outc
     }
     let status = child.wait().context("cannot wait for the job")?;
     Ok(Outcome::Finished(Finished { status, ledger, destination }))
+}
+
+/// One line on stderr. Unlike `eprintln!` it survives a closed stderr.
+pub fn say(message: impl std::fmt::Display) {
+    let line = format!("vramscope: {}\n", printable(&message.to_string()));
+    let _ = std::io::stderr().write_all(line.as_bytes());
 }
