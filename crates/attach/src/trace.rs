@@ -55,11 +55,12 @@ pub fn start_thread(target: &Target, image: &Image, agent: &Path, deadline: Inst
             let attempt = std::thread::scope(|scope| scope.spawn(|| borrower.borrow(thread)).join());
             match attempt.unwrap_or(Ok(false)) {
                 Ok(true) => return Ok(()),
-                Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                    // A thread that is exiting, or that someone else traces, is refused in the same way.
-                    if borrower.is_free_to_trace(thread) {
-                        return Err(forbidden(pid, &error));
-                    }
+                // A thread that is exiting, or that someone else traces, is refused in the same way.
+                Err(error)
+                    if error.kind() == io::ErrorKind::PermissionDenied
+                        && borrower.is_free_to_trace(thread) =>
+                {
+                    return Err(forbidden(pid, &error));
                 }
                 Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
                     return Err(forbidden(pid, &error));

@@ -99,8 +99,8 @@ impl Gil {
 
     fn register(self, function: Address, name: &'static CStr, callback: Callback) {
         let definition = Box::leak(Box::new(Definition(name.as_ptr(), callback, 1, std::ptr::null())));
-        // SAFETY: the definition lasts for good.
         self.without_collector(|| {
+            // SAFETY: the definition lasts for good.
             self.call_with_new(function, unsafe { PyCMethod_New(definition, 0, 0, 0) })
         });
     }

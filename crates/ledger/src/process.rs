@@ -14,8 +14,8 @@ use crate::driver::DriverState;
 use crate::heap::Block;
 use crate::routines::{self, Calls};
 use crate::{
-    Account, Allocator, Books, Bucket, Call, Clock, Earlier, Failure, Heap, HeapKind, LARGEST_BLOCK, Mark,
-    Models, Operations, Routine, Site, Stack, roles,
+    Allocator, Books, Bucket, Call, Clock, Earlier, Failure, Heap, HeapKind, LARGEST_BLOCK, Mark, Models,
+    Operations, Routine, Site, Stack, roles,
 };
 
 /// In `x + 1` the number becomes a tensor too, of at most this size, and that is no turn of its own.

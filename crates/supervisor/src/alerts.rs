@@ -7,7 +7,7 @@ use vramscope_ledger::Ledger;
 use vramscope_report::{Bytes, Finding, Kind};
 use vramscope_wire::errand::{CENSUS, SEARCH};
 
-use super::members::Members;
+use crate::members::Members;
 use crate::say;
 
 const INTERVAL: Duration = Duration::from_secs(1);

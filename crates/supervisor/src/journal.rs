@@ -9,11 +9,11 @@ use vramscope_recording::{BATCH, Entry, Job, ProcessId, Record, Time, Writer};
 use vramscope_wire::driver::Driver;
 use vramscope_wire::{Detail, Event};
 
-use super::destination::Unwritable;
-use super::operators::Operators;
-use super::sources::Sources;
-use super::symbols::Symbols;
+use crate::destination::Unwritable;
+use crate::operators::Operators;
 use crate::say;
+use crate::sources::Sources;
+use crate::symbols::Symbols;
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
 

@@ -10,8 +10,8 @@ use std::{env, fs, io};
 use anyhow::Context;
 use vramscope_wire::SUPERVISOR_VARIABLE;
 
-use super::signals::Relay;
 use crate::say;
+use crate::signals::Relay;
 
 /// Lets a nested `vramscope run` take the outer one's agent out of `LD_PRELOAD`.
 const AGENT_VARIABLE: &str = "VRAMSCOPE_AGENT";

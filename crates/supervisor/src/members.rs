@@ -10,9 +10,9 @@ use vramscope_monitor::process::{self, Stat};
 use vramscope_recording::{Entry, HostMemory, Process, ProcessId, Record, Time};
 use vramscope_wire::{Detail, Event, Ring, handshake};
 
-use super::deaths;
-use super::journal::Journal;
-use super::wakeup::Wakeup;
+use crate::deaths;
+use crate::journal::Journal;
+use crate::wakeup::Wakeup;
 
 /// How often /proc is read, for an exec, or for an exit where the kernel has no pidfds.
 const EXEC_CHECK: Duration = Duration::from_millis(1000);

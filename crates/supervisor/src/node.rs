@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use vramscope_ledger::nodes::{JOB_VARIABLE, SLURM_STEP};
 use vramscope_recording::Job;
 
-use super::launcher::{Environment, Launcher};
+use crate::launcher::{Environment, Launcher};
 
 /// Any of these means that a launcher or scheduler is at work, even if it does not say for which job.
 const LAUNCHERS_VARIABLES: [&str; 12] = [
@@ -44,7 +44,7 @@ struct Membership {
 
 pub fn identify(command: &[OsString]) -> Node {
     // A script after `sh -c` is split too.
-    let line = super::secrets::masked(command).join(" ");
+    let line = crate::secrets::masked(command).join(" ");
     let words: Vec<&str> = line.split_whitespace().map(|word| word.trim_matches(['"', '\''])).collect();
     let env: Environment = &|name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let (found, launcher) = (membership(&words, env), Launcher::within(&words, env));

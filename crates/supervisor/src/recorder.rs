@@ -12,13 +12,13 @@ use vramscope_report::Numbered;
 use vramscope_wire::errand::CENSUS;
 use vramscope_wire::{Detail, handshake};
 
-use super::alerts::Alerts;
-use super::journal::Journal;
-use super::members::Members;
-use super::requests::Requests;
-use super::sampler::Sampler;
-use super::wakeup::Wakeup;
 use super::{deaths, launch, signals, symbols};
+use crate::alerts::Alerts;
+use crate::journal::Journal;
+use crate::members::Members;
+use crate::requests::Requests;
+use crate::sampler::Sampler;
+use crate::wakeup::Wakeup;
 
 const TICK: Duration = Duration::from_millis(10);
 const LONG_TICK: Duration = Duration::from_millis(50);

@@ -13,8 +13,8 @@ use vramscope_wire::census::Census;
 use vramscope_wire::errand::{CENSUS, RELEASE};
 use vramscope_wire::{Detail, Space};
 
-use super::members::Members;
-use super::wakeup::Wakeup;
+use crate::members::Members;
+use crate::wakeup::Wakeup;
 
 const RELEASE_PATIENCE: Duration = Duration::from_secs(20);
 const HOLDERS_NAMED: usize = 5;

@@ -8,10 +8,10 @@ use vramscope_monitor::{Gpu, Gpus};
 use vramscope_recording::{ProcessId, Record, Sample, Time};
 use vramscope_report::Device;
 
-use super::journal::Journal;
-use super::members::Members;
-use super::pids::Pids;
-use super::wakeup::Wakeup;
+use crate::journal::Journal;
+use crate::members::Members;
+use crate::pids::Pids;
+use crate::wakeup::Wakeup;
 
 const INTERVAL: Duration = Duration::from_millis(50);
 /// While the job leaves the driver alone, only other processes can change the figures.

@@ -14,13 +14,13 @@ use vramscope_recording::Job;
 use vramscope_wire::errand::{CENSUS, LEAVE, SEARCH};
 use vramscope_wire::handshake::{self, Listener};
 
-use super::destination::{self, Destination, Storage};
-use super::journal::Journal;
-use super::launch::{self, Installation};
-use super::members::Member;
-use super::recorder::Recorder;
-use super::sources::Sources;
+use crate::destination::{self, Destination, Storage};
+use crate::journal::Journal;
+use crate::launch::{self, Installation};
+use crate::members::Member;
+use crate::recorder::Recorder;
 use crate::say;
+use crate::sources::Sources;
 
 /// How often new descendants are looked for.
 const BETWEEN_SEARCHES: Duration = Duration::from_secs(1);
@@ -70,7 +70,7 @@ impl Watch {
         let (pid, installation) = (target.pid, Installation::find()?);
         anyhow::ensure!(!candidates(&target, reach).is_empty(), target.lacks_torch());
         let command: Vec<OsString> = process::command(pid).into_iter().flatten().map(Into::into).collect();
-        let (job, run) = (super::describe(&command, Job::default()), handshake::attach_run(pid));
+        let (job, run) = (crate::describe(&command, Job::default()), handshake::attach_run(pid));
         let rings = Listener::bind_for(&run, target.user).ok();
         let rings = rings.with_context(|| {
             format!("process {pid} is being watched by another attach: wait until that ends")
