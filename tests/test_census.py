@@ -118,3 +118,37 @@ def test_names_shapes_lengths_owners_and_models(record):
     assert {("lr", "0.5"), ("nesterov", "False"), ("foreach", "None")} < set(
         map(tuple, optimizer["settings"])
     )
+
+
+@pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="it has no censuses")
+def test_what_an_emptied_ctx_leaves_behind_is_not_taken_for_its_tensors(record):
+    # A backward pass empties each list, and leaves the addresses of live tensors in its spare room.
+    run = record("""
+        import ctypes, torch
+
+        class Keep(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, value, saved):
+                ctx.save_for_backward(saved)
+                return value.sum()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient.expand(4), None
+
+        weight = torch.ones(4, requires_grad=True)
+        used = [Keep.apply(weight * 2, weight) for _ in range(200)]
+        (first := sum(used)).backward()
+        ballast = torch.empty(16 << 20)
+        ctypes.PyDLL(None).vramscope_errands_now(2)
+        unused = Keep.apply(weight, torch.ones(300_001))
+        ctypes.PyDLL(None).vramscope_errands_now(2)
+    """)
+    assert run.status == 0, run.stderr
+    *_, census = (fields for kind, fields in events(run.recording) if kind == "Census")
+    (path,) = (
+        holding["path"]
+        for holding in census["holdings"]
+        if any(seen["size"] == 4 * 300_001 for seen in holding["blocks"])
+    )
+    assert [words(step) for step in path["steps"]] == ["Graph  0 KeepBackward saved tensors"]

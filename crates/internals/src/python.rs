@@ -4,7 +4,7 @@ mod check;
 mod objects;
 
 pub use check::{code_dealloc_slot, version};
-pub use objects::{Attributes, Generations, instance_fields, is_object, wrapper_in};
+pub use objects::{Attributes, Generations, is_object, wrapper_in};
 
 use crate::{field, lines, probe};
 

@@ -3,8 +3,7 @@
 //! Asking PyTorch for a node gives it a Python object for good, and a long chain of such nodes is later
 //! freed by a recursion that overflows the stack. Asking for a saved tensor can run the model again.
 
-use rustc_hash::FxHashMap;
-use vramscope_internals::python::instance_fields;
+use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_internals::torch::graph::{self, Layout, Sort};
 
 use super::Feature;
@@ -17,14 +16,14 @@ use super::tensors::{Tensor, Torch};
 pub(super) struct NodeClasses {
     layout: Option<Layout>,
     sizes: Option<Option<Sizes>>,
-    /// Where a `ctx` keeps its saved tensors.
-    in_context: Option<usize>,
     by_vtable: FxHashMap<usize, &'static NodeClass>,
+    tensor_vtables: FxHashSet<usize>,
 }
 
 struct NodeClass {
     name: String,
     sort: Sort,
+    /// A custom function's are in its `ctx`.
     fields: Vec<Field>,
 }
 
@@ -77,6 +76,10 @@ impl<'s> Node<'s> {
             .get_or_insert_with(|| Feature::SavedTensors.tested(reference.and_then(saved::sizes)));
         let fields = match (sort, own, sizes) {
             (Sort::Operator, Some(own), Some(sizes)) => saved::fields(own, sizes),
+            (Sort::Python, _, Some(sizes)) => {
+                let field = self.torch.context_class.and_then(|class| saved::in_context(class, sizes));
+                Feature::SavedTensors.tested(field).into_iter().collect()
+            }
             // The tensor is the first thing after what all nodes have.
             (Sort::Leaf, _, Some(Sizes { node, .. })) if graph::holds_tensor(self.address + node) => {
                 vec![Field { name: "", offset: node, is_list: false }]
@@ -128,11 +131,12 @@ impl<'s> Node<'s> {
     pub fn kept(self) -> Vec<Kept<'s>> {
         let Some(class) = self.class() else { return Vec::new() };
         let context = self.context();
-        let own = class.fields.iter().map(|&field| (self.address, field));
-        let in_context = context.and_then(|context| Some((context.address(), self.field_of(context)?)));
+        let owner =
+            if class.sort == Sort::Python { context.map(Object::address) } else { Some(self.address) };
+        let Some(owner) = owner else { return Vec::new() };
         let stride = self.torch.learned.borrow().nodes.sizes.flatten().map_or(1, |sizes| sizes.saved);
         let mut kept = Vec::new();
-        for (owner, Field { name, offset, is_list }) in own.chain(in_context) {
+        for &Field { name, offset, is_list } in &class.fields {
             let sorted = |tensor| {
                 if class.sort == Sort::Leaf { Kept::Leaf(tensor) } else { Kept::Saved(name, tensor) }
             };
@@ -141,6 +145,7 @@ impl<'s> Node<'s> {
                 let list = is_list.then(|| graph::elements(owner + offset, stride)).into_iter().flatten();
                 let handles =
                     list.chain((!is_list).then_some(owner + offset)).take_while(|_| self.torch.still.step());
+                let handles = handles.filter(|&handle| self.has_tensor(handle));
                 kept.extend(handles.filter_map(|handle| self.torch.tensor_in(handle)).map(sorted));
             }
         }
@@ -148,14 +153,15 @@ impl<'s> Node<'s> {
         kept
     }
 
-    /// Until a `ctx` has saved something, there is nothing to find and nothing to miss.
-    fn field_of(self, context: Object) -> Option<Field> {
-        let classes = &mut self.torch.learned.borrow_mut().nodes;
-        let (sizes, class) = (classes.sizes??, self.torch.context_class?);
-        let holds_them = |offset: &usize| {
-            self.torch.still.step() && graph::holds_saved_tensors(context.address() + offset, sizes.saved)
-        };
-        classes.in_context = classes.in_context.or_else(|| instance_fields(class.address()).find(holds_them));
-        Some(Field { name: "tensors", offset: classes.in_context?, is_list: true })
+    /// Whether the handle leads to a tensor. While a list of them is being emptied, a finaliser can run and
+    /// find the earlier ones freed, which overwrites their vtables.
+    ///
+    /// # Safety
+    /// `handle` is that of a field which was measured.
+    unsafe fn has_tensor(self, handle: usize) -> bool {
+        // SAFETY: the caller's promise, and the address is that of a block of the C heap.
+        let Some(vtable) = (unsafe { (*(handle as *const *const usize)).as_ref() }) else { return false };
+        let known = &mut self.torch.learned.borrow_mut().nodes.tensor_vtables;
+        known.contains(vtable) || graph::holds_tensor(handle) && known.insert(*vtable)
     }
 }

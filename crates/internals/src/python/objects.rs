@@ -106,7 +106,7 @@ pub fn wrapper_in(native: usize, slot: usize, class: usize) -> Option<usize> {
 }
 
 /// The offsets of the words that follow the header in an instance of `class`.
-pub fn instance_fields(class: usize) -> impl Iterator<Item = usize> {
+fn instance_fields(class: usize) -> impl Iterator<Item = usize> {
     (16..probe::word(class, BASIC_SIZE).unwrap_or(0)).step_by(8)
 }
 

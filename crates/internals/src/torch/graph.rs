@@ -61,11 +61,6 @@ pub fn holds_tensor(handle: usize) -> bool {
     word(handle, 0).is_some_and(|tensor| is_instance(tensor, TENSOR_CLASS))
 }
 
-/// Whether the field at `address` is a vector of `SavedVariable`, which each take `stride` bytes.
-pub fn holds_saved_tensors(address: usize, stride: usize) -> bool {
-    first_words(address, stride).is_some_and(|all| all.into_iter().all(|at| is_instance(at, TENSOR_CLASS)))
-}
-
 pub struct Layout {
     edges: usize,
     /// Nodes count their own references. Before, they were in a `std::shared_ptr`, and an edge was longer.
