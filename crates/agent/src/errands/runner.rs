@@ -213,11 +213,13 @@ fn begin(session: &'static Session, extra: u32) -> Option<(CensusEntry, u32, u64
         let since =
             runner.waiting_since.compare_exchange(0, began, Relaxed, Relaxed).map_or_else(|at| at, |_| began);
         if errands & (OOM | EXIT) == 0 && began - since < LONGEST_WAIT {
-            pending.fetch_or(errands, AcqRel);
-            return None;
+            // Saying who it is reads no graph, and a worker may be gone before the wait is over.
+            pending.fetch_or(errands & !INTRODUCE, AcqRel);
+            errands = Some(errands & INTRODUCE).filter(|&now| now != 0)?;
+        } else {
+            runner.waiting_since.store(0, Relaxed);
+            errands |= GRAPH_BUSY;
         }
-        runner.waiting_since.store(0, Relaxed);
-        errands |= GRAPH_BUSY;
     }
     errands |= if session.late.is_some() { LATE } else { 0 };
     Some((entry, errands, session.totals.live(), thread_time()))
