@@ -1,5 +1,6 @@
 //! Matrices that need never exist whole: attention's, the logits, and the result of a broadcast.
 
+use rustc_hash::FxHashSet;
 use vramscope_report::Role;
 
 use super::runs;
@@ -56,5 +57,9 @@ pub fn chunk_loss(step: &mut Step) {
 }
 
 pub fn chunk_broadcast(step: &mut Step) {
-    step.scale((1, PIECES), |tensor| tensor.label == Some(Label::Broadcast));
+    let is_broadcast = |tensor: &Tensor| tensor.label == Some(Label::Broadcast);
+    let calls: FxHashSet<_> = step.tensors.iter().filter(|t| is_broadcast(t)).map(|t| t.call).collect();
+    // Summing a broadcast's gradient takes a buffer in proportion to it, which is no tensor and has no shape.
+    let is_buffer = |t: &Tensor| t.dims.is_empty() && t.role == Role::Other && calls.contains(&t.call);
+    step.scale((1, PIECES), |tensor| is_broadcast(tensor) || is_buffer(tensor));
 }

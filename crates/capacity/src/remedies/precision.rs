@@ -202,5 +202,12 @@ pub fn repeated_casts(step: &Step) -> FxHashSet<usize> {
 
 pub fn cast_once(step: &mut Step) {
     let (repeats, mut indices) = (repeated_casts(step), 0..);
-    step.tensors.retain(|_| indices.next().is_none_or(|index| !repeats.contains(&index)));
+    let casts = repeats.iter().map(|&index| &step.tensors[index]);
+    let types: FxHashMap<_, _> = casts.map(|cast| ((cast.call, cast.dims.clone()), cast.dtype)).collect();
+    // The gradients are then summed in the cast's type, and are cast back only once.
+    let is_cast_back = |t: &Tensor| {
+        (t.phase, t.role) == (Phase::Backward, Role::Other)
+            && types.get(&(t.call, t.dims.clone())).is_some_and(|&dtype| dtype != t.dtype)
+    };
+    step.tensors.retain(|t| indices.next().is_none_or(|index| !repeats.contains(&index)) && !is_cast_back(t));
 }

@@ -58,8 +58,12 @@ pub fn shard_model(job: &Job, step: &mut Step) {
     let at_once = ((outside + BLOCKS_GATHERED * block).min(all) * 1024 / all, 1024);
     if job.uses(|route| route.fsdp) {
         // The whole gradients no longer wait for the end of the backward pass, either.
-        let is_whole = |t: &Tensor| {
-            t.label == Some(Label::GatheredShards) || (t.phase == Phase::Backward && !t.per_sample)
+        let is_whole = |t: &Tensor| match t.phase {
+            _ if t.label == Some(Label::GatheredShards) => true,
+            Phase::Backward => !t.per_sample,
+            // FSDP brings what it wraps onto the GPU, and flattens it, before it keeps its own shard.
+            Phase::Outside => t.died < NEVER && job.route(t.stack).fsdp,
+            _ => false,
         };
         return step.scale(at_once, |tensor| {
             is_whole(tensor) && !matches!(tensor.role, Role::Gradient | Role::Workspace)
