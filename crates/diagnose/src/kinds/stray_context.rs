@@ -277,11 +277,22 @@ fn finding(case: &Case, cause: Cause, strays: &[Stray]) -> Option<Finding> {
         holder: holder.map(|holder| holder.path.to_string()),
         locations: locations(case, cause, process, context),
         table: table(case, strays),
+        details: at_other_times(case, strays, &worst).into_iter().collect(),
         saves_bytes: Some(bytes).filter(|&bytes| bytes > 0),
         pids: pids(&strays.iter().map(|stray| stray.process).collect::<Vec<_>>()),
         ..Finding::new(Kind::StrayContext, Severity::Warning, summary)
     };
     Some(with_fix(case, finding, fix, patch))
+}
+
+/// The table marks these ranks too, and the headline does not count them.
+fn at_other_times(case: &Case, strays: &[Stray], worst: &[Stray]) -> Option<String> {
+    let is_counted = |stray: &Stray| worst.iter().any(|counted| counted.process.id == stray.process.id);
+    let is_left_out = |stray: &&Stray| stray.context.device == worst[0].context.device && !is_counted(stray);
+    let ranks: Vec<&Process> = (strays.iter().filter(is_left_out).map(|stray| stray.process))
+        .filter(|process| !process.is_loader_worker() && case.ledger.rank_of(process).is_some())
+        .collect();
+    (!ranks.is_empty()).then(|| format!("{} did the same at another time", case.who(&ranks)))
 }
 
 fn locations(case: &Case, cause: Cause, process: &Process, context: &Context) -> Vec<Location> {
