@@ -65,7 +65,7 @@ class Program:
             shutil.rmtree(kept, ignore_errors=True)
             kept.parent.mkdir(exist_ok=True)
             places = {run.recording.parent: "/job", sys.prefix: "/venv", sys.base_prefix: "/usr"}
-            places[Path(__file__).parents[2]] = "/vramscope"
+            places |= {Path(sys.prefix).resolve(): "/venv", Path(__file__).parents[2]: "/vramscope"}
             subprocess.run(
                 [tool, run.recording, kept, *(f"{old}={new}" for old, new in places.items())], check=True
             )
