@@ -165,6 +165,56 @@ def test_the_need_is_projected_over_stages_and_through_a_compiled_model(record):
     assert compiled["needs_allocated_bytes"] > 5 * 512 * MIB
 
 
+def test_a_first_step_that_dies_in_a_gradient_penalty_or_a_mixed_loss_is_projected(record):
+    script = """
+        import json, multiprocessing, torch
+        from torch import nn
+
+        def adversarial():
+            maker, critic = nn.Linear(1024, 1 << 17).cuda(), nn.Linear(1 << 17, 512).cuda()
+            optimizers = [torch.optim.Adam(network.parameters()) for network in (maker, critic)]
+            for _ in range(2):
+                noise = torch.stack([torch.zeros(1024) for _ in range(64)]).cuda()
+                score = critic(fake := maker(noise)).tanh().sum()
+                (slope,) = torch.autograd.grad(score, fake, create_graph=True)
+                (score + slope.norm()).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+        def mixed():
+            head, rows = nn.Linear(16, 1 << 15).cuda(), torch.zeros(4096, 16, device="cuda")
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = nn.functional.cross_entropy(logits := head(rows), rows[:, 0].long())
+            loss.backward()
+
+        def within(job, mebibytes):
+            torch.cuda.set_per_process_memory_fraction(mebibytes / 15520)
+            job()
+
+        pids = []
+        for arguments in (adversarial, 15000), (adversarial, 1150), (mixed, 15000), (mixed, 800):
+            process = multiprocessing.get_context("fork").Process(target=within, args=arguments)
+            process.start()
+            process.join()
+            pids.append(process.pid)
+        print(json.dumps(pids))
+        raise SystemExit(1)
+    """
+    run = on_card(record, script, 15000)
+    uses = {
+        p["pid"]: use for p in run.report["processes"] for use in p["devices"] if use["device"] == "gpu:0"
+    }
+    pids = json.loads(run.stdout)
+    for whole, died in zip(pids[::2], pids[1::2], strict=True):
+        true_peak = uses[whole]["peak_allocated_bytes"]
+        assert uses[died]["peak_allocated_bytes"] < 0.6 * true_peak
+        # A projection lets go of each saved tensor a little late, which shows where there are so few.
+        assert 0.9 < uses[died]["needs_allocated_bytes"] / true_peak < 1.2
+    assert re.findall(r"ran out of memory in step (\d+)", run.stderr) == ["1"]
+    assert "Nothing leaks" not in run.stderr
+
+
 def test_remedies_for_several_ranks(record):
     run = record([sys.executable, *TWO_RANKS, MODELS, "Wide"], gpus=2, env=ENVIRONMENT)
     predicted = predictions(run.use("gpu:0", "rank 0"))

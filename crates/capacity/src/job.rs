@@ -135,8 +135,12 @@ impl<'a> Job<'a> {
             weights.filter(|(_, w)| !w.is_trained).map(|(id, w)| (Some(id), w.dims)).collect();
         // A second model that never runs with gradients, such as a moving average, gets none.
         let root = |tensor: &Tensor| tensor.module.map(|id| self.model.root(id));
-        let running: FxHashSet<_> =
-            step.tensors.iter().filter(|t| t.is_forward() && t.with_grad).map(root).collect();
+        // A step with two backward passes begins after the first, and only what they left shows who ran.
+        let is_in_graph = |t: &&Tensor| {
+            let is_left = (t.phase == Phase::Forward && t.is_saved()) || t.phase == Phase::Backward;
+            t.with_grad && (t.is_forward() || (is_left && t.module.is_some()))
+        };
+        let running: FxHashSet<_> = step.tensors.iter().filter(is_in_graph).map(root).collect();
         let is_trained = |tensor: &&Tensor| {
             tensor.role == Role::Parameter
                 && tensor.died == NEVER

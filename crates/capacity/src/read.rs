@@ -108,6 +108,10 @@ fn with_role<'a>(job: &Job<'a>, tensor: Tensor<'a>, life: &Life) -> Tensor<'a> {
             let module = owner.or(tensor.module);
             Tensor { role: life.role, phase: Phase::Outside, module, ..tensor }
         }
+        // What a gradient penalty takes with `create_graph` is part of a graph, and no weight's gradient.
+        Role::Gradient if tensor.with_grad && !tensor.dims.is_empty() && !route.compiled_training => {
+            Tensor { role: Role::Other, ..tensor }
+        }
         // Under checkpointing autograd keeps these by a hook of its own, which is not seen.
         Role::Other if tensor.phase == Phase::Recompute => Tensor { role: Role::Activation, ..tensor },
         Role::Other if route.compiled_training && tensor.died == NEVER && job.heap.tape.failed.is_some() => {

@@ -162,11 +162,12 @@ impl<'a> Scene<'a> {
         if let Some(step) = process.optimizer_step_of(begun) {
             return format!(" in step {step}");
         }
-        if passes > 1 && process.optimizer_steps == 0 && !process.census.optimizers.is_empty() {
+        if process.repeats_backward() && process.optimizer_steps == 0 && !process.census.optimizers.is_empty()
+        {
             return format!(" in batch {begun}, before its optimizer was seen to step");
         }
-        let steps = process.steps(&case.ledger.code).filter(|_| process.backwards > 1);
-        let done = (passes * steps.unwrap_or(process.backwards)).checked_div(process.backwards);
+        let steps = process.steps(&case.ledger.code).filter(|_| process.repeats_backward());
+        let done = (passes * steps.unwrap_or(1)).checked_div(process.backwards);
         done.map_or(String::new(), |done| {
             format!(" in step {}", (done + u64::from(!is_after_backward)).max(1))
         })

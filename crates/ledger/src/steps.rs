@@ -10,6 +10,11 @@ const MOST_TURNS_PER_BACKWARD: u64 = 8;
 const FEWEST_ACCUMULATED: f64 = 1.5;
 
 impl Process {
+    /// Whether any line has run a second backward pass. A step with a gradient penalty has two lines that run one.
+    pub fn repeats_backward(&self) -> bool {
+        self.backward_sites.values().any(|site| site.calls > 1)
+    }
+
     /// By its commonest `backward` call, or else by the outermost lines that allocate all through the run.
     pub fn steps(&self, code: &Code) -> Option<u64> {
         let outermost = self.outermost_recurring(code);

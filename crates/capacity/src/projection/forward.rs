@@ -14,10 +14,8 @@ use crate::step::{Label, NEVER, Phase, Save, Step, Tensor, Time};
 pub fn complete<'a>(job: &Job<'a>, step: &mut Step<'a>, trains: bool, projected: &mut Projected) {
     let Some(refused) = step.tensors.last_mut() else { return };
     // Most results are saved, by their own operator or by the next.
-    if trains
-        && !refused.is_checkpointed
-        && (refused.label != Some(Label::Logits) || refused.operator.is_log_softmax)
-    {
+    let is_for_the_loss = refused.operator.is_log_softmax || refused.operator.name == "cross_entropy_loss";
+    if trains && !refused.is_checkpointed && (refused.label != Some(Label::Logits) || is_for_the_loss) {
         refused.role = Role::Activation;
     }
     let module = refused.module;
@@ -196,6 +194,8 @@ fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, proj
         added.extend(repeat(&template, start, |t| Tensor {
             died: if t.is_saved() { NEVER } else { t.died.min(start + period) },
             module: Some(id),
+            // The line that will call it is not known.
+            stack: Default::default(),
             ..resized(t, scale)
         }));
         start += period;

@@ -180,7 +180,9 @@ pub fn halve(job: &Job, step: &mut Step) {
         let stays = is_upcast(tensor)
             || (upcasts_logits && tensor.label == Some(Label::Logits) && !tensor.operator.is_product())
             || tensor.saves.iter().any(|save| save.by.name == "pow" && job.route(save.stack).transformers);
-        if !stays {
+        // A buffer that the user's own code makes, and that is no batch, keeps its type whatever the model's is.
+        let is_unrelated = (tensor.phase, tensor.role) == (Phase::Outside, Role::Other) && !tensor.per_sample;
+        if !stays && (!is_unrelated || tensor.label.is_some()) {
             *tensor = tensor.cast(HALF);
         }
     }

@@ -42,7 +42,7 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
     };
     let leaks = match () {
         _ if scene.process.dropped > 0 => "",
-        _ if scene.failure.backwards > 1 => ". Nothing leaks",
+        _ if scene.failure.backwards > 1 && scene.process.repeats_backward() => ". Nothing leaks",
         _ => ". No leak was seen",
     };
     let (savings, parts) = (analysis.savings(), analysis.needed_parts());
@@ -51,10 +51,7 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
     let cause = advice.cause.clone().or_else(|| second_step(scene).and_then(|_| overhead(&groups)));
     let cause = cause.map_or(String::new(), |cause| format!(": {cause}"));
     let finding = scene.finding(case, kind, &format!(". {sizes}{cause}{leaks}"), scene.failure.live);
-    let largest = groups.iter().take(3).map(|group| {
-        let label = format!("{}: {} in all, most of it from here", group.what, Bytes(group.bytes));
-        group.parts[0].location.clone().map(|at| Location { label: Some(label), ..at })
-    });
+    let largest = groups.iter().take(3).map(largest_line);
     let on = Some(analysis.already_on()).filter(|on| !on.is_empty());
     let alone = savings
         .iter()
@@ -73,6 +70,24 @@ pub fn breakdown(case: &Case, scene: &Scene, kind: Kind, limit: &str) -> Finding
         fix: Some(advice.fix),
         ..finding
     }
+}
+
+/// The line that makes more of a group than any other does.
+fn largest_line(group: &PartGroup) -> Option<Location> {
+    let from = |at: &Location| -> u64 {
+        let is_there = |other: &Location| (&other.file, other.line) == (&at.file, at.line);
+        group
+            .parts
+            .iter()
+            .filter(|part| part.location.as_ref().is_some_and(is_there))
+            .map(|part| part.bytes)
+            .sum()
+    };
+    let lines = group.parts.iter().rev().filter_map(|part| part.location.as_ref());
+    let (bytes, at) = lines.map(|at| (from(at), at)).max_by_key(|&(bytes, _)| bytes)?;
+    let (share, whole) = (Bytes(bytes).to_string(), Bytes(group.bytes).to_string());
+    let size = if share == whole { format!("all {whole}") } else { format!("{share} of the {whole}") };
+    Some(Location { label: Some(format!("{}: {size} from here", group.what)), ..at.clone() })
 }
 
 /// What to do, and the peak that its first choice leaves.
