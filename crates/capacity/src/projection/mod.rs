@@ -131,10 +131,11 @@ fn add_optimizer<'a>(job: &Job<'a>, steps: &mut Vec<Step<'a>>, has_begun: bool, 
         let unknown = job.optimizer().map(|optimizer| format!("{}'s state", optimizer.class));
         return projected.missing.extend(unknown);
     };
-    let with_gradients =
-        steps.iter().find(|step| step.bytes(|t| t.role == Role::Gradient) > 0).unwrap_or(&failed);
+    // A backward pass that failed has made only some of them.
+    let is_gradient = |tensor: &Tensor| tensor.role == Role::Gradient && tensor.died == NEVER;
+    let with_gradients = steps.iter().rev().max_by_key(|step| step.bytes(is_gradient)).unwrap_or(&failed);
     let gradients: Vec<Tensor> = (with_gradients.tensors.iter())
-        .filter(|tensor| tensor.role == Role::Gradient && tensor.died == NEVER)
+        .filter(|tensor| is_gradient(tensor))
         .map(|gradient| Tensor {
             phase: Phase::Optimizer,
             stack: Default::default(),
