@@ -13,6 +13,8 @@ import torch
 HERE = Path(__file__).parent
 PROGRAMS = sorted(HERE.glob("programs/*.py"))
 SEED = os.environ.get("VRAMSCOPE_TEST_SEED", "1")
+# Freed memory usually still looks right, which would hide a census that reads it.
+SPOIL_WHAT_IS_FREED = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.perturb=165"}
 
 
 @pytest.mark.skipif(bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="it has no censuses")
@@ -22,7 +24,7 @@ def test_a_census_changes_nothing(record, tmp_path):
     device = "cuda" if torch.cuda.device_count() else "cpu"
     job = [sys.executable, HERE / "forcing.py", library, SEED, device, *PROGRAMS]
     bare = json.loads(subprocess.check_output(job, cwd=tmp_path))
-    run = record(job)
+    run = record(job, env={**os.environ, **SPOIL_WHAT_IS_FREED})
     recorded = json.loads(run.stdout)
 
     assert {name: result["status"] for name, result in bare.items() if result["status"]} == {"signals": 7}
