@@ -285,7 +285,7 @@ impl<'a> Graph<'a> {
             ),
         };
         // Detached, each turn would still build a graph that is worth an alarm of its own.
-        let is_large = never_trains && self.leak.recorded / (self.trend.run.rises + 1) >= WORTH_AN_ALARM;
+        let is_large = self.leak.recorded / (self.trend.run.rises + 1) >= WORTH_AN_ALARM;
         let without_gradients =
             self.without_gradients(case).filter(|_| !is_an_input && (is_large || detach.is_none()));
         let mut finding = finding;

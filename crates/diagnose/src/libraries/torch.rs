@@ -70,8 +70,8 @@ pub const HOLDERS: &[Known] = &[
     Known {
         signs: &[Sign::Callbacks("_hooks")],
         cure: Some(Cure {
-            fix: "a hook stays until it is removed, and keeps all that it refers to: call .remove() on its handle when \
-                  done with it, or empty {name} after each use",
+            fix: "a hook stays until it is removed, and keeps all that it refers to: register it once, call .remove() on \
+                  its handle when done with it, and empty any list that it fills after each use",
             calls: &[
                 "register_forward_hook",
                 "register_forward_pre_hook",
