@@ -28,7 +28,7 @@ const BETWEEN_SEARCHES: Duration = Duration::from_secs(1);
 const FOR_A_CENSUS: Duration = Duration::from_secs(3);
 const TO_LEAVE: Duration = Duration::from_secs(1);
 
-const UNKNOWABLE: &str = "vramscope attached to a running job. Memory from before has a holder but no line, and \
+const UNKNOWABLE: &str = "memory from before the attach has a holder but no line, and \
     steps, peaks and times count from the attach";
 const DRIVER_UNSEEN: &str = "an attach does not see the CUDA driver: NCCL's and other libraries' memory counts as \
     context or as unexplained, and tensors received by CUDA IPC are not seen. `vramscope run` sees both";
