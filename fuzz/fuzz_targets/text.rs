@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| _ = vramscope_fuzz::text(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| {
+    vramscope_fuzz::text(data);
+});
