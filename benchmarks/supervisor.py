@@ -5,7 +5,6 @@ python benchmarks/supervisor.py [child] [keep_up] [workers] [stopped] [census] [
 
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -120,12 +119,7 @@ def child(folder: Path) -> None:
 
 
 def keep_up(folder: Path) -> None:
-    run = measure(folder, RANKS.format(ranks=8, steps=700, rate=100_000))
-    before = resource.getrusage(resource.RUSAGE_CHILDREN)
-    subprocess.run(["vramscope", "report", str(folder / "run")], check=True, stdout=subprocess.DEVNULL)
-    after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    seconds = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    print(f"{run}\nreplayed at {run.events / seconds / 1e6:.1f} million events a second")
+    print(measure(folder, RANKS.format(ranks=8, steps=700, rate=100_000)))
 
 
 def workers(folder: Path) -> None:

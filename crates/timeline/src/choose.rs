@@ -45,11 +45,19 @@ struct Slice {
 }
 
 impl Slice {
-    #[inline]
+    #[inline(always)]
+    fn extend(&mut self, later: Point) {
+        if later.level.1 < self.low.level.1 {
+            self.low = later;
+        }
+        if later.level > self.high.level {
+            self.high = later;
+        }
+        self.last = later;
+    }
+
     fn absorb(&mut self, later: &Slice) {
-        self.low = if later.low.level.1 < self.low.level.1 { later.low } else { self.low };
-        self.high = if later.high.level > self.high.level { later.high } else { self.high };
-        self.last = later.last;
+        [later.high, later.low, later.last].into_iter().for_each(|point| self.extend(point));
     }
 
     /// Whether both cover the same swing, as slices do that each hold whole steps.
@@ -88,15 +96,10 @@ impl Slicer {
         } else {
             0
         };
-        let new = Slice {
-            cell: (self.changes >> self.shift, by_time, near_peak),
-            low: point,
-            high: point,
-            last: point,
-        };
+        let cell = (self.changes >> self.shift, by_time, near_peak);
         match self.slices.last_mut() {
-            Some(slice) if slice.cell == new.cell => slice.absorb(&new),
-            _ => self.slices.push(new),
+            Some(slice) if slice.cell == cell => slice.extend(point),
+            _ => self.slices.push(Slice { cell, low: point, high: point, last: point }),
         }
     }
 
