@@ -51,19 +51,22 @@ def sleeping():
     began, queued = time.monotonic(), time_queued()
     time.sleep(0.01)
     slept = time.monotonic() - began
-    longest_pause = max(longest_pause, slept - 0.01 - (time_queued() - queued))
+    # Threads come and go, and take their totals with them.
+    waited = sum(total - queued.get(thread, 0) for thread, total in time_queued().items())
+    longest_pause = max(longest_pause, slept - 0.01 - waited)
     return slept >= 0.01
 
 
 def time_queued():
-    """How long this process's threads have waited for a processor, which is no pause of ours."""
-    total = 0
+    """How long each of this process's threads has waited for a processor, which is no pause of ours."""
+    totals = {}
     for thread in threading.enumerate():
         try:
-            total += int(Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()[1])
+            statistics = Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text()
         except OSError:
             continue
-    return total / 1e9
+        totals[thread] = int(statistics.split()[1]) / 1e9
+    return totals
 
 
 def repeat(work, expected):

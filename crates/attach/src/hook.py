@@ -3,7 +3,7 @@ import _signal
 
 class Hook:
     def __call__(self, *_: object) -> None:
-        load()  # noqa: F821
+        exec(LOADER, {})  # noqa: F821
 
     def __del__(self, signal: object = _signal.signal) -> None:
         # The job has taken SIGURG for itself.
@@ -14,9 +14,8 @@ class Hook:
 
 
 try:
-    if _signal.getsignal(_signal.SIGURG) == _signal.getsignal(MARK) == 0:  # noqa: F821
-        _signal.signal(_signal.SIGURG, Hook())
-        _signal.siginterrupt(_signal.SIGURG, False)
-        _signal.signal(MARK, slice)  # noqa: F821
+    _signal.signal(_signal.SIGURG, Hook())
+    _signal.siginterrupt(_signal.SIGURG, False)
+    _signal.signal(MARK, slice)  # noqa: F821
 except ValueError:
     pass  # Only the main interpreter has signals.

@@ -16,11 +16,17 @@ const MARK: i32 = 57;
 
 /// The text of the `.pth` file.
 pub fn text(agent: &Path) -> String {
-    let source = script::loader(agent) + &HANDLER.replace("MARK", &MARK.to_string());
     // A JSON string of ASCII is a Python string too.
-    let source = serde_json::Value::from(source);
+    let quoted = |source: String| serde_json::Value::from(source);
+    let (handler, loader) = (HANDLER.replace("MARK", &MARK.to_string()), script::loader(agent) + "load()\n");
+    // Compiling is most of the cost. So the loader is compiled only when it is wanted, and the handler only
+    // once, though a virtual environment reads this file twice.
+    let is_free = format!("_signal.getsignal(_signal.SIGURG) == _signal.getsignal({MARK}) == 0");
     format!(
-        "# Lets `vramscope attach` in without ptrace. `vramscope hook remove` deletes it.\nimport sys; exec({source}, {{}})\n"
+        "# Lets `vramscope attach` in without ptrace. `vramscope hook remove` deletes it.\n\
+         import _signal; {is_free} and exec({}, {{'LOADER': {}}})\n",
+        quoted(handler),
+        quoted(loader)
     )
 }
 
