@@ -201,7 +201,7 @@ def first_choice(fix: str) -> tuple[dict[str, int], float]:
     changes = {name: 1 for name, words in ADVICE.items() if re.search(words, choice)}
     parts = re.search(r"1/(\d+) of|(\d+) times|half|twice", choice)
     changes["parts"] = int(parts[1] or parts[2] or 2) if parts else 1
-    peak, unit = re.findall(r"a peak of (?:at least )?([\d.]+) (.)iB", choice)[0]
+    peak, unit = re.findall(r"a peak of (?:about )?([\d.]+) (.)iB", choice)[0]
     return changes, float(peak) / (1024 if unit == "M" else 1)
 
 
