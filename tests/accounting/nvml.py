@@ -11,7 +11,10 @@ def used_bytes(index=0):
     memory = (ctypes.c_uint64 * 5)(0x02000028)
     assert nvml.nvmlInit_v2() == 0
     assert nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == 0
-    assert nvml.nvmlDeviceGetMemoryInfo_v2(handle, memory) == 0
+    # A MIG card gives its figures only by instance.
+    instance = ctypes.c_void_p()
+    is_mig = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, 0, ctypes.byref(instance)) == 0
+    assert nvml.nvmlDeviceGetMemoryInfo_v2(instance if is_mig else handle, memory) == 0
     return memory[4]
 
 

@@ -224,6 +224,7 @@ def test_the_verdict_leads_with_the_jobs_own_peak(record):
 
 def test_under_mig_the_gpu_is_the_jobs_instance(record):
     run = record(DRIVER_CALLS, gpus=1, simulator=["--like", "mig"], env=ENVIRONMENT)
+    assert run.status == 0, run.stderr
     (device,) = [device for device in run.report["devices"] if device["device"] == "gpu:0"]
     assert (device["name"].endswith("MIG instances"), device["total_bytes"]) == (True, 16384 * MIB)
 
