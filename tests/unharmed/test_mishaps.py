@@ -1,4 +1,4 @@
-"""What the job is left with when a layout is wrong, a backward pass fails, or a thread is ended."""
+"""What the job is left with when a layout is wrong, a pass fails, the agent stops, or a thread is ended."""
 
 import sysconfig
 import textwrap
@@ -13,11 +13,17 @@ pytestmark = pytest.mark.skipif(
 PRELUDE = """
 import ctypes, os, struct, sys, threading
 
-def make_return(function, value):
-    '''Overwrites a C function's first instructions.'''
+def overwrite(function, rax, then):
+    '''Replaces a C function's first instructions.'''
     with open("/proc/self/mem", "r+b", buffering=0) as memory:
         memory.seek(ctypes.cast(function, ctypes.c_void_p).value)
-        memory.write(b"\\x48\\xb8" + struct.pack("<Q", value) + b"\\xc3")
+        memory.write(b"\\x48\\xb8" + struct.pack("<Q", rax) + then)
+
+def make_return(function, value):
+    overwrite(function, value, b"\\xc3")
+
+def make_jump(function, target):
+    overwrite(function, ctypes.cast(target, ctypes.c_void_p).value, b"\\xff\\xe0")
 
 def census():
     ctypes.PyDLL(None).vramscope_errands_now(2)
@@ -99,6 +105,34 @@ def test_graphs_are_read_after_a_pass_has_raised_in_another_thread(record, after
     last = censuses(record(script(fail, LEAK)))[-1]
     assert not last["partial"]
     assert "SinBackward0" in str(last["holdings"])
+
+
+def test_a_pass_that_waits_for_a_census_goes_on_if_the_agent_turns_off(record):
+    job = """
+        CLOCK_NANOSLEEP = "230"
+        loss = kept.pop()
+        backward = threading.Thread(target=loss.backward, daemon=True)
+
+        @ctypes.PYFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32, ctypes.c_uint64)
+        def slow_census(errands, live):
+            if errands & 2:
+                backward.start()
+                syscall = Path(f"/proc/self/task/{backward.native_id}/syscall")
+                while syscall.read_text().split()[0] != CLOCK_NANOSLEEP:
+                    os.sched_yield()
+                print("held", weight.grad is None)
+                ctypes.CDLL(None).vramscope_inject_panic()
+            return 0
+
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        library = next(line[line.index("/") :] for line in maps if "census" in line.rpartition("/")[2])
+        make_jump(ctypes.CDLL(library).vramscope_run_errands, slow_census)
+        census()
+        backward.join(60)
+        print("finished", weight.grad is not None)
+    """
+    run = record(script("from pathlib import Path\nimport torch", LEAK, job))
+    assert (run.status, run.stdout) == (0, "60 262144.0\nheld True\nfinished True\n")
 
 
 def test_a_thread_that_is_ended_inside_a_release_does_not_abort_the_job(record):

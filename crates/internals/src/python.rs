@@ -313,4 +313,13 @@ mod tests {
             assert_eq!(minor(unknown), None, "{unknown}");
         }
     }
+
+    #[test]
+    fn a_thread_that_has_not_begun_has_no_frames() {
+        let thread = [0_usize; 32];
+        for layout in &LAYOUTS {
+            // SAFETY: a new thread's state is zeroed, and this is longer than any offset into one.
+            assert_eq!(unsafe { layout.frames(thread.as_ptr() as usize) }.count(), 0, "3.{}", layout.minor);
+        }
+    }
 }
