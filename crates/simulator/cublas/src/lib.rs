@@ -7,7 +7,7 @@ mod fft;
 mod solver;
 mod sparse;
 
-use vramscope_sim_machine::abi::{Code, Out, Status, code};
+use vramscope_sim_machine::abi::{Array, Code, Out, Status, code};
 use vramscope_sim_machine::{export_alike, library};
 
 const NOT_INITIALIZED: Code = code(1);
@@ -52,6 +52,50 @@ extern "C" fn cublasLtMatmulAlgoGetHeuristic(
     algorithm.give([0; 96])?;
     found.give(1)
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtMatmulAlgoInit(
+    _handle: usize,
+    _compute_type: i32,
+    _scale_type: i32,
+    _a: i32,
+    _b: i32,
+    _c: i32,
+    _d: i32,
+    _id: i32,
+    algorithm: Out<[u8; 64]>,
+) -> Status {
+    algorithm.give([0; 64])
+}
+
+/// Every algorithm is supported, and needs no workspace.
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtMatmulAlgoCheck(
+    _handle: usize,
+    _operation: usize,
+    _a: usize,
+    _b: usize,
+    _c: usize,
+    _d: usize,
+    _algorithm: usize,
+    result: Out<[u8; 96]>,
+) -> Status {
+    result.give([0; 96])
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cublasLtMatmulAlgoConfigGetAttribute(
+    _algorithm: usize,
+    _attribute: i32,
+    value: Array<u8>,
+    size: usize,
+    written: Out<usize>,
+) -> Status {
+    value.write(0, &vec![0; size]);
+    written.give(size)
+}
+
+export_alike! { Ok(()) => cublasLtMatmulAlgoConfigSetAttribute }
 
 /// Exports functions that say in the host's memory that their arguments were sound. Each argument before that
 /// takes one register or stack slot.

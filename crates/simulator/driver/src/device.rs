@@ -191,3 +191,11 @@ pub extern "C" fn vramscope_sim_take_unseen(gpu: i32, bytes: usize) -> Status {
     let fits = driver.seat.charge(gpu.ok_or(abi::INVALID_DEVICE)? as usize, bytes as u64, false);
     if fits { Ok(()) } else { Err(abi::OUT_OF_MEMORY) }
 }
+
+/// The simulated driver logs nothing, so the callback is never called.
+#[unsafe(no_mangle)]
+pub extern "C" fn cuLogsRegisterCallback(_callback: usize, _data: usize, handle: Out<usize>) -> Status {
+    handle.give(1)
+}
+
+vramscope_sim_machine::export_alike! { Ok(()) => cuLogsUnregisterCallback }

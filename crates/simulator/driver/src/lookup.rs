@@ -21,7 +21,9 @@ macro_rules! by_name {
 const FUNCTIONS: &[(&str, *const ())] = by_name![
     cuCtxGetCurrent,
     cuCtxGetDevice,
+    cuCtxGetLimit,
     cuCtxSetCurrent,
+    cuCtxSetLimit,
     cuCtxSynchronize,
     cuDeviceGet,
     cuDeviceGetAttribute,
@@ -36,6 +38,9 @@ const FUNCTIONS: &[(&str, *const ())] = by_name![
     cuDevicePrimaryCtxRetain,
     cuDeviceTotalMem_v2,
     cuDriverGetVersion,
+    cuFuncGetAttribute,
+    cuFuncSetAttribute,
+    cuFuncSetCacheConfig,
     cuGetErrorString,
     cuGetExportTable,
     cuGetProcAddress_v2,
@@ -43,6 +48,10 @@ const FUNCTIONS: &[(&str, *const ())] = by_name![
     cuIpcCloseMemHandle,
     cuIpcGetMemHandle,
     cuIpcOpenMemHandle_v2,
+    cuLaunchKernel,
+    cuLaunchKernelEx,
+    cuLogsRegisterCallback,
+    cuLogsUnregisterCallback,
     cuMemAddressFree,
     cuMemAddressReserve,
     cuMemAlloc_v2,
@@ -68,6 +77,9 @@ const FUNCTIONS: &[(&str, *const ())] = by_name![
     cuMemRetainAllocationHandle,
     cuMemSetAccess,
     cuMemUnmap,
+    cuModuleGetFunction,
+    cuModuleLoadData,
+    cuModuleUnload,
     cuPointerGetAttribute,
     cuStreamBeginCapture_v2,
     cuStreamEndCapture,
@@ -82,7 +94,10 @@ fn find(name: &str, version: i32, flags: u64) -> Option<*const ()> {
         "cuGetProcAddress" if version < 12000 => Some(cuGetProcAddress as *const ()),
         "cuMemAllocAsync" if flags == PER_THREAD_STREAM => Some(cuMemAllocAsync_ptsz as *const ()),
         "cuMemFreeAsync" if flags == PER_THREAD_STREAM => Some(cuMemFreeAsync_ptsz as *const ()),
-        _ => FUNCTIONS.iter().find(|(full, _)| full.trim_end_matches("_v2") == name).map(|&(_, found)| found),
+        _ => {
+            let known = FUNCTIONS.iter().find(|(full, _)| full.trim_end_matches("_v2") == name);
+            known.map(|&(_, function)| function).or_else(|| stub_for(name))
+        }
     }
 }
 

@@ -2,9 +2,9 @@
 
 use vramscope_sim_machine::abi::{Array, Status};
 
-use crate::after_group;
 use crate::communicator::Communicator;
 use crate::numbers::Type;
+use crate::{GROUP, after_group};
 
 type Buffer = Array<u8>;
 type Group = &'static Communicator;
@@ -76,6 +76,19 @@ extern "C" fn ncclAllGather(from: Buffer, to: Buffer, count: usize, item: Type, 
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn ncclGather(
+    from: Buffer,
+    to: Buffer,
+    count: usize,
+    item: Type,
+    root: u32,
+    group: Group,
+) -> Status {
+    let is_root = group.rank == root as usize;
+    collect((from, to, count, item), group, move |all| if is_root { all.concat() } else { Vec::new() })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn ncclAlltoAll(from: Buffer, to: Buffer, count: usize, item: Type, group: Group) -> Status {
     let combine = move |all: Vec<Vec<u8>>| all.iter().flat_map(|message| share(message, group)).collect();
     collect((from, to, count * group.size, item), group, combine)
@@ -92,23 +105,51 @@ extern "C" fn ncclBroadcast(
 ) -> Status {
     let (Some(bytes), root) = (item.carried(count), root as usize) else { return Ok(()) };
     if root >= group.present && group.present > 0 {
-        // What an absent rank would send as bytes may be a pickle, which cannot be made up.
-        return if item.is_integer() {
-            group.require_all_ranks("a broadcast from a later rank")
-        } else {
-            Ok(())
+        return match Broadcast::standing_for_absent(group, bytes) {
+            Some(broadcast) => broadcast.receive(to),
+            // What an absent rank would send as bytes may be a pickle, which cannot be made up.
+            None if item.is_integer() => group.require_all_ranks("a broadcast from a later rank"),
+            None => Ok(()),
         };
     }
-    // An address outside the ranks' numbers keeps these messages apart from those of other calls.
-    let channel = Some(group.size);
-    let number = group.next(root, channel);
+    let broadcast = Broadcast { group, root, number: group.next(root, Some(group.size)), bytes };
+    GROUP.with_borrow_mut(|open| open.last_broadcast = (open.depth > 0).then_some(broadcast));
     if group.rank == root {
         to.write(0, &from.read(bytes));
-        return group.post(channel, number, &to.read(bytes));
+        return group.post(broadcast.channel(), broadcast.number, &to.read(bytes));
     }
-    after_group(move || {
-        group.fetch(root, channel, number).map(|message| to.write(0, &message[..bytes.min(message.len())]))
-    })
+    broadcast.receive(to)
+}
+
+#[derive(Clone, Copy)]
+pub struct Broadcast {
+    group: Group,
+    root: usize,
+    number: u64,
+    bytes: usize,
+}
+
+impl Broadcast {
+    /// PyTorch gathers into a list of tensors with one group of broadcasts, one from each rank in turn. As in any
+    /// other gathering, the last rank that runs then sends for the absent ones.
+    fn standing_for_absent(group: Group, bytes: usize) -> Option<Broadcast> {
+        let last = GROUP.with_borrow(|open| open.last_broadcast)?;
+        (std::ptr::eq(last.group, group) && last.root + 1 == group.present && last.bytes == bytes)
+            .then_some(last)
+    }
+
+    /// An address outside the ranks' numbers keeps these messages apart from those of other calls.
+    fn channel(self) -> Option<usize> {
+        Some(self.group.size)
+    }
+
+    fn receive(self, to: Buffer) -> Status {
+        after_group(move || {
+            let message = self.group.fetch(self.root, self.channel(), self.number)?;
+            to.write(0, &message[..self.bytes.min(message.len())]);
+            Ok(())
+        })
+    }
 }
 
 #[unsafe(no_mangle)]
@@ -136,4 +177,24 @@ extern "C" fn ncclRecv(to: Buffer, count: usize, item: Type, peer: u32, group: G
         to.write(0, &message[..bytes.min(message.len())]);
         Ok(())
     })
+}
+
+/// Exports the forms that end with a `ncclCollConfig_t`, which tunes a collective and does not change its result.
+macro_rules! export_configured {
+    ($($name:ident => $plain:ident($($argument:ident: $type:ty),*);)+) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name(from: Buffer, to: Buffer, count: usize, item: Type, $($argument: $type,)* group: Group) -> Status {
+            $plain(from, to, count, item, $($argument,)* group)
+        }
+    )+};
+}
+
+export_configured! {
+    ncclAllGatherConfig => ncclAllGather();
+    ncclAllReduceConfig => ncclAllReduce(operation: i32);
+    ncclAlltoAllConfig => ncclAlltoAll();
+    ncclBroadcastConfig => ncclBroadcast(root: u32);
+    ncclGatherConfig => ncclGather(root: u32);
+    ncclReduceConfig => ncclReduce(operation: i32, root: u32);
+    ncclReduceScatterConfig => ncclReduceScatter(operation: i32);
 }

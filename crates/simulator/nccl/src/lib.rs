@@ -19,29 +19,37 @@ const INVALID_USAGE: Code = code(5);
 
 type Wait = Box<dyn FnOnce() -> Status>;
 
+/// The calls between `ncclGroupStart` and `ncclGroupEnd`, which NCCL runs as one.
+#[derive(Default)]
+struct OpenGroup {
+    depth: usize,
+    /// What runs when the outermost group closes.
+    waits: Vec<Wait>,
+    last_broadcast: Option<collectives::Broadcast>,
+}
+
 thread_local! {
-    /// The depth of open groups, and what waits for the outermost to close.
-    static GROUP: RefCell<(usize, Vec<Wait>)> = RefCell::default();
+    static GROUP: RefCell<OpenGroup> = RefCell::default();
 }
 
 /// In a group, a rank may receive before it sends.
 fn after_group(wait: impl FnOnce() -> Status + 'static) -> Status {
     ncclGroupStart()?;
-    GROUP.with_borrow_mut(|(_, waits)| waits.push(Box::new(wait)));
+    GROUP.with_borrow_mut(|group| group.waits.push(Box::new(wait)));
     ncclGroupEnd()
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupStart() -> Status {
-    GROUP.with_borrow_mut(|(depth, _)| *depth += 1);
+    GROUP.with_borrow_mut(|group| group.depth += 1);
     Ok(())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn ncclGroupEnd() -> Status {
-    let due = GROUP.with_borrow_mut(|(depth, waits)| {
-        *depth = depth.saturating_sub(1);
-        if *depth == 0 { std::mem::take(waits) } else { Vec::new() }
+    let due = GROUP.with_borrow_mut(|group| {
+        group.depth = group.depth.saturating_sub(1);
+        if group.depth == 0 { std::mem::take(group).waits } else { Vec::new() }
     });
     due.into_iter().try_for_each(|wait| wait())
 }
@@ -62,9 +70,12 @@ extern "C" fn ncclRedOpCreatePreMulSum(operation: Out<i32>) -> Status {
     operation.give(numbers::SUM)
 }
 
-export_alike! { Ok(()) => ncclCommDeregister, ncclCommFinalize, ncclCommRegister, ncclRedOpDestroy }
+export_alike! { Ok(()) =>
+    ncclCommDeregister, ncclCommFinalize, ncclCommRegister, ncclCommRevoke, ncclRedOpDestroy,
+}
 
 export_missing! { INVALID_USAGE =>
-    ncclCommMemStats, ncclCommResume, ncclCommShrink, ncclCommSuspend, ncclCommWindowRegister,
-    ncclDevCommCreate, ncclGroupSimulateEnd, ncclMemAlloc,
+    ncclCommGetUniqueId, ncclCommGrow, ncclCommMemStats, ncclCommResume, ncclCommShrink, ncclCommSuspend,
+    ncclCommWindowRegister, ncclDevCommCreate, ncclGroupSimulateEnd, ncclMemAlloc, ncclPutSignal, ncclSignal,
+    ncclWaitSignal,
 }

@@ -65,6 +65,13 @@ extern "C" fn nvmlDeviceGetName(_: Handle, name: TextBuffer, size: u32) -> Statu
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetCudaComputeCapability(_: Handle, major: Out<i32>, minor: Out<i32>) -> Status {
+    let chip = board()?.settings().chip;
+    major.give(chip.major)?;
+    minor.give(chip.minor)
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetUUID(handle: Handle, uuid: TextBuffer, size: u32) -> Status {
     uuid.give(size, &uuid_text(handle.gpu()?))
 }

@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
-use vramscope_sim_machine::abi::{NOT_SUPPORTED, Out, Status, Text, TextBuffer};
-use vramscope_sim_machine::{CUDA_VERSION, MAX_GPUS, loader, notes};
+use vramscope_sim_machine::abi::{Out, Status, Text, TextBuffer};
+use vramscope_sim_machine::{CUDA_VERSION, MAX_GPUS, loader};
 
 use crate::driver::*;
 
@@ -136,7 +136,6 @@ fn give_properties<const SIZE: usize>(out: Out<[u8; SIZE]>, fields: &[(usize, i3
     out.give(properties)
 }
 
-/// PyTorch insists on finding every function that it might use, so the absent ones fail when called.
 #[unsafe(no_mangle)]
 extern "C" fn cudaGetDriverEntryPointByVersion(
     name: Text,
@@ -145,13 +144,9 @@ extern "C" fn cudaGetDriverEntryPointByVersion(
     flags: u64,
     missing: Out<i32>,
 ) -> Status {
-    extern "C" fn unsupported() -> Status {
-        notes::write(notes::MISSING, "a function of the CUDA driver");
-        Err(NOT_SUPPORTED)
-    }
     let found = loader::entry_point(name.as_c_str(), version, flags);
-    function.give(found.unwrap_or(unsupported as *const () as usize))?;
-    missing.give(0)
+    function.give(found.unwrap_or(0))?;
+    missing.give(found.is_none().into())
 }
 
 /// The call of CUDA 12.4 and before.

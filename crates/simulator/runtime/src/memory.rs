@@ -71,6 +71,17 @@ extern "C" fn cudaMalloc(address: Out<usize>, size: usize) -> Status {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cudaMallocHost(address: Out<usize>, size: usize) -> Status {
+    cudaHostAlloc(address, size, 0)
+}
+
+/// Under unified addressing, pinned memory has the same address on the host and on the device.
+#[unsafe(no_mangle)]
+extern "C" fn cudaHostGetDevicePointer(on_device: Out<usize>, on_host: usize) -> Status {
+    on_device.give(on_host)
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cudaPointerGetAttributes(out: Out<PointerAttributes>, address: usize) -> Status {
     const MEMORY_TYPE: i32 = 2;
     const DEVICE_ORDINAL: i32 = 9;

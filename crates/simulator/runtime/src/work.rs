@@ -25,15 +25,17 @@ macro_rules! export_makers {
     )+};
 }
 
+// A user object's destructor is never called, so what a graph owns is counted until the job ends.
 export_makers! {
-    cudaEventCreate, cudaEventCreateWithFlags, cudaGraphInstantiateWithFlags, cudaIpcOpenEventHandle,
-    cudaStreamCreate, cudaStreamCreateWithFlags, cudaStreamCreateWithPriority
+    cudaEventCreate, cudaEventCreateWithFlags, cudaGraphInstantiate, cudaGraphInstantiateWithFlags,
+    cudaIpcOpenEventHandle, cudaStreamCreate, cudaStreamCreateWithFlags, cudaStreamCreateWithPriority,
+    cudaUserObjectCreate
 }
 
 export_alike! { bind() =>
     cudaEventRecord, cudaEventRecordWithFlags, cudaFuncSetAttribute, cudaHostRegister, cudaHostUnregister,
-    cudaMemcpy2DAsync, cudaMemcpyToSymbol, cudaMemset, cudaMemsetAsync, cudaProfilerStart, cudaProfilerStop,
-    cudaStreamQuery, cudaStreamWaitEvent,
+    cudaMemcpy2DAsync, cudaMemcpyToSymbol, cudaMemPrefetchAsync, cudaMemset, cudaMemsetAsync,
+    cudaProfilerStart, cudaProfilerStop, cudaStreamQuery, cudaStreamWaitEvent,
 }
 
 fn launch() -> Status {
@@ -54,8 +56,15 @@ extern "C" fn cudaStreamGetPriority(_stream: usize, priority: Out<i32>) -> Statu
 }
 
 export_alike! { Ok(()) =>
-    cudaEventDestroy, cudaEventQuery, cudaEventSynchronize, cudaGraphDestroy, cudaGraphExecDestroy,
-    cudaIpcGetEventHandle, cudaStreamDestroy,
+    cudaDeviceSetGraphMemAttribute, cudaEventDestroy, cudaEventQuery, cudaEventSynchronize, cudaGraphDestroy,
+    cudaGraphExecDestroy, cudaGraphRetainUserObject, cudaIpcGetEventHandle, cudaStreamDestroy,
+    cudaUserObjectRelease,
+}
+
+/// Graphs have no memory of their own here: what a capture allocates is counted in the device's pool.
+#[unsafe(no_mangle)]
+extern "C" fn cudaDeviceGetGraphMemAttribute(_device: i32, _attribute: i32, bytes: Out<u64>) -> Status {
+    bytes.give(0)
 }
 
 #[unsafe(no_mangle)]
@@ -91,6 +100,16 @@ extern "C" fn cudaLaunchHostFunc(_stream: usize, function: extern "C" fn(usize),
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cudaStreamAddCallback(
+    stream: usize,
+    function: extern "C" fn(usize, Status, usize),
+    data: usize,
+) -> Status {
+    function(stream, Ok(()), data);
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn __cudaGetKernel(kernel: Out<usize>, function: usize) -> Status {
     kernel.give(function)
 }
@@ -99,6 +118,16 @@ extern "C" fn __cudaGetKernel(kernel: Out<usize>, function: usize) -> Status {
 extern "C" fn cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks: Out<i32>) -> Status {
     bind()?;
     blocks.give(2)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks: Out<i32>) -> Status {
+    cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaOccupancyMaxActiveClusters(clusters: Out<i32>) -> Status {
+    cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(clusters)
 }
 
 /// The start of `cudaFuncAttributes`.
