@@ -6,6 +6,8 @@ import subprocess
 import sys
 import textwrap
 
+import pytest
+
 GIB, MIB = 1 << 30, 1 << 20
 
 
@@ -15,6 +17,7 @@ def marked_lines(script):
     ]
 
 
+@pytest.mark.every_pytorch
 def test_an_endless_job_ends_and_its_checkpoint_is_untouched(fit, tmp_path):
     (tmp_path / "best.pt").write_text("weights")
     script = """
@@ -37,6 +40,7 @@ def test_an_endless_job_ends_and_its_checkpoint_is_untouched(fit, tmp_path):
     assert "was not reached" in answer.stderr
 
 
+@pytest.mark.every_pytorch
 def test_small_values_are_computed_and_the_rest_are_listed(fit):
     script = """
         import torch
@@ -113,6 +117,7 @@ def test_libraries_take_what_they_did_on_an_h100(fit):
     assert answer.status == 0, answer.stderr
 
 
+@pytest.mark.every_pytorch
 def test_the_cache_is_given_back_before_the_card_is_overdrawn(fit):
     script = """
         import torch
@@ -181,6 +186,7 @@ def test_a_compiled_job_runs_and_leaves_the_compile_cache_alone(fit, tmp_path):
     assert not (tmp_path / "cache").exists()
 
 
+@pytest.mark.every_pytorch
 def test_two_ranks_stand_for_eight_and_their_stray_contexts_count(fit):
     script = """
         import os, torch
@@ -193,6 +199,9 @@ def test_two_ranks_stand_for_eight_and_their_stray_contexts_count(fit):
         dist.broadcast_object_list(settings)
         dist.all_reduce(count)
         assert (settings, count.item()) == ([{"from": 0}], 8)
+        ranks = [torch.zeros_like(count) for _ in range(8)]
+        dist.all_gather(ranks, torch.tensor([rank], device="cuda"))
+        assert torch.cat(ranks).tolist() == [0] + [1] * 7
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4096, 4096).cuda())
         for step in range(3):
             model(torch.randn(64, 4096, device="cuda")).sum().backward()
@@ -200,9 +209,26 @@ def test_two_ranks_stand_for_eight_and_their_stray_contexts_count(fit):
     """
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "8"]
     answer = fit(script, "--gpu", "h100", "--gpus", "8", launcher=launcher)
+    assert "Traceback" not in answer.stderr
     first, rest = answer.fit["gpus"]
     assert rest["ranks"] == list(range(1, 8))
     assert first["estimated_bytes"] - rest["estimated_bytes"] == 7 * 630 * MIB
     assert "stray-context" in [finding["kind"] for finding in answer.report["findings"]]
     assert answer.fit["guessed"] == []
     assert answer.report["notices"] == ["rank 1 ran for ranks 2-7 too; --all-ranks runs them all"]
+
+
+def test_each_driver_function_without_a_stand_in_is_named_if_it_is_called(fit):
+    script = """
+        def look_up(name):
+            function = ctypes.CFUNCTYPE(ctypes.c_int)()
+            assert cuda.cudaGetDriverEntryPointByVersion(name, ctypes.byref(function), 13000, 0, None) == 0
+            return function
+
+        take(1)
+        create, unused, push = map(look_up, [b"cuGreenCtxCreate", b"cuMulticastCreate", b"cuCtxPushCurrent"])
+        assert create() == push() == 801
+    """
+    answer = fit(script, "--gpu", "h100")
+    assert answer.status == 2
+    assert "no stand-in for cuCtxPushCurrent, or for cuGreenCtxCreate\n" in answer.stderr
