@@ -128,6 +128,7 @@ def test_the_cache_is_given_back_before_the_card_is_overdrawn(fit):
     answer = fit(script, "--gpu", "h100", "--memory", "8GiB")
     assert (answer.status, answer.fit["needs_bytes"]) == (0, 7 * GIB + 630 * MIB)
     assert answer.fit["least_bytes"] == 5 * GIB + 630 * MIB
+    assert "OOM" not in answer.stderr
 
 
 def test_cache_that_cannot_be_given_back_is_needed(fit):
@@ -232,3 +233,26 @@ def test_each_driver_function_without_a_stand_in_is_named_if_it_is_called(fit):
     answer = fit(script, "--gpu", "h100")
     assert answer.status == 2
     assert "no stand-in for cuCtxPushCurrent, or for cuGreenCtxCreate\n" in answer.stderr
+
+
+def test_a_job_that_needs_every_rank_starts_again_without_a_traceback(fit):
+    script = """
+        class Id(ctypes.Structure):
+            _fields_ = [("bytes", ctypes.c_char * 128)]
+
+        communicator = ctypes.c_void_p()
+        assert cuda.ncclCommInitRank(ctypes.byref(communicator), 4, Id(), 0) == 0
+        assert cuda.ncclSend(b"x", ctypes.c_size_t(1), 0, 3, communicator, None) == 0
+    """
+    launcher = ["env", "WORLD_SIZE=4", "RANK=0", "TORCHELASTIC_USE_AGENT_STORE=True", sys.executable]
+    answer = fit(script, "--gpu", "h100", "--gpus", "4", launcher=launcher)
+    assert (answer.status, "Traceback" in answer.stderr) == (0, False)
+    assert "a send from one rank to another" in answer.stderr
+
+
+def test_a_driver_function_that_an_extension_links_to_is_named(fit, tmp_path):
+    source = "int cuCtxAttach(void); int PyInit_kernels(void) { return cuCtxAttach(); }"
+    compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "kernels.so"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    answer = fit("take(1); import kernels", "--gpu", "h100")
+    assert (answer.status, "no stand-in for cuCtxAttach" in answer.stderr) == (2, True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
 
 from . import bytecode, libraries, notes
@@ -15,8 +15,27 @@ RUNNING_RANKS = 2
 
 def start() -> None:
     leave_if_another_rank_stands_in()
+    # A full simulated card refuses each request once, and PyTorch's allocator logs a warning for every refusal.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     bytecode.hand_over()
+    name_missing_symbols()
     sys.meta_path.insert(0, Adapter())
+
+
+def name_missing_symbols() -> None:
+    """An extension that links to a driver function with no stand-in does not load, so no stub can name it."""
+    create = ExtensionFileLoader.create_module
+
+    def create_module(self: ExtensionFileLoader, spec: ModuleSpec) -> ModuleType:
+        try:
+            return create(self, spec)
+        except ImportError as error:
+            symbol = str(error).partition("undefined symbol: ")[2]
+            if symbol.startswith("nvml") or (symbol.startswith("cu") and symbol[2:3].isupper()):
+                notes.write("missing", symbol)
+            raise
+
+    ExtensionFileLoader.create_module = create_module
 
 
 def leave_if_another_rank_stands_in() -> None:

@@ -1,6 +1,8 @@
 //! Devices and their primary contexts.
 
+use std::collections::BTreeSet;
 use std::ffi::c_char;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use vramscope_sim_machine::abi::{self, Out, Status, TextBuffer};
 use vramscope_sim_machine::{CUDA_VERSION, pci_bus, uuid};
@@ -170,13 +172,26 @@ pub extern "C" fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) -> Status {
 
 /// The runtime keeps the state of captures, but passes them through here, where an interposer looks.
 #[unsafe(no_mangle)]
-pub extern "C" fn cuStreamBeginCapture_v2(_stream: usize, _mode: i32) -> Status {
-    driver()?.current().map(drop)
+pub extern "C" fn cuStreamBeginCapture_v2(stream: usize, _mode: i32) -> Status {
+    driver()?.current()?;
+    capturing_streams().insert(stream);
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+pub extern "C" fn cuStreamIsCapturing(stream: usize, status: Out<i32>) -> Status {
+    status.give(capturing_streams().contains(&stream).into())
+}
+
+fn capturing_streams() -> MutexGuard<'static, BTreeSet<usize>> {
+    static STREAMS: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+    STREAMS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuStreamEndCapture(stream: usize, graph: Out<usize>) -> Status {
     driver()?.current()?;
+    capturing_streams().remove(&stream);
     graph.give(stream)
 }
 

@@ -23,6 +23,11 @@ pub extern "C" fn cuFuncGetAttribute(value: Out<i32>, attribute: i32) -> Status 
     value.give(if attribute == THREADS_PER_BLOCK { 1024 } else { 0 })
 }
 
+#[unsafe(no_mangle)]
+pub extern "C" fn cuOccupancyMaxActiveClusters(clusters: Out<i32>) -> Status {
+    clusters.give(2)
+}
+
 export_alike! { driver().map(|driver| driver.board.count_launch()) => cuLaunchKernel, cuLaunchKernelEx }
 
 // Triton's helper links to these, and does not load without them.

@@ -114,8 +114,13 @@ impl Communicator {
         if self.present == self.size {
             return Ok(());
         }
-        notes::write(if self.present == 0 { notes::MISSING } else { notes::NEEDS_ALL_RANKS }, reason);
-        Err(INVALID_USAGE)
+        if self.present == 0 {
+            notes::write(notes::MISSING, reason);
+            return Err(INVALID_USAGE);
+        }
+        notes::write(notes::NEEDS_ALL_RANKS, reason);
+        // `fit` now starts the job again. An error would print a traceback, so this waits for an absent rank.
+        self.fetch(self.size, None, 0).map(drop)
     }
 }
 
