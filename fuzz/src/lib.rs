@@ -15,7 +15,7 @@ static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir(
 /// Logs and tables.
 pub fn text(data: &[u8]) -> Option<Report> {
     let Ok(Input::Text(text)) = vramscope_import::read(data) else { return None };
-    Some(checked(postmortem::report(&[Log { name: "log".into(), text }], Vec::new())))
+    Some(checked(postmortem::report(&[Log { name: "log".into(), text }], Vec::new(), &[])))
 }
 
 /// Pickles, through the ledger.
@@ -23,7 +23,7 @@ pub fn snapshot(data: &[u8]) -> Option<Report> {
     // With a header before it, no input is spent on the text reader.
     let input = vramscope_import::read(&[b"\x80\x04", data].concat()[..]);
     let Ok(Input::Snapshot(snapshot)) = input else { return None };
-    Some(checked(postmortem::report(&[], vec![Replayed::new("snapshot".into(), &snapshot, |_| ())])))
+    Some(checked(postmortem::report(&[], vec![Replayed::new("snapshot".into(), &snapshot, |_| ())], &[])))
 }
 
 /// A segment's blocks before compression, through the decoder and the ledger to the verdict and its timelines.

@@ -144,7 +144,7 @@ def test_slow_input_shows_progress_on_a_terminal():
 
 
 def test_a_missing_file_and_a_folder_are_named(tmp_path):
-    for path, reason in [(tmp_path / "gone.log", "No such file"), (tmp_path, "it is a folder")]:
+    for path, reason in [(tmp_path / "gone.log", "No such file"), (tmp_path, "it holds no log or snapshot")]:
         done = run(path)
         assert done.returncode == 2
         assert f"cannot read {path}: {reason}" in done.stderr.decode()

@@ -8,6 +8,7 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use crate::Error;
 
 const HEAD_BYTES: u64 = 512;
+const TAR_MAGIC_AT: usize = 257;
 /// A download is sometimes compressed again on its way. More layers than that are a trap.
 const MOST_LAYERS: usize = 3;
 const UNPACK: &str = "unpack it first: only gzip and zstd are read directly";
@@ -17,10 +18,14 @@ type Stream<'a> = Box<dyn Read + 'a>;
 pub(crate) enum Content<'a> {
     /// UTF-8, or close to it.
     Text(Stream<'a>),
+    /// It starts with bytes that text does not have. A log can, where a program has written some into it.
+    Binary(Stream<'a>),
     Pickle(Stream<'a>),
+    Tar(Stream<'a>),
+    Zip(Stream<'a>),
 }
 
-pub(crate) fn open<'a>(source: impl Read + 'a) -> Result<Content<'a>, Error> {
+pub(crate) fn open(source: &mut dyn Read) -> Result<Content<'_>, Error> {
     let mut stream: Stream = Box::new(source);
     for _ in 0..=MOST_LAYERS {
         let mut head = Vec::new();
@@ -28,6 +33,12 @@ pub(crate) fn open<'a>(source: impl Read + 'a) -> Result<Content<'a>, Error> {
         let whole = Cursor::new(head.clone()).chain(stream);
         let unsupported = |format, remedy| Err(Error::Unsupported { format, remedy });
         stream = match head[..] {
+            _ if head
+                .get(TAR_MAGIC_AT..)
+                .is_some_and(|rest| rest.starts_with(b"ustar\0") || rest.starts_with(b"ustar  \0")) =>
+            {
+                return Ok(Content::Tar(Box::new(whole)));
+            }
             [0x1f, 0x8b, ..] => Box::new(Unpacking("gzip", flate2::read::MultiGzDecoder::new(whole))),
             // pzstd starts with a skippable frame.
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
@@ -41,9 +52,14 @@ pub(crate) fn open<'a>(source: impl Read + 'a) -> Result<Content<'a>, Error> {
             [b'(' | b'}', ..] if memchr::memmem::find(&head[..head.len().min(24)], b"segments").is_some() => {
                 return unsupported("a pickle of protocol 0 or 1", "write it with protocol=4");
             }
-            [b'P', b'K', 3, 4, ..] => {
-                let remedy = "unpack it first, or write a snapshot with torch.cuda.memory._dump_snapshot()";
-                return unsupported("a zip archive, as torch.save writes too", remedy);
+            // `torch.save` writes this file first.
+            [b'P', b'K', 3, 4, ..] if memchr::memmem::find(&head, b"/data.pkl").is_some() => {
+                let remedy = "write a snapshot with torch.cuda.memory._dump_snapshot()";
+                return unsupported("a checkpoint from torch.save", remedy);
+            }
+            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => return Ok(Content::Zip(Box::new(whole))),
+            _ if head.starts_with(b"\x89vramscope") => {
+                return unsupported("part of a recording", "give its folder to `vramscope report`");
             }
             [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => return unsupported("compressed with xz", UNPACK),
             [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
@@ -53,12 +69,16 @@ pub(crate) fn open<'a>(source: impl Read + 'a) -> Result<Content<'a>, Error> {
                 return unsupported("UTF-32", "save it as UTF-8");
             }
             _ => {
-                return Ok(Content::Text(match utf16(&head) {
-                    Some(encoding) => {
-                        Box::new(DecodeReaderBytesBuilder::new().encoding(Some(encoding)).build(whole))
+                return Ok(match utf16(&head) {
+                    Some(encoding) => Content::Text(Box::new(
+                        DecodeReaderBytesBuilder::new().encoding(Some(encoding)).build(whole),
+                    )),
+                    // A log that was rotated while it was open starts with a hole, which reads as zeros.
+                    None if head.iter().skip_while(|&&byte| byte == 0).any(|&byte| byte == 0) => {
+                        Content::Binary(Box::new(whole))
                     }
-                    None => Box::new(whole),
-                }));
+                    None => Content::Text(Box::new(whole)),
+                });
             }
         };
     }

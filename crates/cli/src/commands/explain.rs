@@ -1,20 +1,19 @@
 //! `vramscope explain`: a verdict from what a job has already left behind.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use vramscope_diagnose::postmortem::{self, Log, Replayed};
-use vramscope_import::Input;
+use vramscope_diagnose::postmortem::{self, Log, Replayed, Skipped};
+use vramscope_import::{Input, Visitor};
 use vramscope_ledger::Ledger;
 use vramscope_recording::Entry;
 use vramscope_report::printable;
-use vramscope_timeline::History;
 use vramscope_timeline::page::{Machine, trace};
+use vramscope_timeline::{History, Timeline};
 
 use crate::output::Output;
 
@@ -23,7 +22,7 @@ const QUIET_TIME: Duration = Duration::from_millis(700);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Logs, nvidia-smi output, memory summaries or snapshots; plain, gzip or zstd. `-` is stdin
+    /// Logs, nvidia-smi output, memory summaries or snapshots: plain, gzip or zstd, or in a folder, tar or zip. `-` is stdin
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 
@@ -33,42 +32,71 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.output.check_destinations(None)?;
-    let (mut texts, mut snapshots, mut traces) = (Vec::new(), Vec::new(), Vec::new());
-    let mut progress = Progress::new();
+    let mut gathered = Gathered {
+        logs: Vec::new(),
+        snapshots: Vec::new(),
+        skipped: Vec::new(),
+        traces: args.output.wants_page().then(Vec::new),
+        files_given: args.files.len(),
+        progress: Progress::new(),
+    };
     for path in &args.files {
-        let name = if path == Path::new("-") { "stdin".into() } else { path.display().to_string() };
-        match read(path, &name, &mut progress).with_context(|| format!("cannot read {name}"))? {
-            Input::Text(text) => texts.push(Log { name, text }),
-            Input::Snapshot(snapshot) => {
-                progress.begin("replaying", &name, Some(snapshot.events() as u64));
-                snapshots.push(Replayed::new(name, &snapshot, |events| progress.advance(events)));
-                if args.output.wants_page() {
-                    let history = |each: &mut dyn FnMut(&Entry)| snapshot.replay(each);
-                    let ledger = history.replay(&mut Ledger::apply);
-                    traces.push((trace(&ledger, &history, args.files.len()), ledger));
-                }
-            }
+        if path == Path::new("-") {
+            vramscope_import::read_stream("stdin", &mut io::stdin().lock(), &mut gathered)
+                .context("cannot read stdin")?;
+        } else {
+            vramscope_import::read_path(path, &mut gathered)
+                .with_context(|| format!("cannot read {}", path.display()))?;
         }
     }
-    let report = postmortem::report(&texts, snapshots);
+    let Gathered { logs, snapshots, skipped, traces, progress, .. } = gathered;
+    let report = postmortem::report(&logs, snapshots, &skipped);
     drop(progress);
+    let mut traces = traces.unwrap_or_default();
     let machines =
         traces.iter_mut().map(|(timelines, ledger)| Machine { ledger, timelines: std::mem::take(timelines) });
     args.output.emit(report, || machines.collect(), io::stdout())
 }
 
-fn read(path: &Path, name: &str, progress: &mut Progress) -> anyhow::Result<Input> {
-    if path == Path::new("-") {
-        progress.begin("reading", name, None);
-        return Ok(vramscope_import::read(Watched(io::stdin().lock(), progress))?);
+/// What is kept of each file. A snapshot is large, so each is replayed and dropped before the next is read.
+struct Gathered {
+    logs: Vec<Log>,
+    snapshots: Vec<Replayed>,
+    skipped: Vec<Skipped>,
+    /// Only if a page is wanted.
+    traces: Option<Vec<(Vec<Timeline>, Ledger)>>,
+    files_given: usize,
+    progress: Progress,
+}
+
+impl Visitor for Gathered {
+    fn begin(&mut self, name: &str, length: Option<u64>) {
+        self.progress.begin("reading", name, length);
     }
-    let file = File::open(path)?;
-    let metadata = file.metadata()?;
-    if metadata.is_dir() {
-        bail!("it is a folder; name the files in it, or use `vramscope report` if it is a recording");
+
+    fn advance(&mut self, bytes: u64) {
+        self.progress.advance(bytes);
     }
-    progress.begin("reading", name, metadata.is_file().then_some(metadata.len()));
-    Ok(vramscope_import::read(Watched(file, progress))?)
+
+    fn found(&mut self, name: String, input: Input) {
+        let snapshot = match input {
+            Input::Text(text) => return self.logs.push(Log { name, text }),
+            Input::Snapshot(snapshot) => snapshot,
+        };
+        self.progress.begin("replaying", &name, Some(snapshot.events() as u64));
+        self.snapshots.push(Replayed::new(name, &snapshot, |events| self.progress.advance(events)));
+        if let Some(traces) = &mut self.traces {
+            let history = |each: &mut dyn FnMut(&Entry)| snapshot.replay(each);
+            let ledger = history.replay(&mut Ledger::apply);
+            // The page's room is shared between snapshots, and an archive does not say how many are to come.
+            let sharers = self.files_given.max(self.snapshots.len());
+            traces.push((trace(&ledger, &history, sharers), ledger));
+        }
+    }
+
+    fn skipped(&mut self, name: String, reason: vramscope_import::Error) {
+        self.skipped.push(Skipped { name, reason });
+    }
 }
 
 /// A bar on a terminal's stderr that stays hidden while the work may still be quick.
@@ -96,13 +124,5 @@ impl Progress {
             self.bar.set_draw_target(ProgressDrawTarget::stderr());
         }
         self.bar.inc(amount);
-    }
-}
-
-struct Watched<'a, R>(R, &'a mut Progress);
-
-impl<R: Read> Read for Watched<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        self.0.read(buffer).inspect(|&length| self.1.advance(length as u64))
     }
 }

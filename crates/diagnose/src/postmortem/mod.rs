@@ -22,8 +22,14 @@ pub use crate::postmortem::snapshots::Replayed;
 
 const OTHERS_QUOTED: usize = 3;
 
+/// A file of a folder or archive that could not be read.
+pub struct Skipped {
+    pub name: String,
+    pub reason: vramscope_import::Error,
+}
+
 /// The verdict on some texts and snapshots, taken as evidence about one job.
-pub fn report(sources: &[Log], snapshots: Vec<Replayed>) -> Report {
+pub fn report(sources: &[Log], snapshots: Vec<Replayed>, skipped: &[Skipped]) -> Report {
     let (mut report, mut replayed) = (of_texts(sources), snapshots::report(snapshots));
     // A log has the card's size and the other processes, so its account of a failure is the better one.
     let is_explained = |finding: &Finding| finding.figures.is_some() && finding.kind != Kind::Undetermined;
@@ -38,11 +44,14 @@ pub fn report(sources: &[Log], snapshots: Vec<Replayed>) -> Report {
     report.processes.append(&mut replayed.processes);
     report.devices.append(&mut replayed.devices);
     report.notices.append(&mut replayed.notices);
+    let unread = skipped.iter().map(|Skipped { name, reason }| format!("{name} was not read: {reason}."));
+    report.notices.extend(unread.take(OTHERS_QUOTED));
     report
 }
 
 fn of_texts(sources: &[Log]) -> Report {
     let mut report = Report::default();
+    let mut unrecognised = Vec::new();
     for source in sources {
         let findings = incident::findings(source, sources.len() > 1);
         let Log { name, text } = source;
@@ -51,10 +60,10 @@ fn of_texts(sources: &[Log]) -> Report {
             (true, None) => None,
             (true, Some(failure)) => Some(format!("only tables were recognised in {name}. {failure}.")),
             (false, Some(failure)) => Some(format!("nothing was recognised in {name}. {failure}.")),
-            (false, None) => Some(format!(
-                "nothing was recognised in {name}. Expected a log with a memory failure, a GPU monitor's output, \
-                 memory_summary() or a snapshot."
-            )),
+            (false, None) => {
+                unrecognised.extend(findings.is_empty().then_some(name.as_str()));
+                None
+            }
         };
         report.notices.extend(notice.filter(|_| findings.is_empty()));
         report.log_shows_crash |= incident::shows_crash(text);
@@ -67,6 +76,16 @@ fn of_texts(sources: &[Log]) -> Report {
                 .push(format!("{name} repeats some messages so often that not every repeat was read."));
         }
         report.findings.extend(findings);
+    }
+    if !unrecognised.is_empty() {
+        let more = unrecognised.len().saturating_sub(OTHERS_QUOTED);
+        unrecognised.truncate(OTHERS_QUOTED);
+        report.notices.push(format!(
+            "nothing was recognised in {}{}. Expected a log with a memory failure, a GPU monitor's output, \
+             memory_summary() or a snapshot.",
+            unrecognised.join(", "),
+            if more > 0 { format!(" and {more} more") } else { String::new() }
+        ));
     }
     let failed = report.findings.iter().any(|finding| finding.severity == Severity::Error);
     smi::add(&sources.iter().map(|source| &source.text).collect::<Vec<_>>(), &mut report);
