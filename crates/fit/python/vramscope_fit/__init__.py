@@ -15,7 +15,7 @@ RUNNING_RANKS = 2
 
 def start() -> None:
     leave_if_another_rank_stands_in()
-    # A full simulated card refuses each request once, and PyTorch's allocator logs a warning for every refusal.
+    # A full simulated card refuses each request once, and PyTorch logs a warning for every refusal.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     bytecode.hand_over()
     name_missing_symbols()
