@@ -6,7 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import textwrap
+import venv
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,3 +98,13 @@ def traces(pid):
 def machine_of(pid):
     """The environment in which `vramscope-sim` runs its command, so that another sees the same GPUs."""
     return dict(line.split("=", 1) for line in Path(f"/proc/{pid}/environ").read_text().split("\0") if line)
+
+
+def bare_environment(folder):
+    """The Python and the site-packages of a new environment that has PyTorch, and no vramscope."""
+    venv.create(folder / "venv", symlinks=True)
+    (site,) = (folder / "venv/lib").glob("python*/site-packages")
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if "vramscope" not in package.name and package.suffix != ".pth":
+            (site / package.name).symlink_to(package)
+    return folder / "venv/bin/python", site

@@ -3,13 +3,10 @@
 import json
 import subprocess
 import sys
-import sysconfig
 import time
-import venv
-from pathlib import Path
 
 import pytest
-from attaching import ENVIRONMENT, ON_REAL_GPU, ask, machine_of, running, traces, watching
+from attaching import ENVIRONMENT, ON_REAL_GPU, ask, bare_environment, machine_of, running, traces, watching
 
 MIB = 1 << 20
 # Each line of input is a number of steps to take, or an expression to print.
@@ -131,17 +128,14 @@ def test_a_job_under_run_is_asked_through_its_supervisor(tmp_path, without_traci
 
 
 def test_the_hook_lets_it_in_where_tracing_is_forbidden(tmp_path, without_tracing):
-    """The environment has PyTorch, and no vramscope."""
-    venv.create(tmp_path / "venv", symlinks=True)
-    python = tmp_path / "venv/bin/python"
-    (site,) = (tmp_path / "venv/lib").glob("python*/site-packages")
-    for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if "vramscope" not in package.name and package.suffix != ".pth":
-            (site / package.name).symlink_to(package)
+    python, site = bare_environment(tmp_path)
     before = set(site.iterdir())
     subprocess.run(["vramscope", "hook", "install", "--python", python], check=True)
     # Some Pythons load a codec to read any .pth file.
-    modules = [python, "-c", "import sys, encodings.utf_8_sig; print(sorted(sys.modules))"]
+    footprint = (
+        "import os, sys, encodings.utf_8_sig; print(sorted(sys.modules), len(os.listdir('/proc/self/task')))"
+    )
+    modules = [python, "-c", footprint]
     with_hook = subprocess.check_output(modules)
     (tmp_path / "train.py").write_text(JOB.replace("\n    ", "\n"))
     with running([python, "train.py"], tmp_path) as job:
@@ -150,13 +144,11 @@ def test_the_hook_lets_it_in_where_tracing_is_forbidden(tmp_path, without_tracin
         assert "the dormant hook" in watch.announcement
         check_verdict(watch, DEVICE, 400)
 
-        # Once the job has a use of its own for the signal, it is never sent.
-        ask(job, "bool(signal.signal(signal.SIGURG, lambda *_: os._exit(1)))")
-        attach = [*without_tracing, "vramscope", "attach", str(job.pid)]
-        assert (
-            "forbids tracing" in subprocess.run(attach, cwd=tmp_path, capture_output=True, text=True).stderr
-        )
-        assert ask(job, 1) == "[None]"
+        # A forked child has the hook too.
+        child = ask(job, "os.fork() or signal.pause()")
+        with watching(child, tmp_path, before=without_tracing) as watch:
+            pass
+        assert "the dormant hook" in watch.announcement
     subprocess.run(["vramscope", "hook", "remove", "--python", python], check=True)
     assert set(site.iterdir()) - {site / "__pycache__"} == before - {site / "__pycache__"}
     assert subprocess.check_output(modules) == with_hook

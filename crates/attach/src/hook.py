@@ -1,21 +1,53 @@
 import _signal
+import _thread
+import posix
+import sys
 
 
-class Hook:
-    def __call__(self, *_: object) -> None:
+def listen(name_thread: object) -> None:
+    name_thread()
+    while True:
+        _signal.sigwait([SIGNAL])  # noqa: F821
         exec(LOADER, {})  # noqa: F821
 
-    def __del__(self, signal: object = _signal.signal) -> None:
-        # The job has taken SIGURG for itself.
-        try:  # noqa: SIM105
-            signal(MARK, 0)  # noqa: F821
-        except (OSError, ValueError):
-            pass
+
+def start() -> None:
+    import _ctypes  # PyTorch has imported it by now.
+
+    prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")
+    set_name = (15, THREAD_NAME.encode())  # noqa: F821
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [])
+    try:
+        # The thread inherits this mask, so it takes none of the job's signals.
+        _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        _thread.start_new_thread(listen, (lambda: _ctypes.call_function(prctl, set_name),))
+    except RuntimeError:
+        pass  # No more threads are allowed.
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+
+def start_in_child() -> None:
+    # A child of `subprocess` runs only its `preexec_fn`, which may need to be the only thread.
+    forker = sys._getframe().f_back
+    if forker is None or forker.f_globals.get("__name__") != "subprocess":
+        start()
+
+
+class VramscopeHook:
+    has_started = False
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name == "torch._C" and not self.has_started:
+            self.has_started = True
+            posix.register_at_fork(after_in_child=start_in_child)
+            start()
 
 
 try:
-    _signal.signal(_signal.SIGURG, Hook())
-    _signal.siginterrupt(_signal.SIGURG, False)
-    _signal.signal(MARK, slice)  # noqa: F821
+    _signal.signal(_signal.SIGKILL, _signal.SIG_DFL)
+except OSError:
+    # Only the main interpreter fails in this way. Any other could not end with a thread left.
+    sys.meta_path.insert(0, VramscopeHook())
 except ValueError:
-    pass  # Only the main interpreter has signals.
+    pass

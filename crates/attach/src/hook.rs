@@ -1,42 +1,44 @@
 //! The dormant hook, for users whom the kernel does not let trace their own processes.
 //!
-//! It is a line in a `.pth` file, which gives SIGURG a handler that loads the agent. So it has no thread and no
-//! descriptor, and the kernel lets only the same user, or root, wake it. A process ignores SIGURG by default,
-//! so one that calls exec or exits at that moment comes to no harm.
+//! It is a line in a `.pth` file. When a process imports PyTorch, the hook starts a thread that sleeps in
+//! `sigwait`, and loads the agent when it is woken. The kernel lets only the same user, or root, wake it.
+//!
+//! A signal handler would need no thread. But running a handler ends `sleep`, `poll` and `pause` in the thread
+//! that it interrupts, and Python reports each handled signal to `set_wakeup_fd`. A signal that is sent to the
+//! hook's own thread, which blocks it, runs no handler and reaches no thread of the job's.
 
 use std::path::Path;
+
+use vramscope_monitor::process;
 
 use crate::{Target, script};
 
 pub const FILE_NAME: &str = "vramscope_hook.pth";
-const HANDLER: &str = include_str!("hook.py");
-/// The hook also catches this real-time signal, which is never sent. That shows in /proc, and tells its
-/// handler of SIGURG from one of the job's own.
-const MARK: i32 = 57;
+const SOURCE: &str = include_str!("hook.py");
+const THREAD_NAME: &str = "vramscope-hook";
+/// Linux never raises this signal, so the thread cannot take one that the job expects.
+const SIGNAL: i32 = libc::SIGSTKFLT;
 
 /// The text of the `.pth` file.
 pub fn text(agent: &Path) -> String {
     // A JSON string of ASCII is a Python string too.
-    let quoted = |source: String| serde_json::Value::from(source);
-    let (handler, loader) = (HANDLER.replace("MARK", &MARK.to_string()), script::loader(agent) + "load()\n");
-    // Compiling is most of the cost. So the loader is compiled only when it is wanted, and the handler only
-    // once, though a virtual environment reads this file twice.
-    let is_free = format!("_signal.getsignal(_signal.SIGURG) == _signal.getsignal({MARK}) == 0");
+    let quoted = |source: &str| serde_json::Value::from(source);
+    let (source, name, loader) =
+        (quoted(SOURCE), quoted(THREAD_NAME), quoted(&(script::loader(agent) + "load()\n")));
+    // Compiling is most of the cost. So the loader is compiled only when it is wanted, and the hook only once,
+    // though a virtual environment reads this file twice.
     format!(
         "# Lets `vramscope attach` in without ptrace. `vramscope hook remove` deletes it.\n\
-         import _signal; {is_free} and exec({}, {{'LOADER': {}}})\n",
-        quoted(handler),
-        quoted(loader)
+         import sys; 'VramscopeHook' in repr(sys.meta_path) or \
+         exec({source}, {{'SIGNAL': {SIGNAL}, 'THREAD_NAME': {name}, 'LOADER': {loader}}})\n"
     )
 }
 
 /// Says whether the process has the hook, and has been told.
 pub(crate) fn wake(target: &Target) -> bool {
-    let caught =
-        target.status().ok().and_then(|status| u64::from_str_radix(status.field("SigCgt").next()?, 16).ok());
-    let catches = |signal: i32| caught.is_some_and(|caught| caught >> (signal - 1) & 1 == 1);
-    // Some programs catch every signal.
-    let has_hook = catches(libc::SIGURG) && catches(MARK) && !catches(MARK - 1) && !catches(MARK + 1);
-    // SAFETY: it takes only numbers. Python runs handlers on its main thread, so that is the one to interrupt.
-    has_hook && unsafe { libc::syscall(libc::SYS_tgkill, target.pid, target.pid, libc::SIGURG) } == 0
+    let is_hook =
+        |&thread: &u32| process::status(thread).is_some_and(|status| status.field("Name").eq([THREAD_NAME]));
+    // SAFETY: it takes only numbers.
+    let signal = |thread: u32| unsafe { libc::syscall(libc::SYS_tgkill, target.pid, thread, SIGNAL) } == 0;
+    process::threads(target.pid).into_iter().find(is_hook).is_some_and(signal)
 }

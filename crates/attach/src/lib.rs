@@ -11,13 +11,14 @@ mod script;
 mod stub;
 mod target;
 mod trace;
+mod waits;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 pub use refusal::Refusal;
-pub use target::{Target, descendants, has_torch};
+pub use target::{Target, has_torch};
 
 use crate::image::Image;
 

@@ -20,8 +20,10 @@ pub fn loader(agent: &Path) -> String {
 ///
 /// The process's own executable does the asking, since only the same version of Python knows how.
 pub fn send(target: &Target, image: &Image, agent: &Agent) -> bool {
-    // This function is as new as `sys.remote_exec`. Root must not run a program that another user chose.
-    let applies = image.function("PyConfig_Get").is_some() && target.is_own_users() && target.shares("mnt");
+    // `PyConfig_Get` is as new as `sys.remote_exec`. A libpython that has been replaced on disk shows no functions.
+    let may_be_new = image.function("PyConfig_Get").is_some() || image.function("Py_IsInitialized").is_none();
+    // Root must not run a program that another user chose.
+    let applies = may_be_new && target.is_own_users() && target.shares("mnt");
     let ask = || {
         let folder = (agent.private_folder)()?;
         let python = target.executable().filter(|path| is_python(path))?;

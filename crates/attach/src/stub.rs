@@ -67,15 +67,16 @@ vramscope_stub:
     lea rdx, [rip + 3f]
     xor ecx, ecx
     call [rip + 5f + 8]
-    lea rsi, [rsp + 8]
-    xor edx, edx
-    call 2f
 
     mov eax, [rsp + 24]
     mov [rbx], eax
     mov eax, 0xff
     xor edx, edx
     xrstor64 [rsp + 64]
+    // After this call only general registers are left to restore, so the tracer can take over.
+    lea rsi, [rsp + 8]
+    xor edx, edx
+    call 2f
     mov rsp, rbp
     .irp register, rbp, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rbx, rax
     pop \register

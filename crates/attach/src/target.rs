@@ -1,11 +1,10 @@
 //! What /proc says of a process, all of which is checked before it is touched.
 
-use std::collections::HashMap;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use vramscope_monitor::process;
+use vramscope_monitor::process::{self, Status, status};
 
 use crate::Refusal;
 
@@ -17,38 +16,6 @@ pub struct Target {
     group: u32,
     name: String,
     started: u64,
-}
-
-/// The text of /proc/PID/status.
-pub(crate) struct Status(String);
-
-impl Status {
-    pub fn field(&self, name: &str) -> impl Iterator<Item = &str> {
-        let value = self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
-        value.unwrap_or_default().split_whitespace()
-    }
-
-    fn number(&self, name: &str, index: usize) -> Option<u32> {
-        self.field(name).nth(index)?.parse().ok()
-    }
-}
-
-pub(crate) fn status(pid: u32) -> Option<Status> {
-    Some(Status(String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/status")).ok()?).into()))
-}
-
-/// The process itself, and then all that descend from it, each after its parent.
-pub fn descendants(pid: u32) -> Vec<u32> {
-    let mut children = HashMap::<u32, Vec<u32>>::new();
-    for child in process::all() {
-        children.entry(process::stat(child).map_or(0, |stat| stat.ppid)).or_default().push(child);
-    }
-    let (mut found, mut next) = (vec![pid], 0);
-    while let Some(&parent) = found.get(next) {
-        found.extend(children.remove(&parent).unwrap_or_default());
-        next += 1;
-    }
-    found
 }
 
 /// `None` if its map is closed to us.

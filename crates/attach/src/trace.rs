@@ -3,29 +3,40 @@
 //! No breakpoint is set, and no code that is in use is changed: the [stub](crate::stub) goes into padding.
 //! One call then points the thread at it. If the tracer dies before that call, the kernel lets the thread go
 //! on as it was. If it dies after, the stub needs nothing more from it.
+//!
+//! A wait is never cut short. After the stub, the thread gets back the registers that it was stopped with, and
+//! the kernel resumes the call as it does after any stop. The call ends early only if one of the job's own
+//! signals has come meanwhile, which would have ended it anyway.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
-use std::ops::{Range, RangeInclusive};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use libc::{c_int, c_uint, pid_t, user_regs_struct as Registers};
+use vramscope_monitor::process;
 
 use crate::image::{Image, Mapping, mappings};
+use crate::waits::{self, Activity, Observer, is_idle_wait};
 use crate::{Refusal, Target, stub};
 
 /// A thread that is in the kernel, and cannot be woken, is given up after this long.
-const TO_STOP: Duration = Duration::from_millis(100);
-/// The main thread takes the job's signals, so it is left alone unless no other will do in this time.
-const SPARING_MAIN: Duration = Duration::from_millis(200);
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
+/// For this long only idle threads are tried, and not the main one, which takes the job's signals.
+const BEST_THREADS_ONLY: Duration = Duration::from_millis(200);
 const BETWEEN_TRIES: Duration = Duration::from_millis(2);
 
-// What the kernel leaves in rax when it interrupts a call, from linux/errno.h. The last has its own way to go on.
-const RESTART: RangeInclusive<i64> = -514..=-512;
-const RESTART_BLOCK: i64 = -516;
+// From linux/errno.h. The kernel leaves one of these in rax, negated, when it is going to restart a call.
+const ERESTARTSYS: i64 = 512;
+const ERESTARTNOHAND: i64 = 514;
+const ERESTART_RESTARTBLOCK: i64 = 516;
 const SYSCALL_LENGTH: u64 = 2;
+
+// How `waitid` reports a stop by `PTRACE_INTERRUPT`, and one at the start or end of a system call.
+const INTERRUPT_STOP: c_int = libc::SIGTRAP | libc::PTRACE_EVENT_STOP << 8;
+const SYSCALL_STOP: c_int = libc::SIGTRAP | 0x80;
 
 struct Borrower<'a> {
     target: &'a Target,
@@ -46,80 +57,52 @@ pub fn start_thread(target: &Target, image: &Image, agent: &Path, deadline: Inst
     let padding = image.padding.iter().find(|padding| padding.start + stub.len() as u64 <= padding.end);
     let address = padding.ok_or(Refusal::Unsuitable(pid, "its libraries have no room to spare"))?.start;
     let (borrower, began) = (Borrower { target, image, stub, address }, Instant::now());
+    let mut observer = Observer::default();
     while Instant::now() < deadline {
         target.check_state()?;
-        let others: Vec<pid_t> = threads(target).filter(|&thread| thread != pid as pid_t).collect();
-        let main = (others.is_empty() || began.elapsed() >= SPARING_MAIN).then_some(pid as pid_t);
-        for thread in others.into_iter().chain(main).filter(|&thread| may_be_safe(target, thread)) {
+        let mut threads = process::threads(pid);
+        threads.sort_by_key(|&thread| thread == pid);
+        let (is_alone, takes_any) = (threads.len() == 1, began.elapsed() >= BEST_THREADS_ONLY);
+        for thread in threads {
+            let is_wanted = |activity| match activity {
+                Activity::Idle => takes_any || is_alone || thread != pid,
+                Activity::Running => takes_any,
+                Activity::Unsafe => false,
+            };
+            if !is_wanted(observer.activity(target, thread)) {
+                continue;
+            }
             // A thread that never stops cannot be let go, except by the end of the thread that traces it.
-            let attempt = std::thread::scope(|scope| scope.spawn(|| borrower.borrow(thread)).join());
+            let attempt = std::thread::scope(|scope| scope.spawn(|| borrower.borrow(thread as pid_t)).join());
             match attempt.unwrap_or(Ok(false)) {
                 Ok(true) => return Ok(()),
-                // A thread that is exiting, or that someone else traces, is refused in the same way.
-                Err(error)
-                    if error.kind() == io::ErrorKind::PermissionDenied
-                        && borrower.is_free_to_trace(thread) =>
-                {
-                    return Err(forbidden(pid, &error));
-                }
-                Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => {
-                    return Err(forbidden(pid, &error));
-                }
-                _ => (),
+                Ok(false) => (),
+                Err(error) => match error.raw_os_error() {
+                    // A thread that is exiting, or that someone else traces, is refused in the same way.
+                    Some(libc::EPERM | libc::EACCES) if is_free_to_trace(thread) => {
+                        return Err(Refusal::forbidden(pid, &error));
+                    }
+                    Some(libc::ENOSYS) => return Err(Refusal::forbidden(pid, &error)),
+                    Some(libc::EIO) if target.is_alive() => {
+                        return Err(Refusal::Unsuitable(pid, "the kernel forbids writing to its code"));
+                    }
+                    _ => (),
+                },
             }
         }
-        std::thread::sleep(BETWEEN_TRIES + began.elapsed() / 100);
+        std::thread::sleep(BETWEEN_TRIES + began.elapsed() / 500);
     }
     Err(Refusal::Silent(pid))
 }
 
-fn forbidden(pid: u32, error: &io::Error) -> Refusal {
-    match fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope")
-        .ok()
-        .and_then(|text| text.trim().parse().ok())
-    {
-        Some(level @ 1..) => Refusal::Yama(pid, level),
-        _ => Refusal::Forbidden(pid, error.kind().to_string()),
-    }
-}
-
-fn threads(target: &Target) -> impl Iterator<Item = pid_t> {
-    let entries = fs::read_dir(target.file("task")).into_iter().flatten().flatten();
-    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-}
-
-/// Whether a call is a wait that neither the C library's allocator nor its loader ever makes. Their own locks
-/// wait with plain `FUTEX_WAIT`, and condition variables and semaphores do not.
-fn is_idle_wait(call: i64, second_argument: u64) -> bool {
-    match call {
-        libc::SYS_futex => second_argument as c_int & 0x7f == libc::FUTEX_WAIT_BITSET,
-        libc::SYS_poll | libc::SYS_ppoll | libc::SYS_select | libc::SYS_pselect6 => true,
-        libc::SYS_epoll_wait | libc::SYS_epoll_pwait | libc::SYS_read | libc::SYS_recvfrom => true,
-        libc::SYS_nanosleep | libc::SYS_clock_nanosleep | libc::SYS_wait4 | libc::SYS_waitid => true,
-        _ => false,
-    }
-}
-
-/// Looks without stopping it. A stop makes a few calls fail with EINTR, and only Python's main thread is
-/// sure to expect that.
-fn may_be_safe(target: &Target, thread: pid_t) -> bool {
-    let text = fs::read_to_string(target.file(&format!("task/{thread}/syscall"))).unwrap_or_default();
-    let [call, _, second, ..] = text.split(' ').collect::<Vec<_>>()[..] else { return true };
-    let (call, second) =
-        (call.parse().unwrap_or(-1), u64::from_str_radix(second.trim_start_matches("0x"), 16));
-    let can_fail =
-        matches!(call, libc::SYS_epoll_wait | libc::SYS_epoll_pwait | libc::SYS_read | libc::SYS_recvfrom);
-    call == -1 || is_idle_wait(call, second.unwrap_or(0)) && (!can_fail || thread == target.pid as pid_t)
+fn is_free_to_trace(thread: u32) -> bool {
+    let status = process::status(thread);
+    let field = |name| status.as_ref()?.field(name).next();
+    field("TracerPid") == Some("0") && matches!(field("State"), Some("R" | "S"))
 }
 
 impl Borrower<'_> {
-    fn is_free_to_trace(&self, thread: pid_t) -> bool {
-        let status = crate::target::status(thread as u32);
-        let field = |name| status.as_ref()?.field(name).next();
-        field("TracerPid") == Some("0") && matches!(field("State"), Some("R" | "S"))
-    }
-
-    /// Says whether the thread was at a safe point, and has been sent on its errand.
+    /// Says whether the thread was at a safe point, and has been sent into the stub.
     fn borrow(&self, thread: pid_t) -> io::Result<bool> {
         // This file stays with the program that it was opened on.
         let memory = File::options().write(true).open(self.target.file("mem"))?;
@@ -129,24 +112,25 @@ impl Borrower<'_> {
         if self.image.operators.is_empty() || !self.image.operators.iter().all(is_mapped) {
             return Ok(false);
         }
-        request(libc::PTRACE_SEIZE, thread, 0)?;
+        // Without this option, a tracer that died during a system call's stop would leave the thread a SIGTRAP.
+        request(libc::PTRACE_SEIZE, thread, libc::PTRACE_O_TRACESYSGOOD as usize)?;
         memory.write_all_at(&self.stub, self.address)?;
+        // All that took time, in which the thread may have begun a call that a stop would cut short.
+        if waits::is_in_other_call(self.target, thread as u32) {
+            return Ok(false);
+        }
         request(libc::PTRACE_INTERRUPT, thread, 0)?;
         let stop = await_stop(thread)?;
-        let is_ours = stop == libc::SIGTRAP | libc::PTRACE_EVENT_STOP << 8;
-        let sent = if is_ours { self.divert(thread, &memory, &map) } else { Ok(false) };
-        // A signal that came first goes on to the thread.
-        request(libc::PTRACE_DETACH, thread, if stop >> 8 == 0 { stop as usize } else { 0 })?;
-        sent
+        let stopped = restart_if_failed(thread)?;
+        if stop != INTERRUPT_STOP || !self.divert(thread, stopped, &memory, &map)? {
+            return detach(thread, stop).map(|()| false);
+        }
+        // From here on the stub can finish by itself, so an error only means that nobody follows it.
+        Ok(self.follow_stub(thread, &stopped).unwrap_or(true))
     }
 
-    fn divert(&self, thread: pid_t, memory: &File, map: &[Mapping]) -> io::Result<bool> {
-        // SAFETY: all of its fields are numbers.
-        let mut registers: Registers = unsafe { std::mem::zeroed() };
-        request(libc::PTRACE_GETREGS, thread, &raw mut registers as usize)?;
-        let Some(mut registers) = self.resumption(registers, thread == self.target.pid as pid_t) else {
-            return Ok(false);
-        };
+    fn divert(&self, thread: pid_t, stopped: Registers, memory: &File, map: &[Mapping]) -> io::Result<bool> {
+        let Some(mut registers) = self.resumption(stopped) else { return Ok(false) };
         registers.rsp -= stub::RED_ZONE + 8;
         let is_roomy = |stack: &Mapping| {
             stack.is_writable
@@ -158,30 +142,83 @@ impl Borrower<'_> {
         memory.write_all_at(&registers.rip.to_le_bytes(), registers.rsp)?;
         // The kernel would otherwise restart the call, two bytes before the stub.
         (registers.rip, registers.orig_rax) = (self.address, u64::MAX);
-        request(libc::PTRACE_SETREGS, thread, &raw const registers as usize).map(|()| true)
+        set_registers(thread, &registers).map(|()| true)
     }
 
-    /// The registers with which the thread is to go on afterwards, if it holds none of the C library's locks.
-    fn resumption(&self, mut registers: Registers, is_main: bool) -> Option<Registers> {
-        let (call, result) = (registers.orig_rax as i64, registers.rax as i64);
+    /// The registers with which the stub goes back by itself, if the thread holds none of the C library's locks.
+    fn resumption(&self, mut registers: Registers) -> Option<Registers> {
+        let (call, error) = (registers.orig_rax as i64, (registers.rax as i64).wrapping_neg());
         if call < 0 {
             let mut safe =
                 self.image.operators.iter().cloned().chain(self.image.function("_PyEval_EvalFrameDefault"));
             return safe.any(|code| code.contains(&registers.rip)).then_some(registers);
         }
-        let is_interrupted =
-            RESTART.contains(&result) || [RESTART_BLOCK, -i64::from(libc::EINTR)].contains(&result);
-        (is_interrupted && is_idle_wait(call, registers.rsi)).then_some(())?;
-        if is_main {
-            // A signal's handler may run during the stub. Python hears of that only if its wait ends, as it
-            // does for any signal, and it then waits for the rest of the time.
-            registers.rax = -i64::from(libc::EINTR) as u64;
-        } else {
-            registers.rax = if result == RESTART_BLOCK { libc::SYS_restart_syscall } else { call } as u64;
-            registers.rip -= SYSCALL_LENGTH;
-        }
-        Some(registers)
+        registers.rax = match error {
+            ERESTARTSYS..=ERESTARTNOHAND => call,
+            ERESTART_RESTARTBLOCK => libc::SYS_restart_syscall,
+            _ => return None,
+        } as u64;
+        registers.rip -= SYSCALL_LENGTH;
+        is_idle_wait(call, registers.rsi).then_some(registers)
     }
+
+    /// Runs the stub to its end, and puts back the `stopped` registers. Says whether the new thread was started.
+    ///
+    /// Left alone, the stub would run the handler of a signal that came meanwhile, and then wait again. The job
+    /// would not learn of that signal until its wait was over.
+    fn follow_stub(&self, thread: pid_t, stopped: &Registers) -> io::Result<bool> {
+        let code = self.address..self.address + self.stub.len() as u64;
+        // The stub's own calls block signals and unblock them. Each stops at its start and at its end.
+        let mut stops_in_stub = 0;
+        while stops_in_stub < 4 {
+            request(libc::PTRACE_SYSCALL, thread, 0)?;
+            let stop = await_stop(thread)?;
+            if stop != SYSCALL_STOP {
+                // Until its first call, the stub has changed only general registers.
+                let has_begun = stops_in_stub > 0;
+                if !has_begun {
+                    set_registers(thread, stopped)?;
+                }
+                return detach(thread, stop).map(|()| has_begun);
+            }
+            stops_in_stub += u32::from(code.contains(&registers(thread)?.rip));
+        }
+        // The kernel restarts a call only on its way out of this kind of stop.
+        request(libc::PTRACE_INTERRUPT, thread, 0)?;
+        request(libc::PTRACE_CONT, thread, 0)?;
+        let stop = await_stop(thread)?;
+        set_registers(thread, stopped)?;
+        detach(thread, stop).map(|()| true)
+    }
+}
+
+/// A stop makes a few calls, such as `epoll_wait`, fail with EINTR. This has the kernel restart the call instead,
+/// unless a signal's handler runs. Returns the thread's registers.
+fn restart_if_failed(thread: pid_t) -> io::Result<Registers> {
+    let mut registers = registers(thread)?;
+    let (call, result) = (registers.orig_rax as i64, registers.rax as i64);
+    // `close` has given up its descriptor even when it fails.
+    if call >= 0 && call != libc::SYS_close && result == -i64::from(libc::EINTR) {
+        registers.rax = -ERESTARTNOHAND as u64;
+        set_registers(thread, &registers)?;
+    }
+    Ok(registers)
+}
+
+fn registers(thread: pid_t) -> io::Result<Registers> {
+    // SAFETY: all of its fields are numbers.
+    let mut registers: Registers = unsafe { std::mem::zeroed() };
+    request(libc::PTRACE_GETREGS, thread, &raw mut registers as usize)?;
+    Ok(registers)
+}
+
+fn set_registers(thread: pid_t, registers: &Registers) -> io::Result<()> {
+    request(libc::PTRACE_SETREGS, thread, &raw const *registers as usize)
+}
+
+/// If the thread has stopped for a signal, the signal goes on to it.
+fn detach(thread: pid_t, stop: c_int) -> io::Result<()> {
+    request(libc::PTRACE_DETACH, thread, if stop >> 8 == 0 { stop as usize } else { 0 })
 }
 
 fn request(request: c_uint, thread: pid_t, data: usize) -> io::Result<()> {
@@ -192,7 +229,7 @@ fn request(request: c_uint, thread: pid_t, data: usize) -> io::Result<()> {
 
 /// Returns the signal, with the kind of stop above it.
 fn await_stop(thread: pid_t) -> io::Result<c_int> {
-    let deadline = Instant::now() + TO_STOP;
+    let deadline = Instant::now() + STOP_TIMEOUT;
     while Instant::now() < deadline {
         // Without WNOWAIT the kernel would forget a signal, which would be lost if the tracer died next.
         let options = libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;

@@ -1,12 +1,14 @@
 //! Readers of /proc. Each gives `None` where the process has vanished or the file is closed to us.
 
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::Read;
 
 pub use crate::launcher::is_launcher;
 
-/// The kernel's `PF_FORKNOEXEC`.
-const FORKED_WITHOUT_EXEC: u64 = 0x40;
+// From linux/sched.h.
+const PF_EXITING: u64 = 0x4;
+const PF_FORKNOEXEC: u64 = 0x40;
 
 /// The fields of `/proc/PID/stat` that matter here. gVisor leaves the numeric ones but `ppid` at zero.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -18,6 +20,8 @@ pub struct Stat {
     pub zombie: bool,
     /// It was forked and has not called exec since.
     pub forked: bool,
+    /// Its main thread has begun to exit. Until it is a zombie, it may still have files open.
+    pub exiting: bool,
     pub ppid: u32,
     pub process_group: u32,
     pub session: u32,
@@ -37,6 +41,21 @@ pub struct Memory {
     pub anonymous_bytes: u64,
     pub private_dirty_bytes: u64,
     pub shared_dirty_bytes: u64,
+}
+
+/// The text of `/proc/PID/status`.
+pub struct Status(String);
+
+impl Status {
+    /// The words of the field of this name.
+    pub fn field(&self, name: &str) -> impl Iterator<Item = &str> {
+        let value = self.0.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        value.unwrap_or_default().split_whitespace()
+    }
+
+    pub fn number(&self, name: &str, index: usize) -> Option<u32> {
+        self.field(name).nth(index)?.parse().ok()
+    }
 }
 
 /// The environment that a process was started with. What it has set since is not in it.
@@ -66,6 +85,11 @@ pub fn stat(pid: u32) -> Option<Stat> {
     parse_stat(&read_text(pid, "stat")?)
 }
 
+/// A thread's id works too.
+pub fn status(pid: u32) -> Option<Status> {
+    read_text(pid, "status").map(Status)
+}
+
 /// The command line; empty for a zombie or a kernel thread.
 pub fn command(pid: u32) -> Option<Vec<String>> {
     let line = read(pid, "cmdline")?;
@@ -83,7 +107,7 @@ pub fn memory(pid: u32) -> Option<Memory> {
 
 /// The real user id.
 pub fn owner(pid: u32) -> Option<u32> {
-    status_numbers(&read_text(pid, "status")?, "Uid:").first().copied()
+    status(pid)?.number("Uid", 0)
 }
 
 pub fn environment(pid: u32) -> Option<Environment> {
@@ -92,7 +116,7 @@ pub fn environment(pid: u32) -> Option<Environment> {
 
 /// The process's id in each PID namespace that it is in, ours first and its own last.
 pub fn namespace_pids(pid: u32) -> Option<Vec<u32>> {
-    let pids = status_numbers(&read_text(pid, "status")?, "NSpid:");
+    let pids: Vec<u32> = status(pid)?.field("NSpid").filter_map(|pid| pid.parse().ok()).collect();
     Some(if pids.is_empty() { vec![pid] } else { pids })
 }
 
@@ -117,7 +141,30 @@ pub fn is_host_namespace() -> bool {
 
 /// Every process that is visible from here.
 pub fn all() -> Vec<u32> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    numbered_entries("/proc")
+}
+
+/// The ids of a process's threads.
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbered_entries(&format!("/proc/{pid}/task"))
+}
+
+/// The process itself, and then all that descend from it, each after its parent.
+pub fn descendants(pid: u32) -> Vec<u32> {
+    let mut children = HashMap::<u32, Vec<u32>>::new();
+    for child in all() {
+        children.entry(stat(child).map_or(0, |stat| stat.ppid)).or_default().push(child);
+    }
+    let (mut found, mut next) = (vec![pid], 0);
+    while let Some(&parent) = found.get(next) {
+        found.extend(children.remove(&parent).unwrap_or_default());
+        next += 1;
+    }
+    found
+}
+
+fn numbered_entries(folder: &str) -> Vec<u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
@@ -149,7 +196,8 @@ fn parse_stat(text: &str) -> Option<Stat> {
         state,
         // A main thread that exits before its other threads is also shown as Z.
         zombie: matches!(state, 'Z' | 'X') && number(20) <= 1,
-        forked: number(9) & FORKED_WITHOUT_EXEC != 0,
+        forked: number(9) & PF_FORKNOEXEC != 0,
+        exiting: number(9) & PF_EXITING != 0,
         ppid: number(4) as u32,
         process_group: number(5) as u32,
         session: number(6) as u32,
@@ -173,11 +221,6 @@ fn parse_memory(text: &str) -> Option<Memory> {
         *total += value.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024;
     }
     memory
-}
-
-fn status_numbers(status: &str, key: &str) -> Vec<u32> {
-    let line = status.lines().find_map(|line| line.strip_prefix(key)).unwrap_or("");
-    line.split_ascii_whitespace().filter_map(|number| number.parse().ok()).collect()
 }
 
 #[cfg(test)]

@@ -58,8 +58,7 @@ pub struct Watch {
 
 /// The processes that have PyTorch, each after its parent.
 pub fn candidates(target: &Target, reach: Reach) -> Vec<u32> {
-    let mut pids =
-        if reach == Reach::Process { vec![target.pid] } else { vramscope_attach::descendants(target.pid) };
+    let mut pids = if reach == Reach::Process { vec![target.pid] } else { process::descendants(target.pid) };
     pids.retain(|&pid| vramscope_attach::has_torch(pid) == Some(true));
     pids
 }
