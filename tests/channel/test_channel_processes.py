@@ -186,6 +186,10 @@ def test_a_killed_senders_queued_kernel_does_not_reach_the_next_message(with_chi
             pass
         answer(here)
         victim.kill()
+        if with_child:
+            with pytest.raises(TimeoutError):
+                channel.send(pair(2, "cuda"), timeout=0.5)
+            here.close()
         send(channel, 2, "cuda")
         torch.cuda._sleep(2_000_000_000)
         assert drain(channel) == [{2}]

@@ -27,17 +27,10 @@ pub struct Control {
     pub filled: Bell,
     /// Rung when there may be room to write.
     pub freed: Bell,
-    pub processes: [Process; MAX_PEERS + 1],
+    /// By peer: nonzero if it had children when it last began to write to a GPU.
+    pub had_children: [AtomicU32; MAX_PEERS + 1],
     pub board: Board,
     pub queue: Queue,
-}
-
-/// What the creator needs to know about a peer once it is dead.
-#[repr(C)]
-pub struct Process {
-    pub pid: AtomicU32,
-    /// Nonzero if it had children when it last began to write to a GPU.
-    pub has_children: AtomicU32,
 }
 
 impl Control {

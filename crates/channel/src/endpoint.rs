@@ -1,7 +1,6 @@
 //! One process's use of a set of buffers, as their creator or attached to them.
 
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -69,7 +68,6 @@ impl Endpoint {
     pub fn attach(line: Unshared<UnixStream>, slots: usize) -> Result<Self> {
         let welcome = handshake::receive_welcome(&line)?;
         let control = Arc::new(ControlBlock::map(welcome.control)?);
-        control.processes[usize::from(welcome.peer)].pid.store(std::process::id(), SeqCst);
         let line = Arc::new(line);
         let buffer = Arc::new(Buffer::import(welcome.buffer, Arc::clone(&line))?);
         let gpu = buffer.gpu();

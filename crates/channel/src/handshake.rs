@@ -59,6 +59,11 @@ pub fn connect(name: &str) -> Result<Unshared<UnixStream>> {
 
 /// An abstract socket has no permissions, so each side checks the other.
 pub fn is_same_user(line: &UnixStream) -> bool {
+    credentials(line).is_some_and(|peer| peer.uid == rustix::process::geteuid().as_raw())
+}
+
+/// Of the process at the other end.
+pub fn credentials(line: &UnixStream) -> Option<libc::ucred> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut length = size_of_val(&peer) as libc::socklen_t;
     let socket = rustix::fd::AsRawFd::as_raw_fd(line);
@@ -67,7 +72,7 @@ pub fn is_same_user(line: &UnixStream) -> bool {
     let status = unsafe {
         libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, (&raw mut peer).cast(), &mut length)
     };
-    status == 0 && peer.uid == rustix::process::geteuid().as_raw()
+    (status == 0).then_some(peer)
 }
 
 pub fn send_welcome(

@@ -76,7 +76,7 @@ impl Lease {
             },
         };
         if purpose.writes() && buffer.gpu().is_some() {
-            control.processes[usize::from(*peer)].has_children.store(has_children().into(), SeqCst);
+            control.had_children[usize::from(*peer)].store(has_children().into(), SeqCst);
         }
         Some(Self { seat: seat.clone(), purpose: Some(purpose), buffer, slot, version })
     }

@@ -11,6 +11,7 @@
 mod background;
 mod board;
 mod buffer;
+mod context;
 mod control;
 mod copy;
 mod cuda;
