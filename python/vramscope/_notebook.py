@@ -7,6 +7,7 @@ import subprocess
 import sysconfig
 import traceback
 from typing import Any
+from unittest import mock
 
 from vramscope import _native
 from vramscope._api import holders
@@ -17,6 +18,7 @@ _HOLDERS_SHOWN = 5
 def load_ipython_extension(shell: Any) -> None:
     def vramscope(_line: str, cell: str) -> None:
         """Runs the cell, and shows the tensor memory that it took at its peak and what it left behind."""
+        __tracebackhide__ = True
         _measure(shell, cell)
 
     shell.register_magic_function(vramscope, "cell")
@@ -28,17 +30,39 @@ def unload_ipython_extension(shell: Any) -> None:
 
 
 def _measure(shell: Any, cell: str) -> None:
+    __tracebackhide__ = True
     baseline = _native.Baseline()
     try:
         meter = _native.Meter()
-        shell.run_cell(cell)
+        error = _run_quietly(shell, cell)
         peaks = [f"{_native.spell_size(size)} on {device}" for device, size in meter.peaks().items()]
-        left = baseline.leaks("It left behind")
+        if peaks:
+            print(f"At its peak the cell took {' and '.join(peaks)}.")
+        if error is not None:
+            raise error
+        print(baseline.leaks("It left behind") or "It left no tensors behind.")
     finally:
+        # The traceback has this frame, so the variable would make a cycle that keeps the cell's tensors.
+        error = None
         baseline.close()
-    if peaks:
-        print(f"At its peak the cell took {' and '.join(peaks)}.")
-    print(left or "It left no tensors behind.")
+
+
+def _run_quietly(shell: Any, cell: str) -> BaseException | None:
+    """Returns the cell's error, which IPython would otherwise show and swallow."""
+
+    def ignore(*_: object, **__: object) -> None:
+        pass
+
+    shell.events.unregister("post_run_cell", _after_cell)
+    try:
+        with mock.patch.multiple(shell, showtraceback=ignore, showsyntaxerror=ignore):
+            result = shell.run_cell(cell)
+    finally:
+        shell.events.register("post_run_cell", _after_cell)
+    error: BaseException | None = result.error_before_exec or result.error_in_exec
+    # A frame of the traceback has the result.
+    result.error_before_exec = result.error_in_exec = None
+    return error
 
 
 def _after_cell(result: Any) -> None:

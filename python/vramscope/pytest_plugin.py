@@ -48,10 +48,9 @@ class _Watcher:
             self._baseline.close()
         self._baseline = None
 
-    def _begin(self) -> None:
+    def _take_baseline(self) -> None:
         # A test that leaves nothing behind leaves the baseline true, which spares a search of the heap.
         self._baseline = self._baseline or self._native.Baseline()
-        self._meter = self._native.Meter()
 
     def pytest_unconfigure(self) -> None:
         self._forget_baseline()
@@ -62,9 +61,15 @@ class _Watcher:
         if marker := item.get_closest_marker(_MARKER):
             # Nothing can be counted before PyTorch is there.
             importlib.import_module("torch")
-            (size,) = marker.args or [None]
-            self._limit = size if isinstance(size, int) else self._native.parse_size(str(size))
-        self._begin()
+            self._limit = self._limit_of(marker)
+        self._take_baseline()
+        self._meter = self._native.Meter()
+
+    def _limit_of(self, marker: pytest.Mark) -> int:
+        sizes = [*marker.args, *marker.kwargs.values()]
+        if len(sizes) != 1 or marker.kwargs.keys() - {"size"}:
+            raise TypeError(f'{_MARKER} takes one size, as in {_MARKER}("200MiB")')
+        return sizes[0] if isinstance(sizes[0], int) else self._native.parse_size(str(sizes[0]))
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, None]:
@@ -72,11 +77,16 @@ class _Watcher:
             yield
             return
         # What a wider fixture makes is meant to outlive the test.
-        meter = self._native.Meter()
+        tests_meter = self._meter
+        tests_meter.pause()
+        # It may ask for another such fixture, which then pauses this meter.
+        self._meter = self._native.Meter()
         yield
-        if meter.may_have_allocated():
+        if self._meter.may_have_allocated():
             self._forget_baseline()
-        self._begin()
+        self._take_baseline()
+        self._meter = tests_meter
+        tests_meter.resume()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:

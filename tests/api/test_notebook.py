@@ -23,9 +23,10 @@ def cell(tmp_path, request):
         def collect(message):
             result.update(message["content"].get("data", {}))
             result["printed"] = result.get("printed", "") + message["content"].get("text", "")
+            result["tracebacks"] = result.get("tracebacks", 0) + (message["msg_type"] == "error")
 
-        client.execute_interactive(code, stop_on_error=False, output_hook=collect)
-        return result
+        reply = client.execute_interactive(code, stop_on_error=False, output_hook=collect)
+        return {**result, "error": reply["content"].get("ename")}
 
     try:
         client.wait_for_ready(timeout=120)
@@ -66,6 +67,10 @@ def test_the_extension_explains_a_failure_and_measures_a_cell(cell):
     measured = cell("%%vramscope\nweights = block(1000)\nblock(200).shape")["printed"]
     assert " 1200 MiB on cuda:0.\nIt left behind 1000 MiB on cuda:0" in measured
     assert "weights (global)" in measured
+    for code, error in [("block(8); 1 / 0", "ZeroDivisionError"), ("block(", "SyntaxError")]:
+        failed = cell(f"%%vramscope\n{code}")
+        assert (failed["error"], failed["tracebacks"]) == (error, 1)
+    assert cell("%%vramscope\nblock(5000)")["printed"].count("error[oom-") == 1
     assert cell("raise KeyError('memory')")["printed"] == ""
 
     variables = "; ".join(f"part_{index} = block(200)" for index in range(12))

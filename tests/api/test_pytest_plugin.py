@@ -41,6 +41,25 @@ def test_at_its_limit():
 @pytest.mark.vramscope_limit("16MiB")
 def test_over_its_limit():
     block(12), block(8)
+
+@pytest.fixture(scope="session")
+def table():
+    return block(32)
+
+@pytest.fixture(scope="session")
+def other_table():
+    return block(32)
+
+@pytest.mark.vramscope_limit(size="16MiB")
+def test_peak_before_a_session_fixture(request):
+    block(18)
+    request.getfixturevalue("table")
+
+@pytest.mark.vramscope_limit(16 << 20)
+def test_peak_across_a_session_fixture(request):
+    first = block(10)
+    request.getfixturevalue("other_table")
+    block(9)
 """
 
 
@@ -52,19 +71,19 @@ def run(folder, *options, device="cpu", machine=()):
 
 def test_it_is_off_unless_asked_for(tmp_path):
     output = run(tmp_path)
-    assert "4 passed, 1 xfailed" in output
+    assert "6 passed, 1 xfailed" in output
     assert "= vramscope =" not in output
 
 
 @pytest.mark.parametrize(
     ("options", "device", "machine", "tally"),
     [
-        (["--vramscope", "-n", "1"], "cpu", [], "1 failed, 3 passed, 1 xfailed in"),
+        (["--vramscope", "-n", "1"], "cpu", [], "3 failed, 3 passed, 1 xfailed in"),
         (
             ["--vramscope-fail-on-leak"],
             "cuda:0",
             ["vramscope-sim", "--"],
-            "1 failed, 3 passed, 1 xfailed, 1 error",
+            "3 failed, 3 passed, 1 xfailed, 1 error",
         ),
     ],
     ids=["xdist", "gpu"],
@@ -76,4 +95,5 @@ def test_leaks_peaks_and_limits(tmp_path, options, device, machine, tally):
     assert re.findall(r"::(\w+) left behind (\d+ MiB)", summary) == [("test_leaks", "8 MiB")]
     assert "CACHE[*] (global of test_suite)" in summary
     assert f"The largest peaks:\n     26 MiB  {device}  test_suite.py::test_clean\n" in summary
-    assert f"the test took 20 MiB of tensors on {device}, and its limit is 16 MiB" in output
+    for peak in 18, 19, 20:
+        assert f"the test took {peak} MiB of tensors on {device}, and its limit is 16 MiB" in output

@@ -95,38 +95,61 @@ fn start_counting(py: Python<'_>) -> bool {
     true
 }
 
-/// A new one restarts the peaks of any that is older.
+/// Only one can run at a time: starting or resuming a meter restarts the shared peaks.
 #[pyclass]
 pub struct Meter {
-    /// Absent if PyTorch was not there yet.
-    start: Option<Vec<i64>>,
+    /// By device: the value of `LIVE` that counts as nothing. Absent if PyTorch was not there yet.
+    zero: Option<Vec<i64>>,
+    /// By device, as of the last pause: what it had counted as live, and the most of that.
+    paused: Vec<(i64, i64)>,
+    had_allocated: bool,
 }
 
 #[pymethods]
 impl Meter {
     #[new]
     fn new(py: Python<'_>) -> Meter {
-        let restart = |(live, peak): (&AtomicI64, &AtomicI64)| {
-            peak.store(live.load(Relaxed), Relaxed);
-            peak.load(Relaxed)
+        let mut meter = Meter { zero: None, paused: vec![(0, 0); LIVE.len()], had_allocated: false };
+        meter.resume(py);
+        meter
+    }
+
+    /// What is allocated and freed from now until `resume` is not counted.
+    fn pause(&mut self) {
+        (self.had_allocated, self.paused) = (self.may_have_allocated(), self.counts());
+    }
+
+    fn resume(&mut self, py: Python<'_>) {
+        let restart = |(device, &(counted, _)): (usize, &(i64, i64))| {
+            let live = LIVE[device].load(Relaxed);
+            PEAKS[device].store(live, Relaxed);
+            live - counted
         };
         HAS_ALLOCATED.store(false, Relaxed);
-        Meter { start: start_counting(py).then(|| LIVE.iter().zip(&PEAKS).map(restart).collect()) }
+        self.zero = start_counting(py).then(|| self.paused.iter().enumerate().map(restart).collect());
     }
 
     /// By device, the most that was live beyond what was at the start.
     fn peaks(&self) -> BTreeMap<String, u64> {
         let name = |device| if device == CPU { "cpu".into() } else { cuda::name(device as u32) };
-        let rises = self.start.iter().flatten().zip(&PEAKS).map(|(start, peak)| peak.load(Relaxed) - start);
-        rises
-            .enumerate()
-            .filter(|&(_, rise)| rise > 0)
-            .map(|(device, rise)| (name(device), rise as u64))
-            .collect()
+        let used = self.counts().into_iter().enumerate().filter(|&(_, (_, peak))| peak > 0);
+        used.map(|(device, (_, peak))| (name(device), peak as u64)).collect()
     }
 
     fn may_have_allocated(&self) -> bool {
-        self.start.is_none() || HAS_ALLOCATED.load(Relaxed)
+        self.zero.is_none() || self.had_allocated || HAS_ALLOCATED.load(Relaxed)
+    }
+}
+
+impl Meter {
+    /// By device: what it counts as live now, and the most that it has.
+    fn counts(&self) -> Vec<(i64, i64)> {
+        let Some(zero) = &self.zero else { return self.paused.clone() };
+        let count = |device: usize| {
+            let [live, peak] = [&LIVE, &PEAKS].map(|totals| totals[device].load(Relaxed) - zero[device]);
+            (live, peak.max(self.paused[device].1))
+        };
+        (0..LIVE.len()).map(count).collect()
     }
 }
 
