@@ -14,7 +14,8 @@ use vramscope_monitor::process;
 use crate::{Target, script};
 
 pub const FILE_NAME: &str = "vramscope_hook.pth";
-const SOURCE: &str = include_str!("hook.py");
+const FINDER: &str = include_str!("finder.py");
+const LISTENER: &str = include_str!("listener.py");
 const THREAD_NAME: &str = "vramscope-hook";
 /// Linux never raises this signal, so the thread cannot take one that the job expects.
 const SIGNAL: i32 = libc::SIGSTKFLT;
@@ -23,14 +24,14 @@ const SIGNAL: i32 = libc::SIGSTKFLT;
 pub fn text(agent: &Path) -> String {
     // A JSON string of ASCII is a Python string too.
     let quoted = |source: &str| serde_json::Value::from(source);
-    let (source, name, loader) =
-        (quoted(SOURCE), quoted(THREAD_NAME), quoted(&(script::loader(agent) + "load()\n")));
-    // Compiling is most of the cost. So the loader is compiled only when it is wanted, and the hook only once,
+    let loader = script::loader(agent) + "load()\n";
+    let [finder, listener, name, loader] = [FINDER, LISTENER, THREAD_NAME, &loader].map(quoted);
+    // Compiling is most of the cost. So each part is compiled only when it is wanted, and the finder only once,
     // though a virtual environment reads this file twice.
     format!(
         "# Lets `vramscope attach` in without ptrace. `vramscope hook remove` deletes it.\n\
          import sys; 'VramscopeHook' in repr(sys.meta_path) or \
-         exec({source}, {{'SIGNAL': {SIGNAL}, 'THREAD_NAME': {name}, 'LOADER': {loader}}})\n"
+         exec({finder}, {{'LISTENER': {listener}, 'SIGNAL': {SIGNAL}, 'THREAD_NAME': {name}, 'LOADER': {loader}}})\n"
     )
 }
 

@@ -1,3 +1,4 @@
+import _ctypes
 import _signal
 import _thread
 import posix
@@ -12,8 +13,6 @@ def listen(name_thread: object) -> None:
 
 
 def start() -> None:
-    import _ctypes  # PyTorch has imported it by now.
-
     prctl = _ctypes.dlsym(_ctypes.dlopen(None), "prctl")
     set_name = (15, THREAD_NAME.encode())  # noqa: F821
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [])
@@ -34,20 +33,5 @@ def start_in_child() -> None:
         start()
 
 
-class VramscopeHook:
-    has_started = False
-
-    def find_spec(self, name: str, *_: object, **__: object) -> None:
-        if name == "torch._C" and not self.has_started:
-            self.has_started = True
-            posix.register_at_fork(after_in_child=start_in_child)
-            start()
-
-
-try:
-    _signal.signal(_signal.SIGKILL, _signal.SIG_DFL)
-except OSError:
-    # Only the main interpreter fails in this way. Any other could not end with a thread left.
-    sys.meta_path.insert(0, VramscopeHook())
-except ValueError:
-    pass
+posix.register_at_fork(after_in_child=start_in_child)
+start()
