@@ -2,11 +2,11 @@
 
 use std::sync::LazyLock;
 
-use vramscope_diagnose::postmortem::{self, Log, Replayed};
 use vramscope_import::Input;
 use vramscope_ledger::Ledger;
 use vramscope_recording::Part;
 use vramscope_report::Report;
+use vramscope_wording::logs::{self, Log, Replayed};
 
 const SEGMENT_HEADER: &[u8] = b"\x89vramscope\r\n\x01\0\0\0";
 
@@ -15,7 +15,7 @@ static FOLDER: LazyLock<tempfile::TempDir> = LazyLock::new(|| tempfile::tempdir(
 /// Logs and tables.
 pub fn text(data: &[u8]) -> Option<Report> {
     let Ok(Input::Text(text)) = vramscope_import::read(data) else { return None };
-    Some(checked(postmortem::report(&[Log { name: "log".into(), text }], Vec::new(), &[])))
+    Some(checked(logs::report(&[Log { name: "log".into(), text }], Vec::new(), &[])))
 }
 
 /// Pickles, through the ledger.
@@ -23,7 +23,7 @@ pub fn snapshot(data: &[u8]) -> Option<Report> {
     // With a header before it, no input is spent on the text reader.
     let input = vramscope_import::read(&[b"\x80\x04", data].concat()[..]);
     let Ok(Input::Snapshot(snapshot)) = input else { return None };
-    Some(checked(postmortem::report(&[], vec![Replayed::new("snapshot".into(), &snapshot, |_| ())], &[])))
+    Some(checked(logs::report(&[], vec![Replayed::new("snapshot".into(), &snapshot, |_| ())], &[])))
 }
 
 /// A segment's blocks before compression, through the decoder and the ledger to the verdict and its timelines.
@@ -35,7 +35,7 @@ pub fn recording(data: &[u8]) -> Report {
     let part = Part { folder: FOLDER.path().into(), segments: vec![segment] };
     let ledger = Ledger::load(&part).ledger;
     vramscope_timeline::timelines(&ledger, &part, 8);
-    checked(vramscope_diagnose::report(&[ledger]))
+    checked(vramscope_wording::report(&[ledger]))
 }
 
 /// Without this, nearly every mutation would be stopped by a checksum.

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 CRATES = Path(__file__).parents[2] / "crates"
-SOURCES = [path for crate in ("diagnose", "capacity") for path in (CRATES / crate / "src").rglob("*.rs")]
+SOURCES = [
+    path for crate in ("wording", "libraries", "capacity") for path in (CRATES / crate / "src").rglob("*.rs")
+]
 CODE = "\n".join(path.read_text().split("#[cfg(test)]")[0] for path in SOURCES)
 
 # Each keyword, by what takes it. A name with none has only to exist.

@@ -77,7 +77,8 @@ def test_only_the_edited_bytes_change(tmp_path, save):
 
 @pytest.mark.parametrize(("folder", "status", "text"), [("elsewhere", 0, CURED), ("site-packages", 2, LEAK)])
 def test_a_link_is_followed_unless_it_leads_into_a_package(script, tmp_path, folder, status, text):
-    (tmp_path / folder).mkdir()
+    (tmp_path / "site-packages/numpy-2.0.dist-info").mkdir(parents=True)
+    (tmp_path / "elsewhere").mkdir()
     script.symlink_to(target := shutil.move(script, tmp_path / folder))
     assert vramscope(script.parent, "fix", "before").returncode == status
     assert (os.readlink(script), script.read_text("utf-8")) == (target, text)

@@ -14,6 +14,7 @@ use std::sync::{Mutex, OnceLock};
 use rustc_hash::FxHashMap;
 use vramscope_internals::calls::class_of;
 use vramscope_internals::python::{self, Code, Layout};
+use vramscope_libraries::torch::MODULE_CALL;
 use vramscope_wire::operation::ModuleCall;
 use vramscope_wire::{Detail, Frame, Function, Ring, StackId};
 
@@ -23,8 +24,6 @@ use crate::{session, symbols};
 /// The tables start afresh at this size, which keeps them under 8 MB.
 const MOST_FRAMES: usize = 100_000;
 const DEEPEST: usize = 256;
-/// Every call of a module passes through this method, from PyTorch 2.1. No closure shares its `self`.
-const MODULE_CALL: (&str, &str) = ("torch/nn/modules/module.py", "_wrapped_call_impl");
 
 /// The parts of CPython that may be called without the GIL.
 pub struct Python {

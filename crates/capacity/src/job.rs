@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_ledger::{Code, Heap, Ledger, Process, Stack};
+use vramscope_libraries::Purpose;
 use vramscope_report::Role;
 use vramscope_wire::census::Optimizer;
 
@@ -54,8 +55,8 @@ impl Route {
             route.ddp |= within("torch/nn/parallel/distributed.py");
             route.fsdp |= within(FSDP);
             route.zero |= within("zero_redundancy_optimizer.py");
-            route.multihead_attention |= place.is("torch/nn/functional.py", "multi_head_attention_forward");
-            route.compiled_training |= place.is("_aot_autograd/runtime_wrappers.py", "forward");
+            route.multihead_attention |= place.is_for(Purpose::MultiheadAttention);
+            route.compiled_training |= place.is_for(Purpose::CompiledTraining);
             route.kbit_preparation |= place.function == "prepare_model_for_kbit_training";
         }
         route

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use vramscope_ledger::{Place, Stack};
+use vramscope_libraries::{Origin, Purpose};
 use vramscope_report::{Part, Role};
-use vramscope_wire::files::is_framework;
 use vramscope_wire::operation::Shape;
 
 use crate::job::Job;
@@ -65,7 +65,7 @@ pub fn of(job: &Job, step: &Step, total: u64) -> Vec<Part> {
 fn places<'a>(job: &Job<'a>, stack: Stack) -> (Option<Place<'a>>, Option<Place<'a>>) {
     let blamed = job.code.blame(stack);
     let mut inner = job.code.places(stack).take_while(|&place| Some(place) != blamed);
-    (blamed, inner.find(|place| place.file.contains("-packages/") && !is_framework(place.file)))
+    (blamed, inner.find(|place| place.class.origin == Origin::Package))
 }
 
 fn operation(job: &Job, tensor: &Tensor) -> Option<String> {
@@ -75,7 +75,7 @@ fn operation(job: &Job, tensor: &Tensor) -> Option<String> {
     // A snapshot has no operators, but most are called through a function of the same name.
     let function = || {
         let innermost = job.code.places(tensor.stack).next()?;
-        innermost.file.ends_with("functional.py").then_some(innermost.function)
+        innermost.is_for(Purpose::Operator).then_some(innermost.function)
     };
     let operator = Some(tensor.operator.display()).filter(|name| !name.is_empty()).or_else(function)?;
     let is_gradient = tensor.phase == Phase::Backward && !operator.contains("backward");

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use vramscope_ledger::{Failure, Life, Stack, Window};
+use vramscope_libraries::Purpose;
 use vramscope_report::Role;
 use vramscope_wire::StackId;
 
@@ -55,8 +56,7 @@ fn describe<'a>(job: &Job<'a>, origin: StackId, stack: Stack, in_backward: bool,
     let with_grad = operation.map(|operation| operation.grad_enabled || route.compiled_training);
     let in_module = operations.module_of(origin).is_some();
     // An optimizer's step may call a closure that runs the model, as Lightning's does.
-    let is_innermost =
-        || job.code.places(stack).next().is_some_and(|place| place.file.contains("torch/optim/"));
+    let is_innermost = || job.code.places(stack).next().is_some_and(|place| place.is_for(Purpose::Optimizer));
     let phase = match () {
         _ if in_backward && route.checkpoint && with_grad != Some(false) => Phase::Recompute,
         _ if in_backward => Phase::Backward,

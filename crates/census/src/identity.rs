@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use vramscope_libraries::Purpose;
 use vramscope_wire::{Detail, Identity};
 
 use crate::agent;
@@ -9,8 +10,8 @@ use crate::inert::{Builtin, Call, Object, Still};
 
 /// A spawned process has no target and no arguments until it has unpickled them.
 pub fn is_unpickling_itself(calls: &[Call]) -> bool {
-    let is_in = |file, function| calls.iter().any(|call| call.is(file, function));
-    is_in("multiprocessing/spawn.py", "_main") && !is_in("multiprocessing/process.py", "_bootstrap")
+    let is_in = |purpose| calls.iter().any(|call| call.is_for(purpose));
+    is_in(Purpose::Spawned) && !is_in(Purpose::RunsTarget)
 }
 
 /// What the supervisor was last told, and by which pid.

@@ -66,7 +66,7 @@ impl Recording {
     }
 
     pub fn report(&self) -> Report {
-        let mut report = vramscope_diagnose::report(&self.ledgers);
+        let mut report = vramscope_wording::report(&self.ledgers);
         report.notices.extend_from_slice(&self.notices);
         report
     }

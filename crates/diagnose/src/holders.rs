@@ -1,10 +1,10 @@
 //! What a holder's path shows, and how the user would write it.
 
 use vramscope_ledger::{Holder, Site};
+use vramscope_libraries::torch::{MODULE_TABLES, OPTIMIZER_TABLES, WRAPPERS};
 use vramscope_wire::census::{Path, Root, Step};
 
 use crate::case::Case;
-use crate::libraries::torch::{MODULE_TABLES, WRAPPERS};
 use crate::paths::{growing_container, is_a_chain};
 
 fn is_module_table(step: &Step) -> bool {
@@ -19,7 +19,7 @@ pub fn first_entry(steps: &[Step]) -> Option<usize> {
 
 /// Whether the path goes through a list or dict before it comes to any model or optimizer.
 pub fn is_one_of_many(path: &Path) -> bool {
-    let is_optimizers = |step: &Step| matches!(step, Step::Attribute { name, .. } if name == "state" || name == "param_groups");
+    let is_optimizers = |step: &Step| matches!(step, Step::Attribute { name, .. } if OPTIMIZER_TABLES.contains(&name.as_str()));
     let mut outside = path.steps.iter().take_while(|step| !is_module_table(step) && !is_optimizers(step));
     outside.any(|step| growing_container(step).is_some())
 }
@@ -70,9 +70,22 @@ pub fn names_on(path: &Path) -> Vec<Name<'_>> {
     named.chain(path.root.variable().map(|text| Name { text, steps: 0 })).collect()
 }
 
+/// What holds a finding's memory.
+#[derive(Clone, PartialEq)]
+pub enum Held<'a> {
+    Path(Path),
+    /// The path starts at an object, and the way to that object is left out.
+    Object {
+        path: Path,
+        reached_from: Option<String>,
+    },
+    /// No census saw it, and the source shows that this container is filled.
+    BySource(&'a str),
+}
+
 /// A path as the user would write it: without the wrappers that pass attributes on, and from an object of
 /// the user's own class if the way there goes through a library's insides.
-pub fn describe(case: &Case, path: &Path) -> String {
+pub fn shortened(case: &Case, path: &Path) -> Held<'static> {
     let mut steps = path.steps.clone();
     let is_wrapper = |pair: &[Step]| matches!(pair, [table, Step::Key(key)] if is_module_table(table) && WRAPPERS.contains(&key.as_str()));
     while let Some(index) = steps.windows(2).position(is_wrapper) {
@@ -91,22 +104,25 @@ pub fn describe(case: &Case, path: &Path) -> String {
     match (first_own, &path.root) {
         (Some((index, class)), Root::Local { name, file, .. } | Root::Global { name, file, .. })
             if is_plain(&steps[..index])
-                && (steps[..index].iter().any(is_private) || vramscope_wire::files::is_library(file)) =>
+                && (steps[..index].iter().any(is_private) || !case.ledger.code.is_users_file(file)) =>
         {
-            Path { root: Root::Unnamed { class }, steps: steps.split_off(index) }
-                .labelled(&format!(" (reached from {name})"))
+            let path = Path { root: Root::Unnamed { class }, steps: steps.split_off(index) };
+            Held::Object { path, reached_from: Some(name.clone()) }
         }
-        _ => Path { root: path.root.clone(), steps }.to_string(),
+        _ => Held::Path(Path { root: path.root.clone(), steps }),
     }
 }
 
-/// As [`describe`], but garbage that is not [a cycle's doing](is_cycle) is given as the object that it was.
-pub fn describe_holder(case: &Case, holder: &Holder) -> String {
+/// As [`shortened`], but garbage that is not [a cycle's doing](is_cycle) is given as the object that it was.
+pub fn held_by(case: &Case, holder: &Holder) -> Held<'static> {
     match &holder.path.root {
         Root::Garbage { class, cycle } => {
             let steps = holder.path.steps.iter().skip(*cycle as usize).cloned().collect();
-            Path { root: Root::Unnamed { class: class.clone() }, steps }.labelled("")
+            Held::Object {
+                path: Path { root: Root::Unnamed { class: class.clone() }, steps },
+                reached_from: None,
+            }
         }
-        _ => describe(case, &holder.path),
+        _ => shortened(case, &holder.path),
     }
 }

@@ -1,39 +1,40 @@
-//! Turns evidence into findings. Everything here is a pure function of it.
+//! Turns evidence into typed findings. Everything here is a pure function of the evidence, and writes no prose.
 //!
 //! A recording and a snapshot are both replayed into a ledger, and so meet the same rules. A log has no
 //! history, only the figures of one moment. It fills an `Occupancy`, as a ledger's failure does, and that
 //! classifies both.
 //!
-//! Each layer uses only those above it in this table.
-//!
-//! | Layer | Is |
+//! | Modules | Are |
 //! |---|---|
 //! | `case`, `paths`, `occupancy`, `scene` | Facts: the ledger with the user's source, and the card at a failure. |
-//! | `libraries` | Tables of what is known about each library. |
 //! | `holders`, `retainer`, `unused`, `growth` | What grows, what keeps it, and whether it is used again. |
 //! | `edits` | Fixes as changes to the source. |
-//! | `kinds` | One file for each kind, with its check, its wording and its manual page. |
-//! | `failure`, `in_the_way`, `rules` | The order in which they run, and which of them explains a failure. |
-//! | `duplicates`, `verdict` | One finding for each cause, across the job's machines. |
-//! | `postmortem` | The verdict on logs, monitors' tables and snapshots. |
+//! | `finding`, `lines` | What a rule returns. |
+//! | `kinds` | One file for each kind, with its check, its evidence and its manual page. |
+//! | `failure`, `rules` | The order in which the rules run, and which of them explains a failure. |
+//! | `verdict` | One finding for each cause, across the job's machines. |
 
 mod case;
-mod duplicates;
-mod edits;
+pub mod edits;
 mod failure;
-mod growth;
+mod finding;
+pub mod growth;
 mod holders;
-mod in_the_way;
-mod kinds;
+pub mod in_the_way;
+pub mod kinds;
 mod libraries;
-mod occupancy;
+mod lines;
+pub mod occupancy;
 mod paths;
-pub mod postmortem;
 mod retainer;
 mod rules;
-mod scene;
-mod thresholds;
+pub mod scene;
+pub mod thresholds;
 mod unused;
 mod verdict;
 
-pub use verdict::{findings, live_report, report};
+pub use case::Case;
+pub use finding::{Doubt, Failed, Finding};
+pub use holders::Held;
+pub use lines::{Label, Line};
+pub use verdict::{affected, findings};

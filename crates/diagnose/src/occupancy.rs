@@ -68,6 +68,7 @@ pub struct Occupancy {
     pub others: u64,
     /// The part of `others` that is in processes which have nothing but a context.
     pub bare_contexts: u64,
+    pub bare_context_count: usize,
     /// In use, and known to be neither this process's nor another's.
     pub unowned: u64,
     /// The allocator counts more than is on the card.

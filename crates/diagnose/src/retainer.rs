@@ -3,13 +3,13 @@
 //! Keeping makes no event. So the census gives the name, and the syntax tree gives what is done with it.
 
 use vramscope_ledger::Stack;
-use vramscope_report::Location;
 use vramscope_source::{Call, Form, How, Node, Store, Use, Variable};
 use vramscope_wire::census::{Path, Root, Step};
 
 use crate::case::Case;
 use crate::holders::{Name, names_on, plain_steps};
 use crate::libraries::torch::{Cut, may_reach_backward};
+use crate::lines::{Label, Line};
 
 /// More lines than this are a list of suspects, and no answer.
 const STORES_SHOWN: usize = 2;
@@ -135,11 +135,6 @@ impl<'a> Retainer<'a> {
         })
     }
 
-    /// What stands for the holder where no census saw one.
-    pub fn as_holder(&self) -> String {
-        format!("{}[*] (by the source alone)", self.name)
-    }
-
     pub fn uses(&self) -> impl Iterator<Item = (Node<'a>, Use<'a>)> {
         self.references.iter().map(|&reference| (reference, reference.usage()))
     }
@@ -180,16 +175,15 @@ impl<'a> Retainer<'a> {
     }
 }
 
-pub fn locations(case: &Case, stores: &[Store]) -> Vec<Location> {
-    let label = if stores.len() == 1 { "kept here" } else { "may be kept here" };
+pub fn store_lines<'a>(case: &Case<'a>, stores: &[Store<'a>]) -> Vec<Line<'a>> {
+    let label = if stores.len() == 1 { Label::Kept } else { Label::MayBeKept };
     let statements = stores.iter().filter_map(|store| store.target.statement()).take(STORES_SHOWN);
-    statements.map(|statement| case.span(statement, label)).collect()
+    statements.map(|statement| Line::of(case, statement, label)).collect()
 }
 
-/// The keeping lines of what a path leads to.
-pub fn lines(case: &Case, path: &Path, allocated: Stack, cut: Cut) -> Vec<Location> {
-    Retainer::on(case, path)
-        .map_or(Vec::new(), |retainer| locations(case, &retainer.stores(case, allocated, cut)))
+/// The lines that keep what a path leads to.
+pub fn lines<'a>(case: &'a Case, path: &'a Path, allocated: Stack, cut: Cut) -> Vec<Line<'a>> {
+    Retainer::on(case, path).map_or(Vec::new(), |it| store_lines(case, &it.stores(case, allocated, cut)))
 }
 
 fn class_of(step: &Step) -> Option<&str> {

@@ -1,15 +1,14 @@
 //! Runs every rule on one machine's part of a job.
 
-use vramscope_report::{Finding, Location};
-
 use crate::case::Case;
+use crate::finding::Finding;
 use crate::growth::leak::Leak;
 use crate::kinds::*;
-use crate::{failure, growth, in_the_way};
+use crate::{failure, growth};
 
-pub fn on_one_machine<'a>(case: &'a Case<'a>) -> Vec<Finding> {
-    let leaks = growth::find(case);
-    let mut findings: Vec<Finding> = leaks.iter().filter_map(|leak| name(case, leak)).collect();
+pub fn on_one_machine<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
+    let mut findings: Vec<Finding> =
+        growth::find(case).iter().filter_map(|leak| classify(case, leak)).collect();
     findings.extend(stray_context::check(case));
     findings.extend(ipc_producer_exit::check(case));
     findings.extend(outside_allocator::check(case));
@@ -29,11 +28,11 @@ pub fn on_one_machine<'a>(case: &'a Case<'a>) -> Vec<Finding> {
         findings.extend(new);
     }
     failure::explain(case, &mut findings);
-    findings.into_iter().map(|finding| in_the_way::amend(case, finding)).collect()
+    findings
 }
 
 /// The first kind that claims a leak decides whether it is a fault.
-fn name<'a>(case: &'a Case<'a>, leak: &'a Leak<'a>) -> Option<Finding> {
+fn classify<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding<'a>> {
     match leak {
         _ if ipc_held::claims(leak) => Some(ipc_held::finding(case, leak)),
         _ if host_growth::claims(leak) => Some(host_growth::finding(case, leak)),
@@ -46,12 +45,9 @@ fn name<'a>(case: &'a Case<'a>, leak: &'a Leak<'a>) -> Option<Finding> {
 
 /// Whether `new` is likely the same memory as `old`, seen from another side.
 fn explains(old: &Finding, new: &Finding) -> bool {
-    // A snapshot is of one process, and has no PID.
-    let same_process = old.device == new.device
-        && (old.pids.is_empty() || old.pids.iter().any(|pid| new.pids.contains(pid)));
-    let same_place =
-        |at: &Location| new.locations.iter().any(|other| (&at.file, at.line) == (&other.file, other.line));
+    let same_process = old.device == new.device && new.processes.iter().any(|process| old.concerns(process));
+    let same_line = old.lines.iter().any(|old| new.lines.iter().any(|new| new.position() == old.position()));
     // Memory from before an attach has no line.
-    let same_holder = new.locations.is_empty() && new.holder.is_some() && new.holder == old.holder;
-    same_process && old.is_alarm() && (same_holder || old.locations.iter().any(same_place))
+    let same_holder = new.lines.is_empty() && new.holder.is_some() && new.holder == old.holder;
+    same_process && old.is_alarm() && (same_holder || same_line)
 }

@@ -2,9 +2,12 @@
 
 use vramscope_capacity::Analysis;
 use vramscope_ledger::{Failure, Heap, Ledger, Process, Share};
-use vramscope_report::{Bytes, Device, Figures, Finding, Kind, Location, Role, Severity};
+use vramscope_libraries::Purpose;
+use vramscope_libraries::torch::ADDRESSES_LIMIT;
+use vramscope_report::{Device, Figures, Role};
 
-use crate::case::{Case, distinct, pids};
+use crate::case::Case;
+use crate::lines::{Label, Line};
 use crate::occupancy::{Occupancy, SEGMENT_ROUNDING};
 
 /// A process that makes this many more allocations has recovered.
@@ -13,8 +16,6 @@ const ALLOCATIONS_TO_RECOVER: u64 = 200;
 const ALLOCATIONS_WHILE_DYING: u64 = 2;
 /// A job that fails this often after it has begun to train is skipping its batches, not searching for their size.
 const FAILURES_OF_A_HABIT: u64 = 8;
-/// From PyTorch 2.16 this setting bounds the addresses that an expandable segment may grow into.
-pub const ADDRESSES_LIMIT: &str = "expandable_segments_reserve";
 
 pub fn limits_addresses(process: &Process) -> bool {
     process.allocator.settings.as_ref().is_some_and(|settings| settings.value.contains(ADDRESSES_LIMIT))
@@ -35,6 +36,14 @@ pub struct Scene<'a> {
     /// The failing process's part of the device.
     pub own: Share,
     pub analysis: Analysis<'a>,
+}
+
+/// How far training had come. Both count from 1.
+#[derive(Clone, Copy)]
+pub enum Moment {
+    Step(u64),
+    /// Its optimizer had not been seen to step.
+    Batch(u64),
 }
 
 /// Programs catch failures on purpose: to find a batch size, or to try a faster algorithm.
@@ -149,63 +158,27 @@ impl<'a> Scene<'a> {
         self.failure.accounts.iter().filter(|account| account.role == role).map(|account| account.bytes).sum()
     }
 
-    /// Such as "rank 0 ran out of memory in step 2".
-    pub fn headline(&self, case: &Case) -> String {
-        format!("{} ran out of memory{}", case.role(self.process), self.when(case))
-    }
-
-    fn when(&self, case: &Case) -> String {
+    pub fn moment(&self, case: &Case) -> Option<Moment> {
         let (process, passes) = (self.process, self.failure.backwards);
         let is_after_backward = self.failure.oom.in_backward
-            || case.ledger.code.passes_through(self.failure.stack, "torch/optim/");
+            || case.ledger.code.passes_through(self.failure.stack, Purpose::Optimizer);
         let begun = passes + u64::from(!is_after_backward);
         if let Some(step) = process.optimizer_step_of(begun) {
-            return format!(" in step {step}");
+            return Some(Moment::Step(step));
         }
         if process.repeats_backward() && process.optimizer_steps == 0 && !process.census.optimizers.is_empty()
         {
-            return format!(" in batch {begun}, before its optimizer was seen to step");
+            return Some(Moment::Batch(begun));
         }
         let steps = process.steps(&case.ledger.code).filter(|_| process.repeats_backward());
-        let done = (passes * steps.unwrap_or(1)).checked_div(process.backwards);
-        done.map_or(String::new(), |done| {
-            format!(" in step {}", (done + u64::from(!is_after_backward)).max(1))
-        })
+        let done = (passes * steps.unwrap_or(1)).checked_div(process.backwards)?;
+        Some(Moment::Step((done + u64::from(!is_after_backward)).max(1)))
     }
 
-    pub fn location(&self, case: &Case) -> Option<Location> {
-        let asker =
-            self.failure.oom.library.as_ref().map_or("asked".into(), |library| format!("{library} asked"));
-        let what = if self.requested == 0 { "a context".into() } else { Bytes(self.requested).to_string() };
-        let pass = if self.failure.oom.in_backward { ", in the backward pass" } else { "" };
-        case.blame(self.failure.stack, format!("{asker} for {what} here{pass}, and failed"))
-    }
-
-    pub fn arithmetic(&self) -> String {
-        let libraries = self.own.libraries.values().sum::<u64>();
-        let in_job =
-            self.failure.neighbours.iter().map(|other| other.share.total()).sum::<u64>().min(self.others());
-        let tensors = [(self.failure.live, "live"), (self.idle(), "idle cache")];
-        let outside = [
-            (self.own.context, "context"),
-            (libraries, "libraries"),
-            (self.own.unexplained, "unexplained"),
-            (in_job, "the job's other processes"),
-            (self.others() - in_job, "other processes"),
-        ];
-        let (whole, parts) = match (self.cap, self.total) {
-            (Some(cap), _) => (format!("of the {} allowed", Bytes(cap)), tensors.to_vec()),
-            (None, Some(total)) => (
-                format!("of {}", Bytes(total)),
-                [&tensors[..], &outside, &[(self.free.unwrap_or(0), "free")]].concat(),
-            ),
-            (None, None) => ("at the failure".into(), tensors.to_vec()),
-        };
-        let parts: Vec<String> = (parts[..1].iter())
-            .chain(parts[1..].iter().filter(|(bytes, _)| *bytes > 0))
-            .map(|(bytes, name)| format!("{} {name}", Bytes(*bytes)))
-            .collect();
-        format!("{whole}: {}", parts.join(", "))
+    pub fn line(&self, case: &Case<'a>) -> Option<Line<'a>> {
+        let oom = &self.failure.oom;
+        let (requested, library, in_backward) = (oom.requested, oom.library.as_deref(), oom.in_backward);
+        Line::blamed(case, self.failure.stack, Label::Failed { requested, library, in_backward })
     }
 
     pub fn figures(&self) -> Figures {
@@ -216,19 +189,6 @@ impl<'a> Scene<'a> {
             reserved_bytes: Some(self.failure.reserved).filter(|_| self.device != Device::Cpu),
             free_bytes: self.free,
             limit_bytes: self.cap,
-        }
-    }
-
-    /// What every out-of-memory finding has. `why` follows the headline, and `bytes` is what was in the way.
-    pub fn finding(&self, case: &Case, kind: Kind, why: &str, bytes: u64) -> Finding {
-        Finding {
-            device: Some(self.device),
-            bytes: Some(bytes),
-            locations: distinct([self.location(case), case.caller(self.failure.stack)]),
-            figures: Some(self.figures()),
-            details: vec![self.arithmetic()],
-            pids: pids(&[self.process]),
-            ..Finding::new(kind, Severity::Error, format!("{}{why}", self.headline(case)))
         }
     }
 }

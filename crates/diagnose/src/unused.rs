@@ -7,7 +7,7 @@ use vramscope_source::{Field, Future, Node, Variable};
 use vramscope_wire::census::{self, Path, Root};
 
 use crate::case::Case;
-use crate::holders::describe;
+use crate::holders::{Held, shortened};
 use crate::retainer;
 
 /// Variables of one frame that must all go for their memory to be freed.
@@ -21,22 +21,22 @@ pub struct Unused<'a> {
     pub future: Future,
 }
 
-impl Unused<'_> {
+impl<'a> Unused<'a> {
     pub fn bytes(&self) -> u64 {
         self.owned.iter().map(|owned| owned.bytes).sum()
     }
 
-    pub fn names(&self) -> Vec<String> {
-        self.variables.iter().map(|variable| variable.name.into()).collect()
+    pub fn names(&self) -> Vec<&'a str> {
+        self.variables.iter().map(|variable| variable.name).collect()
     }
 
     /// A way to the memory from the first variable, which the others usually come from.
-    pub fn holder(&self, case: &Case) -> Option<String> {
+    pub fn holder(&self, case: &Case) -> Option<Held<'a>> {
         let first = Some(self.variables.first()?.name);
         let path = self.owned.iter().map(|owned| &*owned.path).find(|path| path.root.variable() == first);
         let mut roots = self.owned.iter().flat_map(|owned| &owned.variables).map(|variable| &variable.root);
         let bare = Path { root: roots.find(|root| root.variable() == first)?.clone(), steps: Vec::new() };
-        Some(describe(case, path.unwrap_or(&bare)))
+        Some(shortened(case, path.unwrap_or(&bare)))
     }
 
     pub fn shares_a_variable(&self, other: &Unused) -> bool {

@@ -1,71 +1,62 @@
-//! The verdict on a whole job: every machine's findings, merged and put in order.
+//! The findings of a whole job. One cause is one finding, however many machines show it.
 
 use std::cmp::Reverse;
 
-use vramscope_capacity::Analysis;
-use vramscope_ledger::Ledger;
-use vramscope_ledger::nodes::Layout;
-use vramscope_report::{Finding, Report};
+use vramscope_ledger::Process;
+use vramscope_report::Affected;
 
 use crate::case::Case;
-use crate::{duplicates, kinds, rules, scene};
+use crate::finding::Finding;
+use crate::kinds::rank_imbalance;
+use crate::rules;
 
 const NOTES_KEPT: usize = 5;
 
-/// The verdict on one job. Each ledger is one machine's part of it.
-pub fn report(ledgers: &[Ledger]) -> Report {
-    let mut report = live_report(ledgers);
-    let processes =
-        ledgers.iter().flat_map(|ledger| ledger.processes.iter().map(move |process| (ledger, process)));
-    for ((ledger, process), described) in processes.zip(&mut report.processes) {
-        described.devices.iter_mut().for_each(|used| used.capacity.needs_allocated_bytes = Some(0));
-        for (index, heap) in process.heaps.iter().enumerate().filter(|(_, heap)| heap.is_tensors()) {
-            let device = ledger.device_of(heap).device;
-            if let Some(used) = described.devices.iter_mut().find(|used| used.device == device) {
-                let failure = process
-                    .failures
-                    .last()
-                    .filter(|last| last.heap == index && scene::was_fatal(ledger, process, last));
-                used.capacity = Analysis::new(ledger, process, index, failure).report();
-            }
-        }
-    }
-    report
-}
-
-/// The same without each process's parts and remedies, which take too long to be asked for every second.
-pub fn live_report(ledgers: &[Ledger]) -> Report {
-    let layout = Layout::of(ledgers);
-    Report { findings: findings_across(ledgers, &layout), ..layout.summary(ledgers) }
-}
-
-/// Most important first.
-pub fn findings(ledgers: &[Ledger]) -> Vec<Finding> {
-    findings_across(ledgers, &Layout::of(ledgers))
-}
-
-fn findings_across(ledgers: &[Ledger], layout: &Layout) -> Vec<Finding> {
-    let cases: Vec<Case> = ledgers.iter().map(Case::new).collect();
-    let mut by_machine: Vec<Vec<Finding>> = cases.iter().map(rules::on_one_machine).collect();
-    if let Some((machine, imbalance)) = kinds::rank_imbalance::check(&cases, &by_machine) {
-        by_machine[machine].push(imbalance);
-    }
-    for (machine, findings) in by_machine.iter_mut().enumerate() {
-        findings
-            .iter_mut()
-            .for_each(|finding| duplicates::attribute(finding, &ledgers[machine], layout.node(machine)));
-    }
-    let mut findings: Vec<Finding> = by_machine.into_iter().flatten().collect();
-    findings.sort_by_key(|finding| Reverse((finding.severity, finding.figures.is_some(), finding.bytes)));
-    let mut findings = duplicates::fold(findings);
-    for finding in &mut findings {
-        let doubt = finding.doubt.take();
-        // A note is no fault, so nothing is edited for it.
-        if !finding.is_alarm() {
-            finding.details.splice(0..0, doubt);
-            (finding.edits, finding.applicability) = Default::default();
-        }
-    }
+/// Most important first. Each case is one machine's part of the job.
+pub fn findings<'a>(cases: &'a [Case<'a>]) -> Vec<Finding<'a>> {
+    let mut findings: Vec<Finding> = cases.iter().flat_map(rules::on_one_machine).collect();
+    findings.extend(rank_imbalance::check(cases, &findings));
+    findings.sort_by_key(|finding| Reverse((finding.severity, finding.failure.is_some(), finding.bytes)));
+    let mut findings = merge(findings);
+    // A note is no fault, so nothing is edited for it.
+    findings.iter_mut().filter(|finding| !finding.is_alarm()).for_each(|finding| finding.patch = None);
     findings.truncate(findings.iter().filter(|finding| finding.is_alarm()).count() + NOTES_KEPT);
     findings
+}
+
+/// A finding's processes, in terms that hold across nodes. PIDs alone do not.
+pub fn affected(finding: &Finding) -> Vec<Affected> {
+    let (ledger, node) = (finding.case.ledger, finding.case.node.map(|node| node.node));
+    let describe =
+        |process: &Process| Affected { node, rank: ledger.rank_of(process), pid: process.about.pid };
+    ledger.processes.iter().filter(|process| finding.concerns(process)).map(describe).collect()
+}
+
+/// Keeps the first of the findings that have one cause, and lists the others' processes in it.
+fn merge(findings: Vec<Finding>) -> Vec<Finding> {
+    let mut kept: Vec<Finding> = Vec::new();
+    for finding in findings {
+        let Some(first) = kept.iter_mut().find(|first| have_one_cause(first, &finding)) else {
+            kept.push(finding);
+            continue;
+        };
+        let known = [affected(first), first.repeats.clone()].concat();
+        // Snapshots have no PIDs, and each is of another process.
+        let is_new = |other: &Affected| other.pid.is_none() || !known.contains(other);
+        first.repeats.extend(affected(&finding).into_iter().filter(is_new));
+    }
+    kept
+}
+
+fn have_one_cause(one: &Finding, other: &Finding) -> bool {
+    let node = |finding: &Finding| finding.case.node.map(|node| node.node);
+    let same_place = match (one.lines.first(), other.lines.first()) {
+        (Some(one), Some(other)) => one.position() == other.position(),
+        // With no line to go by, each node's finding of a kind is taken for the same one.
+        (None, None) => node(one) != node(other),
+        _ => false,
+    };
+    // A function that leaks may be called from several lines, and each keeps its result under another name.
+    let same_edit = one.patch.is_some() && one.edits() == other.edits();
+    one.kind() == other.kind() && (same_edit || (one.holder == other.holder && same_place))
 }

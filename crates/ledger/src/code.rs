@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use vramscope_libraries::{Class, Installed, Origin, Purpose, Purposes};
 use vramscope_report::Location;
-use vramscope_wire::files::{is_framework, is_library};
+use vramscope_wire::files::Folder;
 use vramscope_wire::{Frame, Function, StackId};
 
 /// A Python stack. The default is the empty one.
@@ -19,12 +20,16 @@ pub struct Place<'a> {
     pub line: u32,
     pub function: &'a str,
     pub is_users: bool,
+    pub class: Class,
 }
 
-impl Place<'_> {
-    /// Whether it is in this function of a library's file that ends so.
-    pub fn is(&self, file: &str, function: &str) -> bool {
-        self.function == function && self.file.ends_with(file)
+impl<'a> Place<'a> {
+    pub fn in_users_file(file: &'a str, line: u32, function: &'a str) -> Place<'a> {
+        Place { file, line, function, is_users: true, class: Class::default() }
+    }
+
+    pub fn is_for(&self, purpose: Purpose) -> bool {
+        self.class.is_for(purpose)
     }
 }
 
@@ -36,7 +41,8 @@ struct Node(Stack, u32, u32, u32);
 struct KnownFunction {
     file: String,
     name: String,
-    is_users: bool,
+    #[serde(skip)]
+    class: Class,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -48,6 +54,9 @@ pub struct Code {
     node_index: FxHashMap<Node, Stack>,
     /// Runs of lines, by file and first line. The user's files are whole.
     sources: BTreeMap<String, BTreeMap<u32, String>>,
+    installed: Installed,
+    /// The evidence lists its installed folders. Otherwise they are inferred from the paths.
+    lists_installed: bool,
 }
 
 /// What one process's own numbers stand for.
@@ -73,15 +82,47 @@ impl Code {
         numbering: &mut Numbering,
         Function { id, file, name }: &Function,
     ) {
+        self.infer_installed(file);
         let index = *self.function_index.entry((file.clone(), name.clone())).or_insert_with(|| {
             self.functions.push(KnownFunction {
                 file: file.clone(),
                 name: name.clone(),
-                is_users: !is_library(file),
+                class: self.installed.classify(file, name),
             });
             self.functions.len() as u32 - 1
         });
         numbering.functions.insert(*id, index);
+    }
+
+    pub(crate) fn add_installed(&mut self, folders: &[Folder]) {
+        self.lists_installed = true;
+        folders.iter().for_each(|folder| self.installed.add(folder.clone()));
+    }
+
+    fn infer_installed(&mut self, file: &str) {
+        if !self.lists_installed
+            && let Some(folder) = Installed::infer(file)
+        {
+            self.installed.add(folder);
+        }
+    }
+
+    /// A checkpoint holds no classes, so that a later release's tables apply to it.
+    pub(crate) fn classify_again(&mut self) {
+        let mut functions = std::mem::take(&mut self.functions);
+        for KnownFunction { file, name, class } in &mut functions {
+            self.infer_installed(file);
+            *class = self.installed.classify(file, name);
+        }
+        self.functions = functions;
+    }
+
+    pub fn installed(&self) -> &Installed {
+        &self.installed
+    }
+
+    pub fn is_users_file(&self, file: &str) -> bool {
+        self.installed.is_users(file)
     }
 
     pub(crate) fn define_frame(&mut self, numbering: &mut Numbering, frame: &Frame) {
@@ -106,8 +147,8 @@ impl Code {
     pub fn places(&self, stack: Stack) -> impl Iterator<Item = Place<'_>> + Clone {
         let node = |stack: Stack| self.nodes.get((stack.0 as usize).checked_sub(1)?);
         std::iter::successors(node(stack), move |inner| node(inner.0)).map(|&Node(_, function, line, _)| {
-            let KnownFunction { file, name, is_users } = &self.functions[function as usize];
-            Place { file, line, function: name, is_users: *is_users }
+            let KnownFunction { file, name, class } = &self.functions[function as usize];
+            Place { file, line, function: name, is_users: class.is_users(), class: *class }
         })
     }
 
@@ -117,14 +158,19 @@ impl Code {
         (0..frames).try_fold(stack, |stack, _| caller(stack)).unwrap_or_default()
     }
 
-    pub fn passes_through(&self, stack: Stack, file: &str) -> bool {
-        self.places(stack).any(|place| !place.is_users && place.file.contains(file))
+    pub fn passes_through(&self, stack: Stack, purpose: Purpose) -> bool {
+        self.places(stack).any(|place| place.is_for(purpose))
+    }
+
+    /// What all of a stack's frames are for.
+    pub fn purposes(&self, stack: Stack) -> Purposes {
+        self.places(stack).map(|place| place.class.purposes).collect()
     }
 
     /// The line to show for a stack: the user's innermost, or else the nearest thing to it.
     pub fn blame(&self, stack: Stack) -> Option<Place<'_>> {
         let mut places = self.places(stack);
-        let in_other_package = |place: &Place| place.file.contains("-packages/") && !is_framework(place.file);
+        let in_other_package = |place: &Place| place.class.origin == Origin::Package;
         places
             .clone()
             .find(|place| place.is_users)
@@ -150,7 +196,7 @@ impl Code {
 
     /// The user's files and their text.
     pub fn users_files(&self) -> impl Iterator<Item = (&str, &str)> {
-        let users = self.sources.iter().filter(|(file, _)| !is_library(file));
+        let users = self.sources.iter().filter(|(file, _)| self.is_users_file(file));
         users.filter_map(|(file, runs)| Some((file.as_str(), runs.get(&1)?.as_str())))
     }
 }

@@ -221,6 +221,7 @@ impl Ledger {
             | Record::Splinters { .. } => (),
             Record::Sample(sample) => self.apply_sample(sample),
             Record::Source { file, first_line, text } => self.code.add_source(file, *first_line, text),
+            Record::Installed(folders) => self.code.add_installed(folders),
             Record::Notice(notice) => self.notice(notice),
             Record::SourceInDoubt(file) => self.code.remove_source(file),
             Record::Killed(signal) => self.fatal_signal = Some(signal.clone()),

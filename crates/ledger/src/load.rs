@@ -10,7 +10,7 @@ use crate::{Climb, Ledger};
 
 /// A fact that an older checkpoint lacks would load as zero, and count as evidence. So raw events are
 /// preferred to any checkpoint of another version. The first release's have none, which reads as 0.
-const CHECKPOINT_VERSION: u32 = 1;
+const CHECKPOINT_VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct Checkpoint<L> {
@@ -136,9 +136,15 @@ fn version_of(state: &[u8]) -> Option<u32> {
 }
 
 fn restore(state: &[u8]) -> Option<Ledger> {
-    if version_of(state)? > 0 {
-        return message::decode::<Checkpoint<Ledger>>(state)?.ledger;
-    }
+    let mut ledger = match version_of(state)? {
+        0 => restore_unversioned(state)?,
+        _ => message::decode::<Checkpoint<Ledger>>(state)?.ledger?,
+    };
+    ledger.code.classify_again();
+    Some(ledger)
+}
+
+fn restore_unversioned(state: &[u8]) -> Option<Ledger> {
     let mut ledger: Ledger = message::decode(state)?;
     for process in &mut ledger.processes {
         for site in process.heaps.iter_mut().flat_map(|heap| &mut heap.sites) {

@@ -4,6 +4,7 @@
 //! growth. What counts is how much is still there when the next call comes.
 
 use serde::{Deserialize, Serialize};
+use vramscope_libraries::{Origin, Purpose};
 
 use crate::{Code, Place, Stack};
 
@@ -20,28 +21,11 @@ pub enum Routine {
     Build,
 }
 
-/// (part of the file's path, function, routine). An empty function stands for all in that file.
-const FRAMES: &[(&str, &str, Routine)] = &[
-    ("torch/nn/modules/module.py", "_call_impl", Routine::Forward),
-    // A module's `forward` is sometimes called directly.
-    ("", "forward", Routine::Forward),
-    ("torch/utils/data/_utils/fetch.py", "fetch", Routine::Batch),
-    ("torch/utils/data/_utils/collate.py", "", Routine::Batch),
-    ("torch/serialization.py", "", Routine::Load),
-    ("safetensors/torch.py", "", Routine::Load),
-    ("torch/distributed/checkpoint/", "", Routine::Load),
-    ("torch/nn/modules/module.py", "load_state_dict", Routine::Load),
-    ("torch/optim/optimizer.py", "load_state_dict", Routine::Load),
-    ("transformers/modeling_utils.py", "from_pretrained", Routine::Load),
-    ("torch/nn/modules/module.py", "_apply", Routine::Build),
-    ("torch/nn/modules/module.py", "state_dict", Routine::Build),
-    ("torch/nn/", "__init__", Routine::Build),
-    ("/copy.py", "deepcopy", Routine::Build),
-    ("torch/distributed/fsdp/", "__init__", Routine::Build),
-    ("torch/distributed/fsdp/", "fully_shard", Routine::Build),
-    ("torch/distributed/tensor/parallel/", "parallelize_module", Routine::Build),
-    ("accelerate/big_modeling.py", "", Routine::Build),
-    ("peft/tuners/tuners_utils.py", "inject_adapter", Routine::Build),
+const ROUTINES: [(Purpose, Routine); 4] = [
+    (Purpose::Forward, Routine::Forward),
+    (Purpose::Batch, Routine::Batch),
+    (Purpose::Load, Routine::Load),
+    (Purpose::Build, Routine::Build),
 ];
 
 /// The outermost call of a routine on a stack.
@@ -88,10 +72,7 @@ impl Call {
         }
         let places: Vec<Place> = code.places(stack).collect();
         let routine_of = |place: &Place| {
-            let is_it = |(file, function, _): &&(&str, &str, Routine)| {
-                place.file.contains(file) && (function.is_empty() || place.function == *function)
-            };
-            FRAMES.iter().find(is_it).map(|&(.., routine)| routine)
+            ROUTINES.iter().find(|(purpose, _)| place.is_for(*purpose)).map(|&(_, routine)| routine)
         };
         let outermost =
             places.iter().enumerate().rev().find_map(|(depth, place)| Some((depth, routine_of(place)?)));
@@ -105,12 +86,12 @@ impl Call {
 
 /// The depth of `Optimizer.step`, unless that has called a closure, as Lightning has it do for the whole step.
 fn optimizer_step(places: &[Place]) -> Option<usize> {
-    let depth = places.iter().position(|place| place.is("torch/optim/optimizer.py", "wrapper"))?;
+    let depth = places.iter().position(|place| place.is_for(Purpose::OptimizerStep))?;
     let step = places[..depth].iter().rfind(|place| place.function == "step")?;
-    let is_its_own = |place: &Place| place.file == step.file || place.file.contains("torch/");
+    let is_its_own = |place: &Place| place.file == step.file || place.class.origin == Origin::PyTorch;
     places[..depth].iter().all(is_its_own).then_some(depth)
 }
 
 pub(crate) fn is_in_thread(code: &Code, stack: Stack) -> bool {
-    code.places(stack).last().is_some_and(|outermost| outermost.file.ends_with("/threading.py"))
+    code.places(stack).last().is_some_and(|outermost| outermost.is_for(Purpose::Thread))
 }

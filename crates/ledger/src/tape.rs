@@ -7,6 +7,7 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
+use vramscope_libraries::Purpose;
 use vramscope_report::Role;
 use vramscope_wire::StackId;
 use vramscope_wire::operation::SMALLEST_DESCRIBED;
@@ -167,7 +168,7 @@ impl Heap {
         open.lives.iter().any(|life| {
             *in_optimizer[life.site as usize].get_or_insert_with(|| {
                 let innermost = code.places(self.sites[life.site as usize].stack).next();
-                innermost.is_some_and(|place| place.file.contains("torch/optim/"))
+                innermost.is_some_and(|place| place.is_for(Purpose::Optimizer))
             })
         })
     }

@@ -43,12 +43,7 @@ pub fn survey(
 
 /// Every pass that Python starts goes through one of these functions, and needs the GIL to get there.
 fn has_pass(still: &Still) -> bool {
-    let entries = [
-        ("torch/autograd/__init__.py", "backward"),
-        ("torch/autograd/__init__.py", "grad"),
-        ("torch/autograd/graph.py", "_engine_run_backward"),
-    ];
-    still.calls().iter().any(|call| entries.iter().any(|(file, function)| call.is(file, function)))
+    still.calls().iter().any(|call| call.runs_backward())
 }
 
 fn unknown_python() -> PyErr {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use vramscope_wire::Event;
+use vramscope_wire::files::Folder;
 
 /// Since the job started, in tenths of a millisecond.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -76,6 +77,9 @@ pub enum Record {
     Killed(String),
     /// The job's exit status, as a shell gives it.
     End(i32),
+    /// More folders of installed code. They come before any function that is in them. Recordings of the first
+    /// release have no such record.
+    Installed(Vec<Folder>),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -38,9 +38,6 @@ pub struct Finding {
     pub edits: Vec<Edit>,
     #[serde(default)]
     pub applicability: Option<Applicability>,
-    /// Why it is only a note. A failure that it causes settles that, and otherwise it joins `details`.
-    #[serde(skip)]
-    pub doubt: Option<String>,
 }
 
 impl Finding {
@@ -65,7 +62,6 @@ impl Finding {
             accepted: false,
             edits: Vec::new(),
             applicability: None,
-            doubt: None,
         }
     }
 

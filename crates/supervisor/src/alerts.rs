@@ -65,7 +65,7 @@ impl Alerts {
         if began < self.due {
             return;
         }
-        let findings = vramscope_diagnose::findings(std::slice::from_ref(ledger));
+        let findings = vramscope_wording::findings(std::slice::from_ref(ledger));
         let is_pressing = began < self.started + YOUTH
             || findings.iter().any(|finding| is_urgent(finding) && !self.announced.contains(&finding.kind));
         self.due = began + INTERVAL.max(began.elapsed() * if is_pressing { REST.0 } else { REST.1 });

@@ -107,19 +107,19 @@ impl Journal {
 
     /// Adds what will be gone, or different, by the time that someone reads the recording.
     fn enrich(&mut self, time: Time, process: ProcessId, detail: &mut Detail) {
-        let source = match detail {
+        let records = match detail {
             Detail::Driver(Driver::Context { native, .. }) => return self.symbols.resolve(native),
             Detail::Oom(oom) => return self.symbols.resolve(&mut oom.native),
             Detail::Operator(operator) => return self.operators.resolve(operator),
             Detail::Function(function) => {
                 let pid = self.ledger.processes.get(process as usize).and_then(|process| process.about.pid);
-                pid.and_then(|pid| self.sources.for_function(process, pid, function))
+                pid.map_or(Vec::new(), |pid| self.sources.for_function(process, pid, function))
             }
-            Detail::Frame(frame) => self.sources.for_frame(process, frame),
-            _ => None,
+            Detail::Frame(frame) => Vec::from_iter(self.sources.for_frame(process, frame)),
+            _ => return,
         };
-        if let Some(source) = source {
-            self.add(&Entry::record(time, source));
+        for record in records {
+            self.add(&Entry::record(time, record));
         }
     }
 

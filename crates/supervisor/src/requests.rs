@@ -80,7 +80,7 @@ impl Requests {
         for (request, connection) in arrivals {
             match request {
                 Request::Report => {
-                    reply(connection, vramscope_diagnose::live_report(std::slice::from_ref(ledger)))
+                    reply(connection, vramscope_wording::live_report(std::slice::from_ref(ledger)))
                 }
                 Request::Origins { pid, addresses } => {
                     let origin = |address| {

@@ -9,10 +9,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use vramscope_libraries::{Finder, Origin};
 use vramscope_monitor::process;
 use vramscope_recording::{ProcessId, Record};
 use vramscope_source::Source;
-use vramscope_wire::files::{is_framework, is_library};
 use vramscope_wire::{Frame, Function};
 
 const LONGEST_SOURCE: u64 = 2 << 20;
@@ -23,6 +23,8 @@ pub struct Sources {
     files: BTreeMap<String, File>,
     readers: HashMap<ProcessId, Reader>,
     package_lines: HashSet<(String, u32)>,
+    /// Absent until the first function is named.
+    finder: Option<Finder>,
 }
 
 enum File {
@@ -44,8 +46,8 @@ struct Reader {
 
 impl Sources {
     pub fn new(job_started: SystemTime) -> Sources {
-        let (files, readers, package_lines) = Default::default();
-        Sources { job_started, files, readers, package_lines }
+        let (files, readers, package_lines, finder) = Default::default();
+        Sources { job_started, files, readers, package_lines, finder }
     }
 
     /// A forked child runs what its parent had loaded.
@@ -59,14 +61,30 @@ impl Sources {
     }
 
     /// What to record, now that this process has named a function.
-    pub fn for_function(&mut self, process: ProcessId, pid: u32, function: &Function) -> Option<Record> {
+    pub fn for_function(&mut self, process: ProcessId, pid: u32, function: &Function) -> Vec<Record> {
+        // The first record is written even if it is empty: without any, a reader infers the folders from paths.
+        let is_first = self.finder.is_none();
+        let finder = self.finder.get_or_insert_default();
+        let folders = finder.look_around(&function.file, pid);
+        let origin = finder.installed.classify(&function.file, &function.name).origin;
+        let installed = (is_first || !folders.is_empty()).then_some(Record::Installed(folders));
+        installed.into_iter().chain(self.source(process, pid, function, origin)).collect()
+    }
+
+    fn source(
+        &mut self,
+        process: ProcessId,
+        pid: u32,
+        function: &Function,
+        origin: Origin,
+    ) -> Option<Record> {
         let (file, reader) = (&function.file, self.readers.entry(process).or_default());
-        let in_package = file.contains("-packages/") && !is_framework(file);
+        let in_package = origin == Origin::Package;
         if in_package {
             reader.package_functions.insert(function.id, file.clone());
         }
         let known = self.files.get(file);
-        let is_wanted = (in_package || !is_library(file)) && !matches!(known, Some(File::InDoubt));
+        let is_wanted = (in_package || origin == Origin::User) && !matches!(known, Some(File::InDoubt));
         if !is_wanted || !reader.files.insert(file.clone()) {
             return None;
         }

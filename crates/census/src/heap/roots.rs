@@ -2,9 +2,11 @@
 
 use std::rc::Rc;
 
+use std::sync::Mutex;
+
 use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_libraries::{Finder, Installed};
 use vramscope_wire::census::Root;
-use vramscope_wire::files::is_library;
 
 use crate::inert::{Call, Object, Still};
 
@@ -56,6 +58,16 @@ pub struct Roots<'s> {
     pub module_class: Option<Object<'s>>,
     pub optimizer_class: Option<Object<'s>>,
     pub parameter_class: Option<Object<'s>>,
+}
+
+/// Judges a file as the supervisor does. Only a file outside the folders that are known costs a look at the disk.
+fn is_library(file: &str) -> bool {
+    static FINDER: Mutex<Option<Finder>> = Mutex::new(None);
+    match FINDER.try_lock() {
+        Ok(mut finder) => !finder.get_or_insert_default().is_users(file, std::process::id()),
+        // A fork may have copied the lock while another thread held it.
+        Err(_) => !Installed::classify_by_path(file, "").is_users(),
+    }
 }
 
 impl<'s> Roots<'s> {

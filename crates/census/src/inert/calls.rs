@@ -1,6 +1,7 @@
 //! Frames, functions and their variables. `f_locals` is never read: before 3.13 that keeps every local alive.
 
 use vramscope_internals::python::{Code, Frame};
+use vramscope_libraries::Purpose;
 
 use super::object::{Builtin, Object};
 use super::{Still, cpython as c};
@@ -155,17 +156,16 @@ impl<'s> Call<'s> {
         })
     }
 
-    pub fn is(&self, file: &str, function: &str) -> bool {
-        self.function == function && self.file.ends_with(file)
+    pub fn is_for(&self, purpose: Purpose) -> bool {
+        purpose.is_served_by(&self.file, &self.function)
     }
 
     pub fn runs_backward(&self) -> bool {
-        ["backward", "grad"].iter().any(|function| self.is("torch/autograd/__init__.py", function))
-            || self.is("torch/autograd/graph.py", "_engine_run_backward")
+        self.is_for(Purpose::Backward)
     }
 
     pub fn is_worker_loop(&self) -> bool {
-        self.is("_utils/worker.py", "_worker_loop")
+        self.is_for(Purpose::LoaderWorker)
     }
 
     pub fn line(&self) -> u32 {

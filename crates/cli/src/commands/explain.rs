@@ -7,13 +7,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use vramscope_diagnose::postmortem::{self, Log, Replayed, Skipped};
 use vramscope_import::{Input, Visitor};
 use vramscope_ledger::Ledger;
 use vramscope_recording::Entry;
 use vramscope_report::printable;
 use vramscope_timeline::page::{Machine, trace};
 use vramscope_timeline::{History, Timeline};
+use vramscope_wording::logs::{self, Log, Replayed, Skipped};
 
 use crate::output::Output;
 
@@ -50,7 +50,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     let Gathered { logs, snapshots, skipped, traces, progress, .. } = gathered;
-    let report = postmortem::report(&logs, snapshots, &skipped);
+    let report = logs::report(&logs, snapshots, &skipped);
     drop(progress);
     let mut traces = traces.unwrap_or_default();
     let machines =

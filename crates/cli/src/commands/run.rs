@@ -57,7 +57,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 pub fn emit(verdict: &Output, ledger: &Ledger, destination: Option<&Destination>) -> ExitCode {
-    let mut report = vramscope_diagnose::report(std::slice::from_ref(ledger));
+    let mut report = vramscope_wording::report(std::slice::from_ref(ledger));
     // Many images set NODE_RANK for a job of one node, so a node that knows no count looks for the others.
     let is_one_of_several = |Destination { folder, .. }: &&Destination| {
         let job = ledger.job.as_ref().filter(|job| job.shared_id.is_some());

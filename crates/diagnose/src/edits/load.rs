@@ -10,7 +10,7 @@ use crate::libraries::torch::Cut;
 /// The user's own call of `torch.load` on a stack. A library may make that call in their place.
 pub fn call_on<'a>(case: &'a Case, stack: Stack) -> Option<Call<'a>> {
     let places: Vec<_> = case.ledger.code.places(stack).collect();
-    let load = places.iter().rposition(|place| place.is("torch/serialization.py", "load"))?;
+    let load = places.iter().rposition(|place| place.is_for(vramscope_libraries::Purpose::TorchLoad))?;
     let mut calls = case.statement_on(*places.get(load + 1)?)?.calls();
     calls.find(|call| {
         call.name() == Some("load")

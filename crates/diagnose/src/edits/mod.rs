@@ -5,10 +5,8 @@ pub mod load;
 pub mod no_grad;
 pub mod release;
 
-use vramscope_report::{Applicability, Edit, Finding, Position};
+use vramscope_report::Applicability;
 use vramscope_source::{Change, Node, Source};
-
-use crate::case::Case;
 
 /// Changes that cure one finding, each with a node of the statement that it is at.
 pub struct Patch<'a> {
@@ -54,22 +52,5 @@ impl<'a> Patch<'a> {
             Some(changed.lines().map(str::trim).collect::<Vec<_>>().join(" "))
         };
         Some(statements.into_iter().map(quote).collect::<Option<Vec<_>>>()?.join("; "))
-    }
-}
-
-/// A finding with its fix, in words and, if there is a patch, as edits.
-pub fn with_fix(case: &Case, finding: Finding, words: impl Into<String>, patch: Option<Patch>) -> Finding {
-    let edit = |(node, change): &(Node, Change)| {
-        let [start, end] = [change.bytes.start, change.bytes.end].map(|byte| {
-            let (line, column) = node.source.position(byte);
-            Position { line, column }
-        });
-        Edit { file: case.file_of(*node).into(), start, end, text: change.text.clone() }
-    };
-    Finding {
-        fix: Some(words.into()),
-        edits: patch.iter().flat_map(|patch| &patch.changes).map(edit).collect(),
-        applicability: patch.map(|patch| patch.applicability),
-        ..finding
     }
 }

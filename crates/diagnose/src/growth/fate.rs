@@ -14,7 +14,7 @@ pub enum Fate<'a> {
     /// The loop gathers them, and this then uses them all.
     Gathered(Node<'a>),
     /// Every turn reads all of them here, as attention reads its cache.
-    Consulted(Node<'a>),
+    ReadEachIteration(Node<'a>),
     /// It takes no more than so many, where that is known, and is not full yet.
     Bounded(Option<u64>),
     /// They outlive any use.
@@ -38,19 +38,19 @@ pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, retainer: Option<&
             && (is_at_its_limit(reference, retainer, &stores, trend)
                 || (reference.is_trimmed() && runs_with_store(reference)))
     };
-    let is_rationed = |store: &Store| store.target.guards().any(|test| is_limit(test, retainer, trend));
+    let is_limited = |store: &Store| store.target.guards().any(|test| is_limit(test, retainer, trend));
     let mut appends = stores.iter().filter(|store| store.subscripts().is_empty()).peekable();
     let is_a_ring = |store: &Store| {
         matches!(store.subscripts()[..], [index] if index.wraps_around()) && store.depth() == 1
     };
     if retainer.uses().any(evicts)
-        || (appends.peek().is_some() && appends.all(is_rationed))
+        || (appends.peek().is_some() && appends.all(is_limited))
         || (!stores.is_empty() && stores.iter().all(is_a_ring))
     {
         return Fate::Bounded(None);
     }
     if let Some(&read) = whole.iter().find(|&&read| trend.backwards() == 0 && runs_with_store(read)) {
-        return Fate::Consulted(read);
+        return Fate::ReadEachIteration(read);
     }
     let first_runs: Vec<Option<u64>> = whole.iter().map(|&read| first_run(case, part, read)).collect();
     let grew_after_use =
@@ -77,13 +77,13 @@ pub fn whole_reads<'a>(case: &Case, part: &Part, retainer: &Retainer<'a>, stores
         .filter(|&read| {
             !is_in_store(read, stores)
                 && !is_handed_down(case, read, part)
-                && !passes_it_over(case, read, retainer, stores)
+                && !reads_only_other_fields(case, read, retainer, stores)
         })
         .collect()
 }
 
 /// Whether a read looks only at other fields than the one that the holder's path goes through.
-fn passes_it_over(case: &Case, read: Node, retainer: &Retainer, stores: &[Store]) -> bool {
+fn reads_only_other_fields(case: &Case, read: Node, retainer: &Retainer, stores: &[Store]) -> bool {
     let Some((_, within)) = retainer.steps else { return false };
     let is_other = |field: Field, step: &Step| match (field, step) {
         (Field::Key(wanted) | Field::Attribute(wanted), Step::Key(key)) => wanted != key,

@@ -1,17 +1,20 @@
-//! Memory that has one cause, and what every kind of finding says of it.
+//! Memory that has one cause, and what every finding about a leak has in common.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use vramscope_ledger::{Heap, Holder, Process, Site};
-use vramscope_report::{Bytes, Count, Device, Finding, KIB, Kind, Location, Severity};
+use vramscope_libraries::{Container, Sighting};
+use vramscope_report::{Device, KIB, Severity};
 use vramscope_wire::census::{Path, Root};
 
 use super::rate;
 use super::trend::{Course, Trend};
-use crate::case::{Case, alarm_if, distinct, pids};
-use crate::holders::{describe_holder, first_entry, names_on};
-use crate::libraries::{self, Known};
+use crate::case::{Case, alarm_if};
+use crate::finding::{Doubt, Finding};
+use crate::holders::{first_entry, held_by, names_on};
+use crate::kinds::Evidence;
+use crate::lines::{Label, Line, in_order};
 use crate::paths::{first_container, has_graph, starts_in_passing};
 use crate::retainer::Retainer;
 use crate::thresholds::is_most;
@@ -43,8 +46,18 @@ impl<'a> Part<'a> {
         Part { process, heap, site, holder: Some(holder), bytes: holder.bytes, trend: None }
     }
 
-    pub fn known(&self, case: &Case) -> Option<&'static Known> {
-        libraries::recognise(case, self.holder.map(|holder| &*holder.path), self.site.stack)
+    /// The library's container that holds it, with that container's number.
+    pub fn container(&self, case: &Case) -> Option<(usize, &'static Container)> {
+        let code = &case.ledger.code;
+        let places = code.places(self.site.stack);
+        let sighting = Sighting {
+            installed: code.installed(),
+            path: self.holder.map(|holder| &*holder.path),
+            frames: places.filter_map(|it| Some((it.class.installed_path(it.file)?, it.function))).collect(),
+            is_users_class: &|class| case.defines_class(class),
+            imports: &|package, class| case.sources.values().any(|source| source.takes_from(package, class)),
+        };
+        sighting.container()
     }
 
     /// What its holder had when an attach began to count. Its own line may have made the last of that.
@@ -77,17 +90,35 @@ pub struct Leak<'a> {
     pub recorded: u64,
 }
 
+/// The evidence that every kind of leak has.
+pub struct Extent<'a> {
+    /// The processes that show it on the finding's device, and those that show it on another.
+    pub here: Vec<&'a Process>,
+    pub elsewhere: Vec<&'a Process>,
+    /// What was there before an attach, and whether all of that was counted.
+    pub earlier: Option<(u64, bool)>,
+    /// Why a census would have named no holder. Absent for a snapshot, which has no censuses.
+    pub unseen: Option<Unseen>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Unseen {
+    BeyondPython,
+    CensusWasPartial,
+    RunTooShort,
+}
+
 /// What the parts of one leak have in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Cause {
-    Library(&'static str),
+    Library(usize),
     /// The path as far as the user's container. Its keys, and what its items are made of, do not count.
     Container(String),
 }
 
 fn cause(case: &Case, part: &Part) -> Option<Cause> {
-    if let Some(cure) = part.known(case).and_then(|known| known.cure.as_ref()) {
-        return Some(Cause::Library(cure.fix));
+    if let Some((number, Container { cure: Some(_), .. })) = part.container(case) {
+        return Some(Cause::Library(number));
     }
     let path = &part.holder.filter(|holder| !starts_in_passing(&holder.path))?.path;
     if let Root::Garbage { class, .. } = &path.root {
@@ -209,112 +240,64 @@ impl<'a> Leak<'a> {
         }) || self.lead().process.backward_sites.values().any(|site| site.create_graph && site.accumulates)
     }
 
-    /// What every kind says of a leak. `what` completes "240 MiB on GPU 0 ...".
-    pub fn finding(
+    /// What every kind has. `evidence` completes it.
+    pub(crate) fn finding(
         &self,
-        case: &Case,
-        kind: Kind,
-        what: &str,
+        case: &'a Case<'a>,
         holder: Option<&Holder>,
-        keeping: Vec<Location>,
-    ) -> Finding {
-        let Part { process, site, trend, .. } = *self.lead();
+        keeping: Vec<Line<'a>>,
+        evidence: impl FnOnce(Extent<'a>) -> Evidence<'a>,
+    ) -> Finding<'a> {
+        let Part { process, heap, site, trend, .. } = *self.lead();
         let trend = trend.filter(|trend| trend.course == Course::Growing);
-        let growth = trend.map(|trend| rate::of(case, process, self.lead().heap, &trend, self.recorded));
         let established = self.is_mostly(|part| part.trend.is_none_or(|trend| trend.established));
-        let (earlier, bytes) = (self.bytes - self.recorded, self.bytes);
-        let severity =
-            alarm_if(established, bytes, if trend.is_some() { Severity::Error } else { Severity::Warning });
-        let pace = growth.as_ref().map_or(String::new(), rate::pace);
-        let summary = format!(
-            "{} on {}{} {what}{pace}",
-            Bytes(bytes),
-            self.device,
-            case.in_whom(&self.processes_here())
-        );
-        let mut details = Vec::new();
-        details.extend(
-            growth
-                .as_ref()
-                .filter(|_| severity > Severity::Note)
-                .and_then(|growth| rate::forecast(self.device, growth)),
-        );
-        if earlier > 0 {
-            let is_whole = process.earlier.as_ref().is_some_and(|earlier| earlier.is_whole);
-            let more =
-                if is_whole { "" } else { ", and it may hold more: there was no time to count it all" };
-            details.push(format!("{} of this was there before vramscope attached{more}", Bytes(earlier)));
-        }
-        let elsewhere: Vec<&Process> = self
-            .processes
-            .iter()
-            .copied()
-            .filter(|p| self.parts.iter().all(|part| part.process.id != p.id))
-            .collect();
-        details
-            .extend((!elsewhere.is_empty()).then(|| format!("the same happens in {}", case.who(&elsewhere))));
-        details
-            .extend((holder.is_none() && kind != Kind::IpcHeld).then(|| self.why_no_holder(case)).flatten());
-        let others = self.parts[1..]
-            .iter()
-            .filter(|part| part.bytes * WORTH_SHOWING >= self.lead().bytes)
-            .take(OTHERS_SHOWN);
-        let locations = [self.allocation(case, self.lead())]
+        let worst = if trend.is_some() { Severity::Error } else { Severity::Warning };
+        let others = self.parts[1..].iter().filter(|part| part.bytes * WORTH_SHOWING >= self.lead().bytes);
+        let lines = [self.line_of(case, self.lead())]
             .into_iter()
             .chain(keeping.into_iter().map(Some))
-            .chain(others.map(|part| self.allocation(case, part)))
-            .chain([case.caller(site.stack)]);
+            .chain(others.take(OTHERS_SHOWN).map(|part| self.line_of(case, part)))
+            .chain([Line::caller(case, site.stack)]);
+        let severity = alarm_if(established, self.bytes, worst);
         Finding {
-            device: Some(self.device),
-            bytes: Some(bytes),
-            holder: holder.map(|holder| describe_holder(case, holder)),
-            doubt: (!established)
-                .then(|| "it grew for too short a time to tell a leak from a buffer that is filling".into()),
-            locations: distinct(locations),
-            details,
-            growth,
-            saves_bytes: Some(bytes),
-            pids: pids(&self.processes),
-            ..Finding::new(kind, severity, summary)
+            bytes: Some(self.bytes),
+            saves_bytes: Some(self.bytes),
+            processes: self.processes.clone(),
+            holder: holder.map(|holder| held_by(case, holder)),
+            lines: in_order(lines),
+            growth: trend.map(|trend| rate::of(case, process, heap, &trend, self.recorded)),
+            doubt: (!established).then_some(Doubt::GrewBriefly),
+            ..Finding::new(case, evidence(self.extent(case, holder)), severity, self.device)
         }
     }
 
-    fn processes_here(&self) -> Vec<&'a Process> {
-        self.processes
-            .iter()
-            .copied()
-            .filter(|process| self.parts.iter().any(|part| part.process.id == process.id))
-            .collect()
+    fn extent(&self, case: &Case, holder: Option<&Holder>) -> Extent<'a> {
+        let process = self.lead().process;
+        let is_here = |it: &&Process| self.parts.iter().any(|part| part.process.id == it.id);
+        let (here, elsewhere) = self.processes.iter().copied().partition(is_here);
+        let is_whole = process.earlier.as_ref().is_some_and(|earlier| earlier.is_whole);
+        let unseen = (holder.is_none() && case.ledger.job.is_some()).then(|| match () {
+            _ if self.is_beyond_python() => Unseen::BeyondPython,
+            _ if process.census.latest_is_partial => Unseen::CensusWasPartial,
+            _ => Unseen::RunTooShort,
+        });
+        let earlier = (self.bytes > self.recorded).then(|| (self.bytes - self.recorded, is_whole));
+        Extent { here, elsewhere, earlier, unseen }
     }
 
-    fn allocation(&self, case: &Case, part: &Part) -> Option<Location> {
+    /// The line that allocates a part, with all that the leak has from that line.
+    fn line_of(&self, case: &Case<'a>, part: &Part<'a>) -> Option<Line<'a>> {
         let line =
             |part: &Part| case.ledger.code.blame(part.site.stack).map(|place| (place.file, place.line));
         let on_this_line = || self.parts.iter().filter(|other| line(other) == line(part));
         let bytes: u64 = on_this_line().map(|part| part.bytes).sum();
         let block = part.site.largest_block.max(1);
-        let what = match part.shape().filter(|_| on_this_line().all(|other| other.shape() == part.shape())) {
-            Some(shape) => format!("{} x {shape}", Count((bytes + block / 2) / block)),
-            None => Bytes(bytes).to_string(),
-        };
-        case.blame(
+        let shape = part.shape().filter(|_| on_this_line().all(|other| other.shape() == part.shape()));
+        let blocks = shape.map(|shape| ((bytes + block / 2) / block, shape.as_str()));
+        Line::blamed(
+            case,
             part.site.stack,
-            format!(
-                "allocated here{}: {what}",
-                if part.site.in_backward { ", in the backward pass" } else { "" }
-            ),
+            Label::Leaks { bytes, blocks, in_backward: part.site.in_backward },
         )
-    }
-
-    fn why_no_holder(&self, case: &Case) -> Option<String> {
-        let census = &self.lead().process.census;
-        case.ledger.job.as_ref()?;
-        Some(match () {
-            _ if self.is_beyond_python() => "no Python name holds it".into(),
-            _ if census.latest_is_partial => {
-                "its holder is unknown: the census was partial, since it ran out of time".into()
-            }
-            _ => "its holder is unknown: no census saw enough of it. A longer run would show it".into(),
-        })
     }
 }

@@ -1,11 +1,12 @@
 //! Finds the memory that outlives its turn, and groups it by what holds it. The rules in `kinds` name each group.
 
-pub mod fate;
+pub(crate) mod fate;
 pub mod leak;
-pub mod rate;
-pub mod trend;
+pub(crate) mod rate;
+pub(crate) mod trend;
 
 use vramscope_ledger::{HeapKind, Holder, Place, Routine, Site, Stack};
+use vramscope_libraries::Intent;
 use vramscope_report::Role;
 use vramscope_source::{How, Loop, Node, Use};
 use vramscope_wire::Space;
@@ -15,7 +16,6 @@ use self::leak::{IN_LOOP_VARIABLES, Leak, Part};
 use self::trend::{Course, RISES_TO_MENTION, Trend};
 use crate::case::Case;
 use crate::holders::{is_cycle, is_one_of_many};
-use crate::libraries::Purpose;
 use crate::libraries::torch::{Cut, is_over_a_model};
 use crate::paths::{growing_container, has_graph, starts_in_passing};
 use crate::retainer::Retainer;
@@ -26,7 +26,7 @@ const MOST_TEMPORARIES: u64 = 16;
 /// Among so few blocks, those in loop variables cannot be told from the rest.
 const TOO_FEW_TO_CHOOSE: u64 = 2 * IN_LOOP_VARIABLES;
 
-pub fn find<'a>(case: &'a Case<'a>) -> Vec<Leak<'a>> {
+pub(crate) fn find<'a>(case: &'a Case<'a>) -> Vec<Leak<'a>> {
     let mut parts = Vec::new();
     for process in &case.ledger.processes {
         let heaps =
@@ -79,10 +79,10 @@ fn outlives_its_turn(case: &Case, part: &Part, trend: &Trend) -> bool {
     {
         return false;
     }
-    let known = part.known(case);
+    let known = part.container(case).map(|(_, container)| container);
     match known.map(|known| &known.cure) {
         Some(None) => false,
-        Some(Some(cure)) if cure.purpose != Purpose::None => true,
+        Some(Some(cure)) if cure.intent != Intent::None => true,
         _ if trend.course != Course::Growing && !is_graph => false,
         _ if belongs_to_a_model(part) => piles_up_models(part, trend, known.is_some()),
         _ => has_steps(case, part, trend) && !only_lengthens(case, part, trend) && !is_not_its_own(part),
@@ -130,7 +130,7 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
         let is_alone_in = |around: &Loop| !allocates_elsewhere_in(case, part, call.caller, around);
         let inside = code.places(site.stack).count().saturating_sub(code.places(call.caller).count());
         let dies_with_the_call = holder.is_some_and(|holder| {
-            let is_its_frame = |place: Place| matches!(&holder.path.root, Root::Local { function, file, .. } if place.is(file, function));
+            let is_its_frame = |place: Place| matches!(&holder.path.root, Root::Local { function, file, .. } if (place.file, place.function) == (file, function));
             code.places(site.stack).take(inside).any(is_its_frame)
         });
         let is_graph = holder.is_some_and(|holder| has_graph(&holder.path));

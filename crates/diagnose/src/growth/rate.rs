@@ -1,10 +1,10 @@
 //! How fast memory grows, and when that fills the device.
 
 use vramscope_ledger::{Heap, Process};
-use vramscope_report::{Bytes, Device, Growth};
+use vramscope_report::Growth;
 
 use super::trend::Trend;
-use crate::case::{Case, counted};
+use crate::case::Case;
 
 /// `bytes` is the whole of the growth of which `trend` is the largest part.
 pub fn of(case: &Case, process: &Process, heap: &Heap, trend: &Trend, bytes: u64) -> Growth {
@@ -36,26 +36,4 @@ pub fn of(case: &Case, process: &Process, heap: &Heap, trend: &Trend, bytes: u64
         steps_until_full: until_full(bytes_per_step).map(|steps| steps as u64),
         seconds_until_full: until_full(bytes_per_second),
     }
-}
-
-/// The growth in one step as the user counts them, and the name of such a step.
-fn per_step(growth: &Growth) -> Option<(f64, &'static str)> {
-    let accumulated = growth.bytes_per_optimizer_step.map(|bytes| (bytes, "optimizer step"));
-    accumulated.or(growth.bytes_per_step.map(|bytes| (bytes, "step")))
-}
-
-pub fn pace(growth: &Growth) -> String {
-    per_step(growth).map_or(", and growing".into(), |(bytes, step)| {
-        format!(", growing {} per {step}", Bytes(bytes as u64))
-    })
-}
-
-pub fn forecast(device: Device, growth: &Growth) -> Option<String> {
-    let (bytes, step) = per_step(growth)?;
-    let steps = (growth.steps_until_full? as f64 * (growth.bytes_per_step? / bytes)) as u64;
-    let unit = 10u64.pow(steps.max(1).ilog10().saturating_sub(1));
-    Some(format!(
-        "at this rate {device} is full in about {}",
-        counted(steps / unit * unit, &format!("more {step}"))
-    ))
 }

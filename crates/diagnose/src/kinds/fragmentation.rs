@@ -17,37 +17,47 @@
 //! failed would have fitted without it. Twice the peak is a note, and under 128 MiB of waste is passed over.
 //! An idle cache by itself is no fault.
 
-use vramscope_ledger::{Heap, HeapKind, Process};
-use vramscope_report::{Bytes, Finding, Kind, Location, MIB, Severity};
+use std::rc::Rc;
+
+use vramscope_ledger::{Account, Heap, HeapKind, Process};
+use vramscope_report::{MIB, Severity};
 use vramscope_wire::Space;
-use vramscope_wire::allocator::Settings;
 
-use crate::case::{Case, alarm_if, distinct, pids};
+use super::Evidence;
+use crate::case::{Case, alarm_if};
+use crate::finding::Finding;
+use crate::lines::{Label, Line, in_order};
 use crate::scene::Scene;
-use crate::thresholds::is_half_or_more;
+use crate::thresholds::{Percent, is_half_or_more};
 
-/// For evidence that does not show which variable the job reads.
-pub const SET_EXPANDABLE: &str = "add expandable_segments:True to PYTORCH_ALLOC_CONF (to PYTORCH_CUDA_ALLOC_CONF if you \
-                                  set that, or if PyTorch is older than 2.10)";
 const WORTH_MENTIONING: u64 = 128 * MIB;
 /// Reserved memory, in times the peak of live memory.
 const LEAST_TIMES: f64 = 1.5;
 const TIMES_FOR_A_NOTE: f64 = 2.0;
 const TIMES_IF_CLIMBING: f64 = 2.5;
 const TIMES_IF_LEVEL: f64 = 6.0;
-/// It still climbs if the run's second half has this many rises, which add one part in this many of it.
+/// It still grows if the run's second half has this many new highs, which add this much of it.
 const LATE_RISES: usize = 3;
-const LATE_PART: u64 = 4;
-/// Waste of one part in this many of the GPU is an alarm.
-const OF_THE_CARD: u64 = 4;
-/// A line is shown if it reserved one part in this many.
-const WORTH_A_LINE: u64 = 8;
+const LATE_GROWTH: Percent = Percent(25.0);
+/// Waste of this much of the GPU is an alarm.
+const OF_THE_CARD: Percent = Percent(25.0);
+/// A line is shown if it reserved this much.
+const WORTH_A_LINE: Percent = Percent(12.5);
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub struct Fragmentation<'a> {
+    pub process: &'a Process,
+    pub heap: &'a Heap,
+    /// The number of CUDA streams, where their separate caches are most of the waste.
+    pub streams: Option<usize>,
+    /// The failure that it caused.
+    pub scene: Option<Rc<Scene<'a>>>,
+}
+
+pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     case.tensor_heaps().filter_map(|(process, heap)| in_heap(case, process, heap)).collect()
 }
 
-fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
+fn in_heap<'a>(case: &'a Case<'a>, process: &'a Process, heap: &'a Heap) -> Option<Finding<'a>> {
     let wasted = heap.peak_reserved.saturating_sub(heap.peak);
     let times_live = heap.peak_reserved as f64 / heap.peak as f64;
     // After a gap the peak of live memory is too low.
@@ -58,77 +68,35 @@ fn in_heap(case: &Case, process: &Process, heap: &Heap) -> Option<Finding> {
     let late_rises = levels[levels.len() / 2..].windows(2).filter(|pair| pair[1].high > pair[0].high).count();
     let by_halfway = levels.iter().take(levels.len() / 2 + 1).map(|level| level.high).max().unwrap_or(0);
     let still_climbs = late_rises >= LATE_RISES
-        && heap.peak_reserved.saturating_sub(by_halfway) * LATE_PART >= heap.peak_reserved;
-    let fills_the_card = case.ledger.device_of(heap).total.is_some_and(|total| wasted * OF_THE_CARD >= total);
+        && LATE_GROWTH.is_reached(heap.peak_reserved.saturating_sub(by_halfway), heap.peak_reserved);
+    let fills_the_card =
+        case.ledger.device_of(heap).total.is_some_and(|total| OF_THE_CARD.is_reached(wasted, total));
     let is_alarming =
         fills_the_card || times_live >= if still_climbs { TIMES_IF_CLIMBING } else { TIMES_IF_LEVEL };
     if !is_alarming && times_live < TIMES_FOR_A_NOTE {
         return None;
     }
-    // What was reserved before a snapshot's history may have been needed then, unless it is in splinters.
+    // What was reserved before a snapshot's history may have been needed then, unless it lies between live blocks.
     let is_witnessed =
         is_half_or_more(heap.peak_reserved.saturating_sub(heap.first_reserved).max(heap.splinters), wasted);
-    let when = if heap.first_reserved > 0 { "live in what the snapshot shows" } else { "ever live" };
-    let summary = format!(
-        "the allocator{} reserves {} on {}, though at most {} is {when}",
-        case.in_whom(&[process]),
-        Bytes(heap.peak_reserved),
-        case.device(heap),
-        Bytes(heap.peak)
-    );
+    let severity = alarm_if(is_alarming && is_witnessed, wasted, Severity::Warning);
+    let evidence =
+        Fragmentation { process, heap, streams: split_streams(process, heap, wasted), scene: None };
     Some(Finding {
-        device: Some(case.device(heap)),
         bytes: Some(wasted),
-        locations: reserving_lines(case, process, heap),
-        fix: Some(fix(
-            process,
-            heap,
-            wasted,
-            "run the largest batch first, or pad to a few sizes, so that blocks are reused",
-        )),
-        pids: pids(&[process]),
-        ..Finding::new(
-            Kind::Fragmentation,
-            alarm_if(is_alarming && is_witnessed, wasted, Severity::Warning),
-            summary,
-        )
+        lines: reserving_lines(case, process, heap),
+        processes: vec![process],
+        ..Finding::new(case, Evidence::Fragmentation(evidence), severity, case.device(heap))
     })
 }
 
-/// `otherwise` is the cure that needs no setting.
-fn fix(process: &Process, heap: &Heap, wasted: u64, otherwise: &str) -> String {
-    let allocator = &process.allocator;
-    let streams = match heap.kind {
-        HeapKind::Tensors(Space::Gpu(ordinal)) => allocator.by_stream(ordinal),
-        _ => Vec::new(),
-    };
+fn split_streams(process: &Process, heap: &Heap, wasted: u64) -> Option<usize> {
+    let HeapKind::Tensors(Space::Gpu(ordinal)) = heap.kind else { return None };
+    let streams = process.allocator.by_stream(ordinal);
     // One stream's cache would do for all, so the others' share is what the split costs.
-    let (all, most) = (streams.iter().sum::<u64>(), streams.iter().copied().max().unwrap_or(0));
+    let (all, most) = (streams.iter().sum::<u64>(), streams.iter().copied().max()?);
     let cost = (all - most) as f64 / all.max(1) as f64 * heap.peak_reserved as f64;
-    if all > 0 && is_half_or_more(cost as u64, wasted) {
-        return format!(
-            "the cache is split among {} CUDA streams, and none can use another's blocks: make a few streams once \
-             and reuse them, or call torch.cuda.empty_cache() when a stream's work is done",
-            streams.len()
-        );
-    }
-    if allocator.is_expandable {
-        return format!("expandable segments are on already: {otherwise}");
-    }
-    let setting = match &allocator.settings {
-        Some(Settings { variable, value, .. }) if value.is_empty() => {
-            // A PyTorch that reads only the older name may be too old for the setting, and would refuse to start.
-            let since = if variable.contains("CUDA") { " (PyTorch 2.1 or later)" } else { "" };
-            format!("set {variable}=expandable_segments:True{since}")
-        }
-        Some(Settings { variable, .. }) => format!("add expandable_segments:True to {variable}"),
-        None => SET_EXPANDABLE.into(),
-    };
-    let caveat = match process.sends.is_empty() {
-        true => "",
-        false => " (sending such tensors to other processes needs pidfd_getfd, which containers may refuse)",
-    };
-    format!("{setting}, which lets freed blocks join{caveat}; or {otherwise}")
+    (all > 0 && is_half_or_more(cost as u64, wasted)).then_some(streams.len())
 }
 
 fn segments<'a>(process: &'a Process, heap: &Heap) -> Option<&'a Heap> {
@@ -136,47 +104,24 @@ fn segments<'a>(process: &'a Process, heap: &Heap) -> Option<&'a Heap> {
     process.heap(HeapKind::Segments(ordinal))
 }
 
-fn reserving_lines(case: &Case, process: &Process, heap: &Heap) -> Vec<Location> {
+fn reserving_lines<'a>(case: &Case<'a>, process: &Process, heap: &Heap) -> Vec<Line<'a>> {
     let Some(segments) = segments(process, heap) else { return Vec::new() };
+    let site = |account: &Account| &segments.sites[account.site as usize];
     let mut accounts = segments.accounts_at_peak();
-    accounts.retain(|account| account.bytes * WORTH_A_LINE >= segments.peak);
-    accounts.sort_by_key(|account| {
-        std::cmp::Reverse((segments.sites[account.site as usize].allocations, account.bytes))
-    });
-    let site = |account: &vramscope_ledger::Account| &segments.sites[account.site as usize];
+    accounts.retain(|account| WORTH_A_LINE.is_reached(account.bytes, segments.peak));
+    accounts.sort_by_key(|account| std::cmp::Reverse((site(account).allocations, account.bytes)));
     let lines = accounts.iter().take(2).map(|account| {
-        let times = crate::case::counted(site(account).allocations, "time");
-        case.blame(
-            site(account).stack,
-            format!("found no cached block to reuse {times}, and reserved {}", Bytes(account.bytes)),
-        )
+        let label = Label::Reserves { times: site(account).allocations, bytes: account.bytes };
+        Line::blamed(case, site(account).stack, label)
     });
-    distinct(lines.chain([accounts.first().and_then(|account| case.caller(site(account).stack))]))
+    in_order(lines.chain([accounts.first().and_then(|account| Line::caller(case, site(account).stack))]))
 }
 
-pub fn at_failure(case: &Case, scene: &Scene) -> Finding {
-    let idle = scene.idle();
-    let (why, cure) = match &scene.failure.oom.library {
-        Some(library) => (
-            format!(" while {} sat idle in PyTorch's cache, where {library} cannot use it", Bytes(idle)),
-            "call torch.cuda.empty_cache() before this line, or make this call before the cache grows".into(),
-        ),
-        None => (
-            format!(
-                " with {} idle in its cache, in pieces too small for {}",
-                Bytes(idle),
-                Bytes(scene.requested)
-            ),
-            fix(
-                scene.process,
-                scene.heap,
-                idle,
-                "allocate the tensors that last before the large temporary ones",
-            ),
-        ),
-    };
-    let finding = scene.finding(case, Kind::Fragmentation, &why, idle);
-    let locations =
-        finding.locations.iter().take(1).cloned().chain(reserving_lines(case, scene.process, scene.heap));
-    Finding { fix: Some(cure), locations: distinct(locations.map(Some).collect::<Vec<_>>()), ..finding }
+pub(crate) fn at_failure<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>) -> Finding<'a> {
+    let (process, heap, idle) = (scene.process, scene.heap, scene.idle());
+    let streams = split_streams(process, heap, idle);
+    let evidence =
+        Evidence::Fragmentation(Fragmentation { process, heap, streams, scene: Some(scene.clone()) });
+    let lines = scene.line(case).into_iter().chain(reserving_lines(case, process, heap));
+    Finding { lines: in_order(lines.map(Some)), ..Finding::of_failure(case, scene, evidence, idle) }
 }

@@ -17,16 +17,20 @@
 //! [`vramscope fix`](../fix.md) adds the `.detach()`.
 
 use vramscope_ledger::{BackwardSite, Holder, Stack};
-use vramscope_report::{Bytes, Finding, Kind, Location, Severity};
+use vramscope_report::Severity;
 use vramscope_source::{Form, How, Node, Store};
 use vramscope_wire::census::Step;
 
-use crate::case::{Case, inserted};
-use crate::edits::{Patch, cut, no_grad, with_fix};
+use super::Evidence;
+use crate::case::Case;
+use crate::edits::{Patch, cut, no_grad};
+use crate::finding::Finding;
 use crate::growth::fate::{self, Fate};
-use crate::growth::leak::{Leak, Part};
+use crate::growth::leak::{Extent, Leak, Part};
 use crate::growth::trend::{Course, RISES_TO_JUDGE, RISES_TO_MENTION, Trend};
+use crate::holders::Held;
 use crate::libraries::torch::{Cut, is_differentiated};
+use crate::lines::{self, Label, Line};
 use crate::paths::{first_container, has_graph};
 use crate::retainer::{self, Retainer};
 use crate::thresholds::{WORTH_AN_ALARM, is_half_or_more, is_most};
@@ -34,7 +38,52 @@ use crate::thresholds::{WORTH_AN_ALARM, is_half_or_more, is_most};
 /// The tensors that keep the graph are part of the leak too, and may be the larger part.
 const GRAPHS_SHARE: f64 = 0.25;
 
-pub fn claims(case: &Case, leak: &Leak) -> bool {
+pub struct GraphRetained<'a> {
+    pub extent: Extent<'a>,
+    pub reason: Reason<'a>,
+}
+
+/// Why the graph lives on, which decides the cure.
+pub enum Reason<'a> {
+    /// The job stopped, or is still running, before the backward pass that needs it.
+    AwaitsBackward,
+    /// `backward(create_graph=True)` puts a tensor with a graph in `.grad`.
+    GradHasGraph,
+    /// An inner loop updates this variable with `create_graph=True`, and no outer pass follows.
+    InnerLoop(Option<&'a str>),
+    /// This Python expression is carried from step to step, under `retain_graph=True`.
+    CarriedState {
+        state: String,
+        is_container: bool,
+    },
+    Stored(Stored<'a>),
+}
+
+/// A tensor is stored with its history.
+pub struct Stored<'a> {
+    /// The variable or expression that keeps it.
+    pub name: Option<String>,
+    pub storing: Storing<'a>,
+    /// The statement with its `.detach()`.
+    pub edited: Option<String>,
+    /// The line of a model's call that had better run without gradients.
+    pub model_call: Option<u32>,
+    pub no_backward_ran: bool,
+    /// The size of the tensors themselves, where they would still be a leak without their graph.
+    pub remaining: Option<u64>,
+}
+
+pub enum Storing<'a> {
+    /// A backward pass starts from some of what is stored.
+    PartlyUsed,
+    /// A gradient is taken with respect to it.
+    Input,
+    /// This method writes it into another tensor.
+    InPlace(&'a str),
+    Plain,
+}
+
+pub(crate) fn claims(case: &Case, leak: &Leak) -> bool {
     let is_saved =
         |part: &Part| part.holder.is_none() && is_half_or_more(part.site.saved, part.site.most_blocks);
     leak.share(is_graph) > GRAPHS_SHARE
@@ -57,17 +106,17 @@ fn is_graph(part: &Part) -> bool {
 }
 
 /// A graph that piles up, and what the user's code does with it.
-struct Graph<'a> {
-    leak: &'a Leak<'a>,
+struct Graph<'a, 'leak> {
+    leak: &'leak Leak<'a>,
     /// The largest part that is held through the graph.
-    lead: &'a Part<'a>,
+    lead: &'leak Part<'a>,
     trend: Trend<'a>,
     holder: Option<&'a Holder>,
     retainer: Option<Retainer<'a>>,
     stores: Vec<Store<'a>>,
 }
 
-pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
+pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding<'a>> {
     let lead = leak.parts.iter().find(|part| is_graph(part)).unwrap_or(leak.lead());
     let holder = leak.holder(has_graph);
     let retainer = leak.retainer(case, holder);
@@ -77,28 +126,19 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     if graph.is_used() || (graph.trend.course != Course::Growing && graph.is_one_forward_pass(case)) {
         return None;
     }
-    let mut finding = leak.finding(
-        case,
-        Kind::GraphRetained,
-        "is kept by an autograd graph",
-        holder,
-        retainer::locations(case, &graph.stores),
-    );
-    finding.holder = finding.holder.or(graph.retainer.as_ref().map(Retainer::as_holder));
     if graph.awaits_its_pass(case) {
-        let fix = "this graph is kept for a backward pass that is still to come, so .detach() would break it. Call \
-                   backward() on each piece as it is made, which adds up the same gradients, or put fewer pieces in one pass";
-        let finding = Finding { severity: Severity::Note, growth: None, details: Vec::new(), ..finding };
-        return (!graph.is_one_forward_pass(case) && !graph.stores.is_empty())
-            .then(|| with_fix(case, finding, fix, None));
+        let note =
+            Finding { severity: Severity::Note, growth: None, ..graph.finding(case, Reason::AwaitsBackward) };
+        return (!graph.is_one_forward_pass(case) && !graph.stores.is_empty()).then_some(note);
     }
+    let finding = graph.with_cure(case);
     // A graph that no pass uses is no buffer, however small a part of the run it took.
     let is_sure = graph.trend.run.rises >= RISES_TO_JUDGE && leak.bytes >= WORTH_AN_ALARM;
     let severity = finding.severity.max(if is_sure { Severity::Warning } else { Severity::Note });
-    Some(graph.cure(case, Finding { severity, ..finding }))
+    Some(Finding { severity, ..finding })
 }
 
-impl<'a> Graph<'a> {
+impl<'a> Graph<'a, '_> {
     /// The passes that ran while it grew.
     fn passes(&self) -> impl Iterator<Item = (Stack, BackwardSite)> {
         let passes = self.lead.process.backward_sites.iter().map(|(&stack, &pass)| (stack, pass));
@@ -151,22 +191,29 @@ impl<'a> Graph<'a> {
         process.backwards == self.trend.start.backwards && !case.has_finished(process) && leads_to_one
     }
 
-    fn cure(&self, case: &'a Case, finding: Finding) -> Finding {
+    fn finding(&self, case: &'a Case<'a>, reason: Reason<'a>) -> Finding<'a> {
+        let evidence = |extent| Evidence::GraphRetained(GraphRetained { extent, reason });
+        let mut finding =
+            self.leak.finding(case, self.holder, retainer::store_lines(case, &self.stores), evidence);
+        finding.holder =
+            finding.holder.or(self.retainer.as_ref().map(|retainer| Held::BySource(retainer.name)));
+        finding
+    }
+
+    fn with_cure(&self, case: &'a Case<'a>) -> Finding<'a> {
         let by_source = self.retainer.as_ref().filter(|retainer| retainer.steps.is_none());
         let holder = self.holder.filter(|_| by_source.is_none());
         let name = holder.map(|holder| holder.path.expression().0).or(by_source.map(|it| it.name.into()));
-        let pointing_at = |stack: Stack, label: &str| Finding {
-            locations: inserted(&finding.locations, 1 + self.stores.len().min(1), case.blame(stack, label)),
-            ..finding.clone()
+        let caused_by = |pass: Stack, label, reason| {
+            let mut finding = self.finding(case, reason);
+            lines::insert(&mut finding.lines, 1 + self.stores.len().min(1), Line::blamed(case, pass, label));
+            finding
         };
         let is_in_grad = self.holder.is_none_or(|holder| holder.path.steps.contains(&Step::Grad));
         if let Some((stack, _)) =
             self.passes().find(|(_, pass)| pass.create_graph && pass.accumulates && is_in_grad)
         {
-            let label = "create_graph=True stores a gradient in .grad whose graph refers back to the tensor, a cycle that gc cannot see";
-            let fix = "get the gradient with torch.autograd.grad(output, input, create_graph=True) in place of \
-                       backward(create_graph=True), or set the tensor's .grad to None after each use";
-            return with_fix(case, pointing_at(stack, label), fix, None);
+            return caused_by(stack, Label::GradGetsGraph, Reason::GradHasGraph);
         }
         let is_carried = self
             .stores
@@ -179,31 +226,20 @@ impl<'a> Graph<'a> {
         if let Some((stack, _)) =
             self.passes().find(|&(stack, pass)| pass.create_graph && is_carried && is_beside_store(stack))
         {
-            let name = self.retainer.as_ref().map_or("the result", |retainer| retainer.name);
-            let fix = format!(
-                "no outer backward pass follows these updates, so they need not be differentiable: pass create_graph=False \
-                 here when not training, and start each turn from .detach().requires_grad_() of each tensor in {name}. \
-                 The inner loop needs gradients, so torch.no_grad() would break it"
-            );
-            return with_fix(
-                case,
-                pointing_at(stack, "create_graph=True keeps each turn's graph for an outer pass"),
-                fix,
-                None,
-            );
+            let name = self.retainer.as_ref().map(|retainer| retainer.name);
+            return caused_by(stack, Label::CreatesGraph, Reason::InnerLoop(name));
         }
         let retaining =
             self.passes().find(|(_, pass)| pass.retain_graph && !pass.create_graph && pass.calls > 1);
         if let Some(((stack, _), name)) = retaining.zip(name.as_ref()).filter(|_| is_carried) {
-            let what = match holder.map(|holder| first_container(&holder.path)).filter(|it| it != name) {
-                Some(container) => format!(".detach() on each tensor in {container}"),
-                None => format!("{name} = {name}.detach()"),
+            let state = holder.map_or(name.clone(), |holder| first_container(&holder.path));
+            let reason = Reason::CarriedState { is_container: state != *name, state };
+            return Finding {
+                patch: self.truncating(case, stack),
+                ..caused_by(stack, Label::RetainsGraph, reason)
             };
-            let fix = format!("cut the history once a step with {what}, and remove retain_graph=True");
-            let finding = pointing_at(stack, "retain_graph=True keeps the activations after this pass");
-            return with_fix(case, finding, fix, self.truncating(case, stack));
         }
-        self.detaching(case, finding, name.as_deref())
+        self.detaching(case, name)
     }
 
     /// Gradients then no longer reach earlier steps, so the results change.
@@ -238,7 +274,7 @@ impl<'a> Graph<'a> {
         )
     }
 
-    fn detaching(&self, case: &'a Case, finding: Finding, name: Option<&str>) -> Finding {
+    fn detaching(&self, case: &'a Case<'a>, name: Option<String>) -> Finding<'a> {
         let (process, never_trains) = (self.lead.process, self.trend.backwards() == 0);
         let is_proved = self.passes().all(|(_, pass)| !pass.retain_graph)
             && (case.has_finished(process) || !never_trains);
@@ -253,56 +289,18 @@ impl<'a> Graph<'a> {
                 false => cut::patch(case, self.leak, retainer, &self.stores, Cut::Detach, is_safe),
             }
         });
-        let kept = self
-            .retainer
-            .as_ref()
-            .map(|retainer| retainer.name)
-            .or(name)
-            .unwrap_or("whatever outlives the step");
-        let mut fix = match (
-            self.stores.first().map(|store| store.how),
-            detach.as_ref().and_then(Patch::quote),
-        ) {
-            _ if is_partly_used => format!(
-                "a backward pass starts from some of what {kept} holds: give that pass its tensor directly, and put only \
-                 a .detach() of each in {kept}"
-            ),
-            (_, Some(edited)) if is_an_input => format!("start each turn from a new leaf: `{edited}`"),
-            _ if is_an_input => format!(
-                "start each turn from a new leaf: .detach().requires_grad_() of each tensor in {kept}"
-            ),
-            (Some(How::InPlace(_)), Some(edited)) => format!("copy without history: `{edited}`"),
-            (Some(How::InPlace(method)), None) => {
-                format!(
-                    "autograd records {method}, so write without history: .detach() its argument, or call it under torch.no_grad()"
-                )
-            }
-            (_, Some(edited)) => {
-                format!("keep the value without its history: `{edited}` (or .item() for a single number)")
-            }
-            _ => format!(
-                "call .detach() on each tensor that goes into {kept} (or .item() for a single number)"
-            ),
+        let storing = match self.stores.first().map(|store| store.how) {
+            _ if is_partly_used => Storing::PartlyUsed,
+            _ if is_an_input => Storing::Input,
+            Some(How::InPlace(method)) => Storing::InPlace(method),
+            _ => Storing::Plain,
         };
         // Detached, each turn would still build a graph that is worth an alarm of its own.
         let is_large = self.leak.recorded / (self.trend.run.rises + 1) >= WORTH_AN_ALARM;
         let without_gradients =
             self.without_gradients(case).filter(|_| !is_an_input && (is_large || detach.is_none()));
-        let mut finding = finding;
-        if let Some(&(statement, _)) = without_gradients.as_ref().and_then(|patch| patch.changes.first()) {
-            fix = format!(
-                "no backward pass uses the model's call at line {}, so put it under `with torch.no_grad():`. Or {fix}",
-                statement.line()
-            );
-            finding.locations = inserted(
-                &finding.locations,
-                2,
-                Some(Location { columns: None, ..case.span(statement, "runs with gradients enabled") }),
-            );
-        } else if never_trains {
-            fix += ". No backward pass ran meanwhile: if none should, put the loop under torch.no_grad()";
-        }
-        let mut patch = without_gradients.or(detach);
+        let model_call =
+            without_gradients.as_ref().and_then(|patch| patch.changes.first()).map(|&(call, _)| call);
         let is_kept = |part: &&Part| {
             let trend = part
                 .trend
@@ -312,13 +310,20 @@ impl<'a> Graph<'a> {
             })
         };
         let left: u64 = self.leak.parts.iter().filter(is_kept).map(|part| part.bytes).sum();
-        if left >= WORTH_AN_ALARM {
-            fix += &format!(
-                ". The tensors themselves are {} of it, and would still pile up: keep less of each",
-                Bytes(left)
-            );
-            patch = None;
-        }
-        with_fix(case, Finding { saves_bytes: Some(self.leak.bytes - left), ..finding }, fix, patch)
+        let remaining = Some(left).filter(|&left| left >= WORTH_AN_ALARM);
+        let stored = Stored {
+            name: self.retainer.as_ref().map(|retainer| retainer.name.into()).or(name),
+            storing,
+            edited: detach.as_ref().and_then(Patch::quote),
+            model_call: model_call.map(|call| call.line()),
+            no_backward_ran: never_trains,
+            remaining,
+        };
+        let mut finding = self.finding(case, Reason::Stored(stored));
+        let line =
+            model_call.map(|call| Line { columns: None, ..Line::of(case, call, Label::GradientsEnabled) });
+        lines::insert(&mut finding.lines, 2, line);
+        let patch = without_gradients.or(detach).filter(|_| remaining.is_none());
+        Finding { saves_bytes: Some(self.leak.bytes - left), patch, ..finding }
     }
 }

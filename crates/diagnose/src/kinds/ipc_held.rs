@@ -12,19 +12,33 @@
 //! whose memory is bounded. A job that passes weights or gradients through a `Queue` gets a note that shows how.
 
 use vramscope_ledger::{Heap, Process, Routine, Site};
-use vramscope_report::{Finding, Kind, Role, Severity};
+use vramscope_libraries::Purpose;
+use vramscope_report::{Role, Severity};
 
-use crate::case::{Case, counted, distinct, imported_holder, pids};
-use crate::growth::leak::{IN_LOOP_VARIABLES, Leak};
+use super::Evidence;
+use crate::case::{Case, imported_holder};
+use crate::finding::Finding;
+use crate::growth::leak::{Extent, IN_LOOP_VARIABLES, Leak};
+use crate::holders::Held;
 use crate::libraries::torch::{Cut, MODEL_PARTS};
+use crate::lines::{self, Label, Line, in_order};
 use crate::retainer::{self, Retainer};
 
-pub fn claims(leak: &Leak) -> bool {
+pub enum IpcHeld<'a> {
+    /// `container` is the receiver's name for what keeps the tensors.
+    Kept { extent: Extent<'a>, receiver: &'a Process, container: Option<&'a str> },
+    /// No receiver was seen to hold them.
+    NeverReturned(Extent<'a>),
+    /// A process has sent so many weights or gradients through a queue.
+    ThroughQueue { sender: &'a Process, tensors: u64 },
+}
+
+pub(crate) fn claims(leak: &Leak) -> bool {
     leak.is_mostly(|part| part.site.sent > 0 && part.holder.is_none())
 }
 
 /// A note for a job that passes weights or gradients through a queue again and again.
-pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let is_a_models = |site: &&Site| {
         let names_them = || {
             case.statement(site.stack)
@@ -36,80 +50,45 @@ pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
                 || names_them())
     };
     let through_a_queue = |process: &Process| {
-        process.sends.keys().any(|&stack| case.ledger.code.passes_through(stack, "multiprocessing/queues.py"))
+        process.sends.keys().any(|&stack| case.ledger.code.passes_through(stack, Purpose::Queue))
     };
-    let note = |(process, heap): (&Process, &Heap)| {
+    let note = |(process, heap): (&'a Process, &'a Heap)| {
         let sites: Vec<&Site> = heap.sites.iter().filter(is_a_models).collect();
-        let (lead, sent) =
-            (sites.iter().max_by_key(|site| site.largest_block)?, sites.iter().map(|site| site.sent).sum());
-        let summary = format!(
-            "{} passes weights or gradients through a Queue: {}, each of which stays in its memory until the receiver drops it",
-            case.role(process),
-            counted(sent, "tensor")
-        );
-        let fix = "a Channel has fixed buffers, and lets a sender exit at any time. In the receiver, make \
-                   `updates = vramscope.Channel(like=model.state_dict())` in place of the Queue, and read it in \
-                   `with updates.receive() as message:`. In the sender, call `updates.send(model.state_dict())`";
+        let lead = sites.iter().max_by_key(|site| site.largest_block)?;
+        let evidence =
+            IpcHeld::ThroughQueue { sender: process, tensors: sites.iter().map(|site| site.sent).sum() };
         Some(Finding {
-            device: Some(case.device(heap)),
-            locations: distinct([case.blame(lead.stack, "what is sent is made here")]),
-            fix: Some(fix.into()),
-            pids: pids(&[process]),
-            ..Finding::new(Kind::IpcHeld, Severity::Note, summary)
+            lines: in_order([Line::blamed(case, lead.stack, Label::MakesMessage)]),
+            processes: vec![process],
+            ..Finding::new(case, Evidence::IpcHeld(evidence), Severity::Note, case.device(heap))
         })
     };
     case.tensor_heaps().filter(|(process, _)| through_a_queue(process)).filter_map(note).collect()
 }
 
-pub fn finding(case: &Case, leak: &Leak) -> Finding {
-    let receives = |process: &&Process| {
-        leak.processes.iter().any(|sender| process.driver.exporters.contains_key(&sender.id))
-    };
-    let receivers = case.ledger.processes.iter().filter(receives);
+pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Finding<'a> {
+    // No holder is looked for in the sender, so its absence needs no explanation.
+    let explained = |extent| Extent { unseen: None, ..extent };
+    let holding = case.ledger.processes.iter().filter_map(|process| {
+        Some((process, imported_holder(process).filter(|holder| holder.blocks > IN_LOOP_VARIABLES)?))
+    });
     // Where senders cannot be told apart, any process that holds imports is a candidate.
-    let best = |receivers: &mut dyn Iterator<Item = &Process>| {
-        receivers
-            .filter_map(|process| {
-                Some((
-                    process.id,
-                    imported_holder(process).filter(|holder| holder.blocks > IN_LOOP_VARIABLES)?.bytes,
-                ))
-            })
-            .max_by_key(|&(_, bytes)| bytes)
-    };
-    let receiver = best(&mut receivers.clone())
-        .or_else(|| best(&mut case.ledger.processes.iter()))
-        .map(|(id, _)| &case.ledger.processes[id as usize]);
-    let Some((receiver, holder)) = receiver.and_then(|receiver| Some((receiver, imported_holder(receiver)?)))
+    let receives =
+        |it: &Process| leak.processes.iter().any(|sender| it.driver.exporters.contains_key(&sender.id));
+    let Some((receiver, holder)) = holding.max_by_key(|(process, holder)| (receives(process), holder.bytes))
     else {
-        let fix = "a sent CUDA tensor stays until its receiver has taken and dropped it: see that every message is received and then let go, \
-                   and bound the queue with maxsize. vramscope.Channel keeps this memory bounded";
-        return Finding {
-            fix: Some(fix.into()),
-            ..leak.finding(
-                case,
-                Kind::IpcHeld,
-                "was sent to another process and never given back",
-                None,
-                Vec::new(),
-            )
-        };
+        let evidence = |extent| Evidence::IpcHeld(IpcHeld::NeverReturned(explained(extent)));
+        return leak.finding(case, None, Vec::new(), evidence);
     };
     let received = receiver.driver.exporters.values().next().copied().unwrap_or_default();
-    let keeping = retainer::lines(case, &holder.path, received, Cut::Copy);
-    let what = format!("was sent to {}, which keeps it", case.role(receiver));
-    let finding = leak.finding(case, Kind::IpcHeld, &what, None, keeping);
-    let name = Retainer::on(case, &holder.path).map_or("the receiver", |retainer| retainer.name);
-    let first = finding.locations.iter().take(2).cloned().map(Some);
-    Finding {
-        holder: Some(holder.path.to_string()),
-        locations: distinct(first.chain([case.blame(received, "received here")]).collect::<Vec<_>>()),
-        fix: Some(format!(
-            "in {}, drop each message once it is used: put only what you need in {name}, such as a number or a .cpu() copy. \
-             Or pass the tensors through vramscope.Channel, whose memory is bounded",
-            case.role(receiver)
-        )),
-        pids: [finding.pids.clone(), pids(&[receiver])].concat(),
-        ..finding
-    }
+    let container = Retainer::on(case, &holder.path).map(|retainer| retainer.name);
+    let evidence =
+        |extent| Evidence::IpcHeld(IpcHeld::Kept { extent: explained(extent), receiver, container });
+    let mut finding =
+        leak.finding(case, None, retainer::lines(case, &holder.path, received, Cut::Copy), evidence);
+    finding.holder = Some(Held::Path((*holder.path).clone()));
+    finding.lines.truncate(2);
+    lines::insert(&mut finding.lines, 2, Line::blamed(case, received, Label::Received));
+    finding.processes.push(receiver);
+    finding
 }

@@ -15,23 +15,35 @@
 use std::collections::BTreeSet;
 
 use vramscope_ledger::{Process, Stranded};
-use vramscope_report::{Bytes, Finding, Kind, Role, Severity};
+use vramscope_libraries::{Origin, vramscope};
+use vramscope_report::{Role, Severity};
 
-use crate::case::{Case, alarm_if, distinct, imported_holder, pids};
+use super::Evidence;
+use crate::case::{Case, alarm_if, imported_holder};
+use crate::finding::Finding;
+use crate::holders::Held;
 use crate::libraries::torch::Cut;
+use crate::lines::{Label, Line, in_order};
 use crate::retainer;
 
 /// Holding for this long is no accident of the order in which processes end.
 const LINGERING_SECONDS: f64 = 5.0;
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub enum IpcProducerExit<'a> {
+    /// The receiver went on working with what they had sent.
+    StillUsed { senders: Vec<&'a Process>, receiver: &'a Process },
+    /// No work was seen afterwards. These receivers, if any, still held something.
+    Harmless { senders: Vec<&'a Process>, receivers: Vec<&'a Process> },
+}
+
+pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let findings: Vec<Finding> =
         case.ledger.processes.iter().filter_map(|receiver| in_receiver(case, receiver)).collect();
     if findings.is_empty() { harmless(case).into_iter().collect() } else { findings }
 }
 
 /// Senders that ended with tensors still lent out, where no receiver did any work with them afterwards.
-fn harmless(case: &Case) -> Option<Finding> {
+fn harmless<'a>(case: &'a Case<'a>) -> Option<Finding<'a>> {
     let processes = &case.ledger.processes;
     let is_holding = |receiver: &&Process| {
         receiver.driver.stranded.iter().any(|stranded| came_by_pytorch(case, receiver, stranded))
@@ -48,34 +60,25 @@ fn harmless(case: &Case) -> Option<Finding> {
     let sites =
         senders.first()?.heaps.iter().flat_map(|heap| heap.sites.iter().map(move |site| (heap, site)));
     let (heap, site) = sites.filter(|(_, site)| site.sent > 0).max_by_key(|(_, site)| site.largest_block)?;
-    let (when, fix) = match receivers.is_empty() {
-        true => (
-            "before it had taken back all that it sent. No receiver still held any".into(),
-            "have the sender drop what it sent and call torch.cuda.ipc_collect() before it exits",
-        ),
-        false => (
-            format!("while {} still held what was sent. No work was seen after that", case.who(&receivers)),
-            "drop the received tensors, or .clone() them, before letting their sender exit",
-        ),
-    };
+    let holder = receivers.iter().find_map(|receiver| imported_holder(receiver));
+    let evidence = IpcProducerExit::Harmless { senders: senders.clone(), receivers };
     Some(Finding {
-        device: Some(case.device(heap)),
-        holder: receivers.iter().find_map(|receiver| imported_holder(receiver)).map(|holder| holder.path.to_string()),
-        locations: distinct([case.blame(site.stack, "allocated here, in the sender")]),
-        details: vec!["if PyTorch printed \"Producer process has been terminated\", this is why, and here it does no harm".into()],
-        fix: Some(format!("to be rid of the warning, {fix}")),
-        pids: pids(&senders),
-        ..Finding::new(Kind::IpcProducerExit, Severity::Note, format!("{} exited {when}", case.who(&senders)))
+        holder: holder.map(|holder| Held::Path((*holder.path).clone())),
+        lines: in_order([Line::blamed(case, site.stack, Label::AllocatedInSender)]),
+        processes: senders,
+        ..Finding::new(case, Evidence::IpcProducerExit(evidence), Severity::Note, case.device(heap))
     })
 }
 
 /// A `Channel` maps memory too, and is made to outlive its senders.
 fn came_by_pytorch(case: &Case, receiver: &Process, stranded: &Stranded) -> bool {
     let stack = receiver.heaps[stranded.heap].sites[stranded.site as usize].stack;
-    !case.ledger.code.passes_through(stack, "/vramscope/") && case.ledger.code.passes_through(stack, "torch/")
+    let classes = || case.ledger.code.places(stack).map(|place| place.class);
+    classes().all(|class| class.library() != Some(&vramscope::LIBRARY))
+        && classes().any(|class| class.origin == Origin::PyTorch)
 }
 
-fn in_receiver(case: &Case, receiver: &Process) -> Option<Finding> {
+fn in_receiver<'a>(case: &'a Case<'a>, receiver: &'a Process) -> Option<Finding<'a>> {
     let ledger = case.ledger;
     let site = |stranded: &Stranded| &receiver.heaps[stranded.heap].sites[stranded.site as usize];
     let end = |stranded: &Stranded| stranded.until.unwrap_or((receiver.clock.ticks, ledger.now));
@@ -108,29 +111,21 @@ fn in_receiver(case: &Case, receiver: &Process) -> Option<Finding> {
         .max_by_key(|site| site.largest_block);
     let retainer =
         holder.and_then(|holder| retainer::lines(case, &holder.path, site(first).stack, Cut::Copy).pop());
-    let summary = format!(
-        "{} exited while {} still held {} of what was sent, on {device}",
-        case.who(&senders),
-        case.role(receiver),
-        Bytes(bytes)
-    );
-    let total = all.iter().map(|stranded| stranded.bytes).sum();
+    let severity = alarm_if(true, all.iter().map(|stranded| stranded.bytes).sum(), Severity::Error);
     Some(Finding {
-        device: Some(device),
         bytes: Some(bytes),
-        holder: holder.map(|holder| holder.path.to_string()),
-        locations: distinct([
-            case.blame(site(first).stack, "received here"),
+        holder: holder.map(|holder| Held::Path((*holder.path).clone())),
+        lines: in_order([
+            Line::blamed(case, site(first).stack, Label::Received),
             retainer,
-            sent.and_then(|site| case.blame(site.stack, "allocated here, in the sender")),
+            sent.and_then(|site| Line::blamed(case, site.stack, Label::AllocatedInSender)),
         ]),
-        details: vec!["a received CUDA tensor is the sender's memory, and using it after the sender has gone is undefined".into()],
-        fix: Some(
-            ".clone() each tensor on receipt and drop the original before letting its sender exit, or send .cpu() copies. \
-             With vramscope.Channel a sender may exit at any time"
-                .into(),
-        ),
-        pids: pids(&[receiver]),
-        ..Finding::new(Kind::IpcProducerExit, alarm_if(true, total, Severity::Error), summary)
+        processes: vec![receiver],
+        ..Finding::new(
+            case,
+            Evidence::IpcProducerExit(IpcProducerExit::StillUsed { senders, receiver }),
+            severity,
+            device,
+        )
     })
 }

@@ -6,23 +6,18 @@
 //! Check the shapes on the line, load the data in pieces, or use fewer workers. In a container, raise the
 //! memory limit or `--shm-size`.
 
-use vramscope_report::{Bytes, Finding, Kind};
+use std::rc::Rc;
 
+use super::Evidence;
 use crate::case::Case;
+use crate::finding::Finding;
 use crate::scene::Scene;
 
-pub fn finding(case: &Case, scene: &Scene) -> Finding {
-    let why = format!(
-        " on the host, asking for {} with {} in CPU tensors",
-        Bytes(scene.requested),
-        Bytes(scene.failure.live)
-    );
-    let fix = match scene.requested > scene.failure.live {
-        true => {
-            "this one request is most of the need: check the shapes on this line for an unintended broadcast, or compute it in chunks"
-        }
-        false => "hold fewer CPU tensors at once, or raise the job's memory limit",
-    };
-    let bytes = scene.requested.max(scene.failure.live);
-    Finding { fix: Some(fix.into()), details: Vec::new(), ..scene.finding(case, Kind::OomHost, &why, bytes) }
+pub struct OomHost<'a> {
+    pub scene: Rc<Scene<'a>>,
+}
+
+pub(crate) fn finding<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>) -> Finding<'a> {
+    let evidence = Evidence::OomHost(OomHost { scene: scene.clone() });
+    Finding::of_failure(case, scene, evidence, scene.requested.max(scene.failure.live))
 }

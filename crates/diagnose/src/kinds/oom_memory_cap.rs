@@ -6,35 +6,37 @@
 //!
 //! Raise the cap, or use less: the finding lists what was live, as [`oom-capacity`](oom-capacity.md) does.
 
-use vramscope_report::{Bytes, Finding, Kind};
+use std::rc::Rc;
 
-use super::oom_capacity;
-use crate::case::{Case, inserted};
+use vramscope_libraries::torch::{MEMORY_FRACTION, SET_MEMORY_FRACTION};
+
+use super::Evidence;
+use crate::case::Case;
+use crate::finding::Finding;
+use crate::in_the_way::{self, Needless};
+use crate::lines::{self, Label, Line};
 use crate::scene::Scene;
 
-pub fn finding(case: &Case, scene: &Scene) -> Finding {
-    let finding = oom_capacity::breakdown(case, scene, Kind::OomMemoryCap, "its memory cap allows");
-    let settings =
-        case.sources.values().flat_map(|source| source.strings_with("per_process_memory_fraction:"));
-    let set = case.only(
-        case.calls("set_per_process_memory_fraction").into_iter().map(|call| call.node).chain(settings),
-        "the cap is set here",
-    );
+pub struct OomMemoryCap<'a> {
+    pub scene: Rc<Scene<'a>>,
+    pub needless: Option<Needless<'a>>,
+    /// The environment variable that sets the cap, unless a call does.
+    pub variable: Option<&'a str>,
+    pub would_fit_without_cap: bool,
+}
+
+pub(crate) fn finding<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>) -> Finding<'a> {
     let settings = scene.process.allocator.settings.as_ref();
-    let how = match settings.filter(|settings| settings.value.contains("per_process_memory_fraction")) {
-        Some(settings) => format!("per_process_memory_fraction in {}", settings.variable),
-        None => "set_per_process_memory_fraction".into(),
+    let evidence = |needless| OomMemoryCap {
+        scene: scene.clone(),
+        needless,
+        variable: settings.filter(|it| it.value.contains(MEMORY_FRACTION)).map(|it| it.variable.as_str()),
+        would_fit_without_cap: scene.needs() <= scene.failure.reserved + scene.free.unwrap_or(0),
     };
-    let free = scene.free.unwrap_or(0);
-    let raise = match scene.needs() <= scene.failure.reserved + free {
-        true => format!("Or raise the cap ({how}): {} had {} free", scene.device, Bytes(free)),
-        false => {
-            format!("Raising the cap ({how}) is not enough: {} had only {} free", scene.device, Bytes(free))
-        }
-    };
-    Finding {
-        locations: inserted(&finding.locations, 2, set),
-        fix: finding.fix.as_ref().map(|fix| format!("{fix}. {raise}")),
-        ..finding
-    }
+    let mut finding = in_the_way::finding(case, scene, |needless| Evidence::OomMemoryCap(evidence(needless)));
+    let calls = case.calls(SET_MEMORY_FRACTION).into_iter().map(|call| call.node);
+    let key = [MEMORY_FRACTION, ":"].concat();
+    let strings = case.sources.values().flat_map(|source| source.strings_with(&key));
+    lines::insert(&mut finding.lines, 1, Line::only(case, calls.chain(strings), Label::SetsCap));
+    finding
 }

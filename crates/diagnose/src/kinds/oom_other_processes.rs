@@ -11,40 +11,62 @@
 //!
 //! For a job that is still running, `vramscope release --pid PID` does the same from outside.
 
-use vramscope_ledger::{DeviceState, Neighbour};
-use vramscope_report::{Bytes, Device, Finding, Kind};
+use std::rc::Rc;
 
-use crate::case::{Case, distinct, pids};
+use vramscope_ledger::{DeviceState, Neighbour, Process};
+use vramscope_report::Device;
+
+use super::Evidence;
+use crate::case::Case;
+use crate::finding::Finding;
+use crate::lines::{Label, Line, in_order};
 use crate::scene::Scene;
+use crate::thresholds::Percent;
 
-/// A neighbour is asked to empty its cache if one part in this many of its memory is idle.
-const IDLE_PART: u64 = 4;
+/// A neighbour is asked to empty its cache if this much of its memory is idle.
+const MUCH_IDLE: Percent = Percent(25.0);
 
-pub fn finding(case: &Case, scene: &Scene) -> Finding {
-    let others = scene.others();
+pub struct OomOtherProcesses<'a> {
+    pub scene: Rc<Scene<'a>>,
+    /// The neighbour that held most, and how much.
+    pub largest: Occupant<'a>,
+    pub bytes: u64,
+}
+
+pub enum Occupant<'a> {
+    Recorded(&'a Process, State),
+    Stranger {
+        pid: u32,
+        name: Option<&'a str>,
+    },
+    /// Processes that NVML does not list here.
+    Hidden,
+}
+
+/// What a recorded neighbour was doing with its memory.
+pub enum State {
+    /// So much was idle in its cache, and the job's idle caches would have made room.
+    Caching(u64),
+    /// So much was live. It and the process that failed are ranks, and another GPU was free.
+    SharingNeedlessly(u64),
+    Working(u64),
+}
+
+pub(crate) fn finding<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>) -> Finding<'a> {
     let split = &scene.failure.split;
-    let recorded = scene.failure.neighbours.iter().max_by_key(|neighbour| neighbour.share.total());
-    let stranger = split.others.iter().max_by_key(|other| other.bytes);
-    let stranger_bytes = stranger.and_then(|other| other.bytes).unwrap_or(0);
-    if let Some(neighbour) =
-        recorded.filter(|neighbour| neighbour.share.total() >= stranger_bytes.max(split.hidden))
-    {
-        return recorded_neighbour(case, scene, neighbour);
-    }
-    let who = match stranger.filter(|_| stranger_bytes >= split.hidden) {
-        Some(other) => format!(
-            "{} (pid {}) held {}",
-            other.name.as_deref().unwrap_or("another process"),
-            other.pid,
-            Bytes(stranger_bytes)
-        ),
-        None => format!("processes that cannot be seen from here held {}", Bytes(split.hidden)),
+    let stranger =
+        split.others.iter().map(|other| (other, other.bytes.unwrap_or(0))).max_by_key(|&(_, bytes)| bytes);
+    let (largest, bytes) = match stranger.filter(|&(_, bytes)| bytes >= split.hidden) {
+        Some((other, bytes)) => (Occupant::Stranger { pid: other.pid, name: other.name.as_deref() }, bytes),
+        None => (Occupant::Hidden, split.hidden),
     };
-    let mut finding =
-        scene.finding(case, Kind::OomOtherProcesses, &format!(" on {} while {who}", scene.device), others);
-    finding.details.push("that is not recorded, so whether it was using the memory is unknown".into());
-    finding.fix = Some("use another GPU (CUDA_VISIBLE_DEVICES), or have that process end or let go; `vramscope top` shows whose it is".into());
-    finding
+    match scene.failure.neighbours.iter().max_by_key(|neighbour| neighbour.share.total()) {
+        Some(neighbour) if neighbour.share.total() >= bytes => recorded_neighbour(case, scene, neighbour),
+        _ => {
+            let evidence = OomOtherProcesses { scene: scene.clone(), largest, bytes };
+            Finding::of_failure(case, scene, Evidence::OomOtherProcesses(evidence), scene.others())
+        }
+    }
 }
 
 /// NVML lists every GPU, whichever of them the job was given.
@@ -57,19 +79,12 @@ fn is_visible(scene: &Scene, device: &DeviceState) -> bool {
     })
 }
 
-fn recorded_neighbour(case: &Case, scene: &Scene, neighbour: &Neighbour) -> Finding {
-    let process = &case.ledger.processes[neighbour.share.process as usize];
-    let (who, held) = (case.role(process), neighbour.share.total());
-    let idle = neighbour.share.reserved.saturating_sub(neighbour.live);
-    let all_idle: u64 =
-        scene.failure.neighbours.iter().map(|other| other.share.reserved.saturating_sub(other.live)).sum();
-    let heap = process.tensors_on(scene.heap.device);
-    let filled = heap.and_then(|heap| {
-        Some(
-            heap.sites[heap.accounts_at_peak().iter().max_by_key(|account| account.bytes)?.site as usize]
-                .stack,
-        )
-    });
+fn recorded_neighbour<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>, neighbour: &Neighbour) -> Finding<'a> {
+    let (process, bytes) =
+        (&case.ledger.processes[neighbour.share.process as usize], neighbour.share.total());
+    let idle = |neighbour: &Neighbour| neighbour.share.reserved.saturating_sub(neighbour.live);
+    let all_idle: u64 = scene.failure.neighbours.iter().map(idle).sum();
+    let saves_bytes = Some(all_idle).filter(|&idle| idle >= scene.shortfall());
     let are_ranks = [process, scene.process].iter().all(|process| case.ledger.rank_of(process).is_some());
     let is_spare = |device: &DeviceState| {
         device.total.is_some()
@@ -77,36 +92,29 @@ fn recorded_neighbour(case: &Case, scene: &Scene, neighbour: &Neighbour) -> Find
             && device.device != scene.device
             && is_visible(scene, device)
     };
-    let has_spare_gpu = case.ledger.devices.iter().any(is_spare);
-    let (state, fix) = match () {
-        _ if all_idle >= scene.shortfall() && idle * IDLE_PART >= held => (
-            format!("{} of it idle in its cache", Bytes(idle)),
-            format!("call torch.cuda.empty_cache() in {who} once its work is done, or let it exit; `vramscope release` does it for a running job"),
-        ),
-        _ if are_ranks && has_spare_gpu => (
-            format!("{} of it in use", Bytes(neighbour.live)),
-            "the ranks share one GPU while another is free: call torch.cuda.set_device(local_rank) first in each".into(),
-        ),
-        _ => (
-            format!("{} of it in live tensors", Bytes(neighbour.live)),
-            format!("run fewer processes on {} at once, or let {who} finish first, or give each a smaller batch", scene.device),
-        ),
+    let state = match () {
+        _ if saves_bytes.is_some() && MUCH_IDLE.is_reached(idle(neighbour), bytes) => {
+            State::Caching(idle(neighbour))
+        }
+        _ if are_ranks && case.ledger.devices.iter().any(is_spare) => {
+            State::SharingNeedlessly(neighbour.live)
+        }
+        _ => State::Working(neighbour.live),
     };
-    let finding = scene.finding(
-        case,
-        Kind::OomOtherProcesses,
-        &format!(" on {} while {who} held {}, {state}", scene.device, Bytes(held)),
-        scene.others(),
-    );
-    let theirs = [
-        filled.and_then(|stack| case.blame(stack, format!("{who} took it here"))),
-        filled.and_then(|stack| case.caller(stack)),
-    ];
+    let largest_stack = process.tensors_on(scene.heap.device).and_then(|heap| {
+        let largest = heap.accounts_at_peak().into_iter().max_by_key(|account| account.bytes)?;
+        Some(heap.sites[largest.site as usize].stack)
+    });
+    let evidence =
+        OomOtherProcesses { scene: scene.clone(), largest: Occupant::Recorded(process, state), bytes };
     Finding {
-        locations: distinct(theirs.into_iter().chain([scene.location(case)])),
-        fix: Some(fix),
-        saves_bytes: Some(all_idle).filter(|&idle| idle >= scene.shortfall()),
-        pids: pids(&[scene.process, process]),
-        ..finding
+        lines: in_order([
+            largest_stack.and_then(|stack| Line::blamed(case, stack, Label::TakenBy(process))),
+            largest_stack.and_then(|stack| Line::caller(case, stack)),
+            scene.line(case),
+        ]),
+        saves_bytes,
+        processes: vec![scene.process, process],
+        ..Finding::of_failure(case, scene, Evidence::OomOtherProcesses(evidence), scene.others())
     }
 }

@@ -12,59 +12,40 @@
 //! of its loop, or is a fifth of the GPU or more when an allocation fails.
 
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use vramscope_ledger::{Climb, Heap, HeapKind, Process, Site};
-use vramscope_report::{Bytes, Finding, Kind, MIB, Severity};
+use vramscope_report::{MIB, Severity};
 
-use crate::case::{Case, alarm_if, distinct, pids};
-use crate::growth::rate::{self, forecast, pace};
+use super::Evidence;
+use crate::case::{Case, alarm_if};
+use crate::finding::Finding;
+use crate::growth::rate;
 use crate::growth::trend::{Course, Trend};
+use crate::lines::{Label, Line, in_order};
 use crate::scene::Scene;
 
 const WORTH_A_NOTE: u64 = 8 * MIB;
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub struct OutsideAllocator<'a> {
+    /// The shared object that took most of it. Absent where no event explains the memory.
+    pub library: Option<&'a str>,
+    /// The failure that it caused. Without one, it is growing.
+    pub scene: Option<Rc<Scene<'a>>>,
+}
+
+pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let mut findings = Vec::new();
     for process in &case.ledger.processes {
-        for heap in process
-            .heaps
-            .iter()
-            .filter(|heap| matches!(heap.kind, HeapKind::Libraries(_) | HeapKind::Managed(_)))
-        {
-            let mut by_library = BTreeMap::<&str, Vec<(&Site, Trend)>>::new();
-            for site in &heap.sites {
-                if let (Some(library), Some(trend)) =
-                    (&site.library, still_growing(&site.climb, site.series.highest(), process))
-                {
-                    by_library.entry(library).or_default().push((site, trend));
-                }
-            }
-            for (library, sites) in by_library {
-                let bytes = sites.iter().map(|(_, trend)| trend.bytes).sum();
-                let Some((site, trend)) = sites.into_iter().max_by_key(|(_, trend)| trend.bytes) else {
-                    continue;
-                };
-                let finding = growing(
-                    case,
-                    process,
-                    heap,
-                    &Trend { bytes, ..trend },
-                    &format!("belongs to {library}, outside PyTorch's allocator"),
-                );
-                let locations = distinct([
-                    case.blame(site.stack, format!("{library} allocates here")),
-                    case.caller(site.stack),
-                ]);
-                findings.push(Finding { locations, fix: Some(fix(library)), ..finding });
-            }
+        let is_a_librarys = |heap: &&Heap| matches!(heap.kind, HeapKind::Libraries(_) | HeapKind::Managed(_));
+        for heap in process.heaps.iter().filter(is_a_librarys) {
+            findings.extend(in_libraries(case, process, heap));
         }
         for (&device, remainder) in process.driver.remainders.iter().filter(|_| process.dropped == 0) {
             let climb = Climb::of_series(&remainder.unexplained_series, &process.clock, 1);
             let trend = still_growing(&climb, remainder.unexplained_series.highest(), process);
             if let Some((heap, trend)) = process.tensors_on(device).zip(trend) {
-                let finding =
-                    growing(case, process, heap, &trend, "was taken by no call that vramscope sees");
-                findings.push(Finding { fix: Some(UNSEEN.into()), ..finding });
+                findings.push(growing(case, process, heap, &trend, None));
             }
         }
     }
@@ -72,91 +53,68 @@ pub fn check(case: &Case) -> Vec<Finding> {
     findings
 }
 
+fn in_libraries<'a>(case: &'a Case<'a>, process: &'a Process, heap: &'a Heap) -> Vec<Finding<'a>> {
+    let mut by_library = BTreeMap::<&str, Vec<(&Site, Trend)>>::new();
+    for site in &heap.sites {
+        let trend = still_growing(&site.climb, site.series.highest(), process);
+        if let Some((library, trend)) = site.library.as_deref().zip(trend) {
+            by_library.entry(library).or_default().push((site, trend));
+        }
+    }
+    let findings = by_library.into_iter().filter_map(|(library, sites)| {
+        let bytes = sites.iter().map(|(_, trend)| trend.bytes).sum();
+        let (site, trend) = sites.into_iter().max_by_key(|(_, trend)| trend.bytes)?;
+        let lines = [
+            Line::blamed(case, site.stack, Label::LibraryAllocates(library)),
+            Line::caller(case, site.stack),
+        ];
+        Some(Finding {
+            lines: in_order(lines),
+            ..growing(case, process, heap, &Trend { bytes, ..trend }, Some(library))
+        })
+    });
+    findings.collect()
+}
+
 fn still_growing<'a>(climb: &'a Climb, highest: u64, process: &Process) -> Option<Trend<'a>> {
     Trend::of(climb, highest, process).filter(|trend| trend.course == Course::Growing)
 }
 
-const UNSEEN: &str = "look for driver objects that are made each step and never destroyed: CUDA graphs, streams, events, compiled kernels, \
-                      or video and graphics buffers";
-
-fn growing(case: &Case, process: &Process, heap: &Heap, trend: &Trend, what: &str) -> Finding {
-    let (device, growth) = (case.device(heap), rate::of(case, process, heap, trend, trend.bytes));
-    let summary =
-        format!("{} on {device}{} {what}{}", Bytes(trend.bytes), case.in_whom(&[process]), pace(&growth));
+fn growing<'a>(
+    case: &'a Case<'a>,
+    process: &'a Process,
+    heap: &Heap,
+    trend: &Trend,
+    library: Option<&'a str>,
+) -> Finding<'a> {
+    let evidence = Evidence::OutsideAllocator(OutsideAllocator { library, scene: None });
     Finding {
-        device: Some(device),
         bytes: Some(trend.bytes),
-        details: forecast(device, &growth).into_iter().collect(),
-        growth: Some(growth),
         saves_bytes: Some(trend.bytes),
-        pids: pids(&[process]),
+        growth: Some(rate::of(case, process, heap, trend, trend.bytes)),
+        processes: vec![process],
         ..Finding::new(
-            Kind::OutsideAllocator,
+            case,
+            evidence,
             alarm_if(trend.established, trend.bytes, Severity::Error),
-            summary,
+            case.device(heap),
         )
     }
 }
 
-/// (parts of a library's file name, its cure)
-const CURES: [(&[&str], &str); 5] = [
-    (
-        &["cufft"],
-        "cuFFT keeps a plan for each shape: pad to one length or a few (the n= argument), or lower torch.backends.cuda.cufft_plan_cache.max_size",
-    ),
-    (
-        &["nccl"],
-        "each process group has buffers of its own: make groups once and reuse them, or call destroy_process_group(group) on each",
-    ),
-    (
-        &["cublas", "cudnn"],
-        "each thread gets a handle with memory of its own: reuse a few threads in place of starting new ones",
-    ),
-    (
-        &["cupy", "runtime.cpython"],
-        "drop the arrays that are no longer needed, and call cupy.get_default_memory_pool().free_all_blocks()",
-    ),
-    (&["xla", "jax"], "set XLA_PYTHON_CLIENT_PREALLOCATE=false, or lower XLA_PYTHON_CLIENT_MEM_FRACTION"),
-];
-
-fn fix(library: &str) -> String {
-    match CURES.iter().find(|(parts, _)| parts.iter().any(|part| library.to_lowercase().contains(part))) {
-        Some(&(_, cure)) => cure.into(),
-        None => format!(
-            "free or reuse what this line takes through {library}; nothing in PyTorch can give it back"
-        ),
-    }
-}
-
-pub fn at_failure(case: &Case, scene: &Scene) -> Finding {
+pub(crate) fn at_failure<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>) -> Finding<'a> {
+    let own = scene.failure.split.shares.iter().filter(|share| share.process == scene.process.id);
+    let largest = own.flat_map(|share| &share.libraries).max_by_key(|(_, bytes)| **bytes);
+    let library = largest.filter(|(_, bytes)| **bytes > scene.own.unexplained).map(|(name, _)| name.as_str());
     let bytes = scene.own.libraries.values().sum::<u64>() + scene.own.unexplained;
-    let largest = scene
-        .own
-        .libraries
-        .iter()
-        .max_by_key(|(_, bytes)| **bytes)
-        .filter(|(_, bytes)| **bytes > scene.own.unexplained);
-    let Some((library, _)) = largest else {
-        let why = format!(
-            " while it held {} outside PyTorch's allocator, through calls that vramscope does not see",
-            Bytes(bytes)
-        );
-        return Finding {
-            fix: Some(UNSEEN.into()),
-            ..scene.finding(case, Kind::OutsideAllocator, &why, bytes)
-        };
-    };
-    let why =
-        format!(" while it held {} outside PyTorch's allocator, most of it through {library}", Bytes(bytes));
-    let finding = scene.finding(case, Kind::OutsideAllocator, &why, bytes);
-    let sites = scene
-        .process
-        .heaps
-        .iter()
-        .flat_map(|heap| &heap.sites)
-        .filter(|site| site.library.as_ref() == Some(library));
-    let taken = sites
-        .max_by_key(|site| site.series.highest())
-        .and_then(|site| case.blame(site.stack, format!("{library} allocates here")));
-    Finding { locations: distinct([taken, scene.location(case)]), fix: Some(fix(library)), ..finding }
+    let evidence = Evidence::OutsideAllocator(OutsideAllocator { library, scene: Some(scene.clone()) });
+    let mut finding = Finding::of_failure(case, scene, evidence, bytes);
+    if let Some(library) = library {
+        let sites = scene.process.heaps.iter().flat_map(|heap| &heap.sites);
+        let site =
+            sites.filter(|it| it.library.as_deref() == Some(library)).max_by_key(|it| it.series.highest());
+        let taken = site.and_then(|site| Line::blamed(case, site.stack, Label::LibraryAllocates(library)));
+        finding.lines = in_order([taken, scene.line(case)]);
+    }
+    finding
 }

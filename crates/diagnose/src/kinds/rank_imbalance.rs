@@ -15,11 +15,14 @@
 use std::collections::BTreeMap;
 
 use vramscope_ledger::{Heap, Place, Process};
-use vramscope_report::{Bytes, Finding, Kind, Role, Severity};
+use vramscope_report::{Kind, Role, Severity};
 
-use crate::case::{Case, alarm_if, distinct, pids};
-use crate::holders::describe_holder;
-use crate::thresholds::WORTH_AN_ALARM;
+use super::Evidence;
+use crate::case::{Case, alarm_if};
+use crate::finding::Finding;
+use crate::holders::held_by;
+use crate::lines::{Label, Line, in_order};
+use crate::thresholds::{Percent, WORTH_AN_ALARM};
 
 /// The heavy rank's peak, and its usual level, are at least this many times a typical peer's.
 const HEAVIER: f64 = 1.5;
@@ -28,27 +31,44 @@ const USUALLY: f64 = 0.8;
 /// Or, on so many occasions, it needs so many times a peer's peak.
 const SPIKES: usize = 2;
 const SPIKE_HEIGHT: u64 = 2;
-/// One part in this many of the excess explains it, and one in this many is worth a line.
-const EXPLAINING: u64 = 3;
-const WORTH_A_LINE: u64 = 10;
-/// A peer is a measure if it has made one part in this many of the heavy rank's allocations, or a few over half as long.
-const COMPARABLE_WORK: u64 = 10;
+/// Something that is this much of the excess explains it.
+const EXPLAINING: Percent = Percent(33.3);
+const WORTH_A_LINE: Percent = Percent(10.0);
+/// A peer is comparable if it has made this share of the heavy rank's allocations, or a few over half as long.
+const COMPARABLE_WORK: Percent = Percent(10.0);
 const A_FEW_ALLOCATIONS: u64 = 4;
 const COMPARABLE_TIME: f64 = 0.5;
 const LEAST_USUAL_EXCESS: u64 = WORTH_AN_ALARM / 2;
 
-#[derive(Clone, Copy)]
-struct Rank<'a> {
-    case: &'a Case<'a>,
-    machine: usize,
-    process: &'a Process,
-    heap: &'a Heap,
+pub struct RankImbalance<'a> {
+    pub heavy: Rank<'a>,
+    /// The median of its peers.
+    pub typical: Rank<'a>,
+    pub peers: usize,
+    pub excess: Excess,
 }
 
-/// `found` holds each machine's other findings. The result names the heavy rank's machine.
-pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize, Finding)> {
+/// What the heavy rank has more of.
+pub enum Excess {
+    /// Parameters, buffers or optimizer state.
+    Weights,
+    /// Tensors from lines that its peers run too.
+    Inputs,
+    /// Tensors from a line that only it runs.
+    OwnWork,
+}
+
+#[derive(Clone, Copy)]
+pub struct Rank<'a> {
+    pub case: &'a Case<'a>,
+    pub process: &'a Process,
+    pub heap: &'a Heap,
+}
+
+/// `found` holds the job's other findings.
+pub(crate) fn check<'a>(cases: &'a [Case<'a>], found: &[Finding]) -> Option<Finding<'a>> {
     let mut ranks = Vec::new();
-    for (machine, case) in cases.iter().enumerate() {
+    for case in cases {
         for process in case
             .ledger
             .processes
@@ -57,27 +77,23 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
         {
             let heaps = process.heaps.iter().filter(|heap| heap.is_tensors() && heap.peak > 0);
             let main = heaps.max_by_key(|heap| (heap.peak_reserved > 0, heap.allocations));
-            ranks.extend(main.map(|heap| Rank { case, machine, process, heap }));
+            ranks.extend(main.map(|heap| Rank { case, process, heap }));
         }
     }
     ranks.sort_by_key(|rank| rank.heap.peak);
     let (heavy, peers) = ranks.split_last()?;
     let typical = peers.get(peers.len().checked_sub(1)? / 2)?;
     let (excess, device) = (heavy.heap.peak - typical.heap.peak, heavy.case.device(heavy.heap));
-    let is_own = |finding: &&Finding| {
-        finding.is_alarm() && heavy.process.about.pid.is_none_or(|pid| finding.pids.contains(&pid))
-    };
-    let is_explained = found[heavy.machine]
-        .iter()
-        .filter(is_own)
-        .any(|finding| finding.kind != Kind::StrayContext && finding.bytes >= Some(excess / EXPLAINING));
+    let mut alarms = found.iter().filter(|finding| finding.is_alarm() && finding.concerns(heavy.process));
+    let is_explained =
+        alarms.any(|it| it.kind() != Kind::StrayContext && it.bytes >= Some(EXPLAINING.of(excess)));
     // A rank that has only just started, or died early, is no measure of the others.
     let at_work = |rank: &Rank| {
         rank.process.ended.unwrap_or(rank.case.ledger.now).seconds_since(
             rank.process.clock.buckets.first().map_or(rank.process.started, |first| first.time),
         )
     };
-    let is_comparable = typical.process.clock.ticks * COMPARABLE_WORK >= heavy.process.clock.ticks
+    let is_comparable = COMPARABLE_WORK.is_reached(typical.process.clock.ticks, heavy.process.clock.ticks)
         || (typical.process.clock.ticks >= A_FEW_ALLOCATIONS
             && at_work(typical) >= at_work(heavy) * COMPARABLE_TIME);
     if excess < WORTH_AN_ALARM
@@ -94,11 +110,10 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
         .map(|(place, &(bytes, stack))| (bytes.saturating_sub(usual(place)), *place, bytes, stack))
         .collect();
     differences.sort_by_key(|&(difference, ..)| std::cmp::Reverse(difference));
-    differences.retain(|&(difference, ..)| difference * WORTH_A_LINE >= excess);
+    differences.retain(|&(difference, ..)| WORTH_A_LINE.is_reached(difference, excess));
     let peers_run_it = differences.first().is_some_and(|(_, place, ..)| {
         typical.heap.sites.iter().any(|site| typical.case.ledger.code.blame(site.stack) == Some(*place))
     });
-    let (who, peer) = (heavy.case.role(heavy.process), typical.case.role(typical.process));
     let weights = |rank: &Rank| {
         let accounts = rank.heap.accounts_at_peak().into_iter();
         accounts
@@ -106,45 +121,33 @@ pub fn check<'a>(cases: &'a [Case<'a>], found: &[Vec<Finding>]) -> Option<(usize
             .map(|account| account.bytes)
             .sum::<u64>()
     };
-    let fix = match peers_run_it {
-        _ if weights(heavy).saturating_sub(weights(typical)) * EXPLAINING >= excess => {
-            format!("{who} holds more parameters or state than its peers: divide the model by size, not by count, and keep any extra copy of it on the CPU")
+    let source = match peers_run_it {
+        _ if EXPLAINING.is_reached(weights(heavy).saturating_sub(weights(typical)), excess) => {
+            Excess::Weights
         }
-        true => "the ranks run the same lines on inputs of different sizes: share the data out evenly, such as by striding a batch \
-                 that is sorted by length (items[rank::world_size]), or by a budget of tokens for each rank"
-            .into(),
-        false => format!("only {who} runs this line: share that work among the ranks, or do it on the CPU or in smaller pieces"),
+        true => Excess::Inputs,
+        false => Excess::OwnWork,
     };
-    let at_line = |&(_, place, bytes, _): &(u64, Place, u64, _)| {
-        Some(heavy.case.at(place, format!("{} in {who}, {} in {peer}", Bytes(bytes), Bytes(usual(&place)))))
+    let at_line = |&(_, place, bytes, _): &(u64, Place<'a>, u64, _)| {
+        let sizes = [(heavy, bytes), (typical, usual(&place))];
+        Some(Line::at(place, Label::Differs(sizes.map(|(rank, bytes)| ((rank.case, rank.process), bytes)))))
     };
     let sites_on = |stack| heavy.heap.sites.iter().filter(move |site| site.stack == stack);
     let holder =
         differences.iter().flat_map(|&(.., stack)| sites_on(stack)).find_map(|site| site.holders.first());
-    let caller = differences.first().and_then(|&(.., stack)| heavy.case.caller(stack));
+    let caller = differences.first().and_then(|&(.., stack)| Line::caller(heavy.case, stack));
     let is_habitual = usual_level(heavy)
         >= (usual_level(typical) as f64 * HEAVIER) as u64 + LEAST_USUAL_EXCESS
         || rises_above(heavy, typical.heap.peak * SPIKE_HEIGHT + WORTH_AN_ALARM) >= SPIKES;
-    let others = if peers.len() == 1 {
-        format!("{peer} needs")
-    } else {
-        format!("its {} peers typically need", peers.len())
-    };
-    let summary = format!(
-        "{who} needs {} on {device}, where {others} {}",
-        Bytes(heavy.heap.peak),
-        Bytes(typical.heap.peak)
-    );
-    let finding = Finding {
-        device: Some(device),
+    let evidence = RankImbalance { heavy: *heavy, typical: *typical, peers: peers.len(), excess: source };
+    let severity = alarm_if(is_habitual, excess, Severity::Warning);
+    Some(Finding {
         bytes: Some(excess),
-        holder: holder.map(|holder| describe_holder(heavy.case, holder)),
-        locations: distinct(differences.iter().take(2).map(at_line).chain([caller])),
-        fix: Some(fix),
-        pids: pids(&[heavy.process]),
-        ..Finding::new(Kind::RankImbalance, alarm_if(is_habitual, excess, Severity::Warning), summary)
-    };
-    Some((heavy.machine, finding))
+        holder: holder.map(|holder| held_by(heavy.case, holder)),
+        lines: in_order(differences.iter().take(2).map(at_line).chain([caller])),
+        processes: vec![heavy.process],
+        ..Finding::new(heavy.case, Evidence::RankImbalance(evidence), severity, device)
+    })
 }
 
 fn usual_level(rank: &Rank) -> u64 {

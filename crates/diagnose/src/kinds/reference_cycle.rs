@@ -13,16 +13,46 @@
 //! collects nothing.
 
 use vramscope_ledger::{Holder, Place};
-use vramscope_report::{Finding, Kind, Location, Severity};
+use vramscope_libraries::torch::TENSOR;
+use vramscope_report::Severity;
 use vramscope_source::{Form, Node, Use};
 use vramscope_wire::census::{Path, Root, Step};
 
-use crate::case::{Case, alarm_if, inserted};
-use crate::growth::leak::{self, Leak, Part};
-use crate::holders::is_cycle;
+use super::Evidence;
+use crate::case::{Case, alarm_if};
+use crate::finding::Finding;
+use crate::growth::leak::{self, Extent, Leak, Part};
+use crate::holders::{Held, is_cycle};
+use crate::lines::{self, Label, Line};
 use crate::paths::first_container;
 
-pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+pub struct ReferenceCycle<'a> {
+    pub extent: Extent<'a>,
+    /// The class of the object that the cycle starts at.
+    pub class: &'a str,
+    pub link: Link<'a>,
+}
+
+/// The reference that closes the cycle.
+pub enum Link<'a> {
+    Traceback,
+    Closure {
+        attribute: &'a str,
+        variable: &'a str,
+    },
+    BoundMethod {
+        attribute: &'a str,
+    },
+    /// A custom autograd function keeps its output in this attribute of its context.
+    AutogradContext {
+        attribute: &'a str,
+    },
+    /// The Python expression that leads back to the object.
+    Expression(String),
+    Unknown,
+}
+
+pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let mut parts = Vec::new();
     for (process, heap) in case.tensor_heaps() {
         for site in &heap.sites {
@@ -42,60 +72,44 @@ pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     leak::group(case, parts).iter().filter_map(|leak| finding(case, leak)).collect()
 }
 
-fn finding(case: &Case, leak: &Leak) -> Option<Finding> {
+fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding<'a>> {
     let holder = leak.holder(|_| true)?;
     let Root::Garbage { class, cycle } = &holder.path.root else { return None };
     let cycle = &holder.path.steps[..holder.path.steps.len().min(*cycle as usize)];
-    let finding = leak.finding(
-        case,
-        Kind::ReferenceCycle,
-        "is garbage that waits for the cycle collector",
-        Some(holder),
-        Vec::new(),
-    );
     let attribute = cycle
         .iter()
         .find_map(|step| if let Step::Attribute { name, .. } = step { Some(name.as_str()) } else { None });
-    let fix = match (attribute, cycle.last()) {
-        _ if cycle.iter().any(|step| matches!(step, Step::Traceback { .. })) => {
-            "a frame keeps an exception whose traceback keeps that frame: keep str(error) in its place, or del the variable before returning".into()
-        }
-        (Some(name), Some(Step::Closure { variable, .. })) => {
-            format!("{class}.{name} holds a function that closes over {variable}: have it capture only the values that it needs, or make it a method or a module")
-        }
-        (Some(name), Some(Step::Method { .. })) => {
-            format!("{class}.{name} holds one of the object's own bound methods: remove it when done, or hold it through weakref.WeakMethod")
-        }
-        (Some(name), _) if class == "Tensor" && matches!(cycle[0], Step::Inside { .. }) => {
-            format!("a custom autograd function keeps its own output as ctx.{name}: use ctx.save_for_backward and ctx.saved_tensors")
+    let link = match (attribute, cycle.last()) {
+        _ if cycle.iter().any(|step| matches!(step, Step::Traceback { .. })) => Link::Traceback,
+        (Some(attribute), Some(Step::Closure { variable, .. })) => Link::Closure { attribute, variable },
+        (Some(attribute), Some(Step::Method { .. })) => Link::BoundMethod { attribute },
+        (Some(attribute), _) if class == TENSOR && matches!(cycle[0], Step::Inside { .. }) => {
+            Link::AutogradContext { attribute }
         }
         (Some(_), _) if matches!(cycle[0], Step::Attribute { .. }) => {
-            let way_back = first_container(&Path { root: holder.path.root.clone(), steps: cycle.into() });
-            format!("break the cycle at {way_back}: set it to None when done, or make the way back a weakref")
+            Link::Expression(first_container(&Path { root: holder.path.root.clone(), steps: cycle.into() }))
         }
-        _ => "break the cycle: clear one of its references when done, or make one a weakref".into(),
+        _ => Link::Unknown,
     };
+    let evidence = |extent| Evidence::ReferenceCycle(ReferenceCycle { extent, class, link });
+    let mut finding = leak.finding(case, Some(holder), Vec::new(), evidence);
     // A library leaves one piece of garbage at start-up now and then, which is not worth an alarm.
     let recurs =
         leak.is_mostly(|part| part.holder.is_some_and(|holder| recurs(holder, part.site.allocations)));
-    Some(Finding {
-        holder: Some(holder.path.to_string()),
-        severity: alarm_if(recurs, leak.bytes, Severity::Warning),
-        locations: inserted(&finding.locations, 1, closing_line(case, cycle, attribute)),
-        fix: Some(format!("{fix}. Calling gc.collect() after each use also frees it")),
-        ..finding
-    })
+    finding.severity = alarm_if(recurs, leak.bytes, Severity::Warning);
+    finding.holder = Some(Held::Path((*holder.path).clone()));
+    lines::insert(&mut finding.lines, 1, closing_line(case, cycle, attribute));
+    Some(finding)
 }
 
 fn recurs(holder: &Holder, allocations: u64) -> bool {
     allocations > 1 && (holder.blocks > 1 || holder.usage.is_some())
 }
 
-fn closing_line(case: &Case, cycle: &[Step], attribute: Option<&str>) -> Option<Location> {
-    const LABEL: &str = "the cycle is closed here";
+fn closing_line<'a>(case: &'a Case, cycle: &'a [Step], attribute: Option<&str>) -> Option<Line<'a>> {
     let closure = cycle.iter().find_map(|step| match step {
         Step::Closure { function, file, line, .. } if case.sources.contains_key(file.as_str()) => {
-            Some(case.at(Place { file, line: *line, function, is_users: true }, LABEL))
+            Some(Line::at(Place::in_users_file(file, *line, function), Label::ClosesCycle))
         }
         _ => None,
     });
@@ -112,7 +126,7 @@ fn closing_line(case: &Case, cycle: &[Step], attribute: Option<&str>) -> Option<
             })
         };
         let bindings = case.attributes(name).into_iter().filter(|it| matches!(it.usage(), Use::Bound));
-        case.only(bindings.filter_map(Node::statement).filter(may_refer_back), LABEL)
+        Line::only(case, bindings.filter_map(Node::statement).filter(may_refer_back), Label::ClosesCycle)
     };
     closure.or_else(|| names.chain(attribute).find_map(assigns))
 }

@@ -16,27 +16,47 @@
 //! bound, or is deleted again later.
 
 use vramscope_ledger::{Holder, Owned, Process, Routine, Site};
-use vramscope_report::{Bytes, Device, Finding, Kind, Location, Role, Severity};
+use vramscope_report::{Device, Role, Severity};
 use vramscope_source::{Future, Node, Use};
 use vramscope_wire::census::Step;
 
-use crate::case::{Case, alarm_if, distinct, listed, pids};
-use crate::edits::{Patch, load, release, with_fix};
-use crate::growth::leak::{self, Leak};
+use super::Evidence;
+use crate::case::{Case, alarm_if};
+use crate::edits::{Patch, load, release};
+use crate::finding::Finding;
+use crate::growth::leak::{self, Extent, Leak};
 use crate::libraries::torch::Cut;
+use crate::lines::{Label, Line, in_order};
 use crate::paths::{first_container, has_graph};
-use crate::thresholds::{CENSUSES_TO_LAST, WORTH_AN_ALARM, is_half_or_more};
+use crate::thresholds::{CENSUSES_TO_LAST, Percent, WORTH_AN_ALARM, is_half_or_more};
 use crate::unused::{self, Unused};
 
-/// It must stay for one part in this many of the run, and be one part in this many of the peak.
-const LINGERING: usize = 4;
-const MATERIAL: u64 = 5;
+/// It must stay for this much of the run, and be this much of the peak.
+const LINGERING: Percent = Percent(25.0);
+const MATERIAL: Percent = Percent(20.0);
 /// A value that has lived through this many backward passes is no step's own.
 const STEPS_OUTLIVED: u64 = 8;
 /// A timeline counts in whole KiB.
 const ROUNDING: u64 = 1024;
 
-pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+pub enum StaleReference<'a> {
+    /// `loaded_onto_gpu` means that the user's own `torch.load` put it there.
+    Variables { names: Vec<&'a str>, releases: Vec<Release>, loaded_onto_gpu: bool },
+    /// A checkpoint stays in an attribute after it has been restored from.
+    Checkpoint { extent: Extent<'a>, attribute: &'a str, release: Release },
+    /// The graph of this Python expression keeps the weights of a model that is gone.
+    Weights { extent: Extent<'a>, output: String },
+}
+
+/// A Python statement that frees the memory, and where it goes.
+pub struct Release {
+    pub statement: String,
+    pub after_line: Option<u32>,
+    /// Otherwise it assigns `None`.
+    pub is_del: bool,
+}
+
+pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let mut findings = Vec::new();
     for process in &case.ledger.processes {
         let is_done_with = |unused: &Unused| match unused.future {
@@ -69,7 +89,7 @@ fn lingers(process: &Process, owned: &Owned) -> bool {
     let held = later.iter().filter(|level| level.low + ROUNDING >= owned.site_bytes).count();
     // What the failing step itself had made is a part of that step, and its finding names it.
     let is_from_set_up = site.saved == 0 && site.call.is_none_or(|call| call.routine != Routine::Forward);
-    held * LINGERING >= levels.len() || (owned.at_failure && is_from_set_up)
+    LINGERING.is_reached(held as u64, levels.len() as u64) || (owned.at_failure && is_from_set_up)
 }
 
 fn was_loaded(site: &Site) -> bool {
@@ -115,14 +135,14 @@ impl<'a> Stale<'a> {
             && self.unused.variables[0].scope == other.unused.variables[0].scope
     }
 
-    fn instruction(&self) -> String {
+    fn release(&self) -> Release {
         let (variables, done) = (&self.unused.variables, self.done);
-        let when =
-            done.map_or("once it has served".into(), |done| format!("after line {}", done.last_line()));
-        let is_del =
-            done.is_some_and(|done| variables.iter().all(|variable| variable.can_be_deleted_after(done)));
-        let why = if is_del { "" } else { ", which frees it as del would, and cannot fail" };
-        format!("`{}` {when}{why}", release::statement(variables, done))
+        Release {
+            statement: release::statement(variables, done),
+            after_line: done.map(|done| done.last_line()),
+            is_del: done
+                .is_some_and(|done| variables.iter().all(|variable| variable.can_be_deleted_after(done))),
+        }
     }
 
     fn patch(&self) -> Option<Patch<'a>> {
@@ -131,58 +151,55 @@ impl<'a> Stale<'a> {
         release::after(&self.unused.variables, done?)
     }
 
-    fn locations(&self, case: &Case) -> [Option<Location>; 2] {
+    fn lines(&self, case: &Case<'a>) -> [Option<Line<'a>>; 2] {
         let reads = self.unused.variables.iter().flat_map(|variable| variable.reads());
         let last_read = reads
             .filter(|read| self.last_use.is_some_and(|it| it.contains(*read)))
             .max_by_key(|read| read.bytes().end);
         [
-            case.blame(self.site.stack, "allocated here"),
-            last_read.map(|read| case.span(read, "last used here")),
+            Line::blamed(case, self.site.stack, Label::Allocated),
+            last_read.map(|read| Line::of(case, read, Label::LastUsed)),
         ]
     }
 }
 
 /// The largest comes first.
-fn in_variables(case: &Case, process: &Process, all: &[Stale]) -> Finding {
+fn in_variables<'a>(case: &'a Case<'a>, process: &'a Process, all: &[Stale<'a>]) -> Finding<'a> {
     let (lead, bytes) = (&all[0], all.iter().map(|stale| stale.unused.bytes()).sum::<u64>());
     let heap = &process.heaps[lead.unused.owned[0].heap];
     let device = case.device(heap);
-    let mut fix = format!("add {}", all.iter().map(Stale::instruction).collect::<Vec<_>>().join("; and "));
-    if was_loaded(lead.site) && device != Device::Cpu && load::call_on(case, lead.site.stack).is_some() {
-        fix += "; loading with map_location='cpu' keeps it off the GPU altogether";
-    }
-    let matters = all.iter().any(|stale| was_loaded(stale.site)) || bytes * MATERIAL >= heap.peak;
+    let matters = all.iter().any(|stale| was_loaded(stale.site)) || MATERIAL.is_reached(bytes, heap.peak);
     let is_beside_the_point = device == Device::Cpu && !process.driver.contexts.is_empty();
     let severity =
         alarm_if(matters && lead.last_use.is_some() && !is_beside_the_point, bytes, Severity::Warning);
-    let summary = format!(
-        "{} on {device}{} stays bound to {}, and is never read again",
-        Bytes(bytes),
-        case.in_whom(&[process]),
-        listed(all.iter().flat_map(|stale| stale.unused.names()))
-    );
-    let locations = all.iter().flat_map(|stale| stale.locations(case));
-    let finding = Finding {
-        device: Some(device),
-        bytes: Some(bytes),
-        holder: lead.unused.holder(case),
-        locations: distinct(locations.chain([case.caller(lead.site.stack)])),
-        saves_bytes: Some(bytes),
-        pids: pids(&[process]),
-        ..Finding::new(Kind::StaleReference, severity, summary)
+    let evidence = StaleReference::Variables {
+        names: all.iter().flat_map(|stale| stale.unused.names()).collect(),
+        releases: all.iter().map(Stale::release).collect(),
+        loaded_onto_gpu: was_loaded(lead.site)
+            && device != Device::Cpu
+            && load::call_on(case, lead.site.stack).is_some(),
     };
     let patches: Option<Vec<Patch>> = all.iter().map(Stale::patch).collect();
-    with_fix(case, finding, fix, patches.and_then(Patch::joined))
+    Finding {
+        bytes: Some(bytes),
+        saves_bytes: Some(bytes),
+        holder: lead.unused.holder(case),
+        lines: in_order(
+            all.iter().flat_map(|stale| stale.lines(case)).chain([Line::caller(case, lead.site.stack)]),
+        ),
+        processes: vec![process],
+        patch: patches.and_then(Patch::joined),
+        ..Finding::new(case, Evidence::StaleReference(evidence), severity, device)
+    }
 }
 
 /// Any code may read an attribute, so this asks for more: it was loaded, restored from, and is no weight.
-fn checkpoints_in_attributes<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+fn checkpoints_in_attributes<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let is_kept = |site: &Site, holder: &Holder| {
         was_loaded(site) && site.saved == 0 && holder.sightings >= CENSUSES_TO_LAST
     };
     let finding =
-        |leak: &Leak| {
+        |leak: &Leak<'a>| {
             let (lead, holder) = (leak.lead(), leak.holder(|_| true)?);
             let name =
                 holder.path.steps.iter().rev().find_map(|step| {
@@ -215,35 +232,26 @@ fn checkpoints_in_attributes<'a>(case: &'a Case<'a>) -> Vec<Finding> {
             let patch = statement
                 .insert_after(&edit)
                 .and_then(|change| Patch::new(vec![(statement, change)], is_set_here));
-            let what =
-                format!("is a checkpoint that stays in the attribute {name} after it has been restored from");
-            let finding = leak.finding(
-                case,
-                Kind::StaleReference,
-                &what,
-                Some(holder),
-                vec![case.span(last, "last used here")],
-            );
-            Some(with_fix(
-                case,
-                finding,
-                format!("add `{edit}` after line {}, or del it there", statement.last_line()),
-                patch,
-            ))
+            let release = Release { statement: edit, after_line: Some(statement.last_line()), is_del: false };
+            let evidence = |extent| {
+                Evidence::StaleReference(StaleReference::Checkpoint { extent, attribute: name, release })
+            };
+            let lines = vec![Line::of(case, last, Label::LastUsed)];
+            Some(Finding { patch, ..leak.finding(case, Some(holder), lines, evidence) })
         };
     leak::held(case, is_kept).iter().filter(|leak| leak.bytes >= WORTH_AN_ALARM).filter_map(finding).collect()
 }
 
 /// A census reaches a weight through a graph only if no module has it any more.
-fn weights_in_graphs<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+fn weights_in_graphs<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let is_orphan = |site: &Site, holder: &Holder| {
         site.role == Role::Parameter
             && has_graph(&holder.path)
             && (holder.at_failure || holder.sightings >= CENSUSES_TO_LAST)
     };
-    let finding = |leak: &Leak| {
+    let finding = |leak: &Leak<'a>| {
         let holder = leak.holder(|_| true)?;
-        let name = first_container(&holder.path);
+        let output = first_container(&holder.path);
         let retainer = leak.retainer(case, Some(holder));
         let bindings = retainer
             .iter()
@@ -252,17 +260,9 @@ fn weights_in_graphs<'a>(case: &'a Case<'a>) -> Vec<Finding> {
         let bindings = bindings
             .filter_map(|(binding, _)| binding.statement()?.assignment())
             .filter(|&(_, value)| !Cut::Detach.is_needless_for(value));
-        let made = bindings
-            .map(|(_, value)| case.span(value, format!("{name} keeps this call's graph")))
-            .take(1)
-            .collect();
-        let what = format!("is the weights of a model that is gone, kept by the graph of {name}");
-        let finding = leak.finding(case, Kind::StaleReference, &what, Some(holder), made);
-        let fix = format!(
-            "a tensor that needs gradients keeps the weights that made it: del {name} along with the model, keep only \
-             {name}.detach(), or compute it under torch.no_grad()"
-        );
-        Some(Finding { fix: Some(fix), ..finding })
+        let made = bindings.map(|(_, value)| Line::of(case, value, Label::GraphKept)).take(1).collect();
+        let evidence = |extent| Evidence::StaleReference(StaleReference::Weights { extent, output });
+        Some(leak.finding(case, Some(holder), made, evidence))
     };
     leak::held(case, is_orphan)
         .iter()

@@ -15,28 +15,62 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use vramscope_ledger::{Context, Heap, HeapKind, Holder, Process, Stack};
-use vramscope_report::{Bytes, Finding, Kind, Location, MIB, Severity, Table};
+use vramscope_ledger::{Context, Heap, HeapKind, Holder, Process, Site, Stack};
+use vramscope_libraries::torch::{DATA_LOADER, GLOO, PEER_COPY_SYMBOLS};
+use vramscope_libraries::{Binary, Origin, Purpose};
+use vramscope_report::{Device, MIB, Severity};
 use vramscope_source::{Form, Node};
 
-use crate::case::{Case, distinct, imported_holder, pids};
-use crate::edits::{Patch, load, with_fix};
+use super::Evidence;
+use crate::case::{Case, imported_holder};
+use crate::edits::load;
+use crate::finding::Finding;
+use crate::holders::Held;
+use crate::lines::{Label, Line, in_order};
 use crate::thresholds::is_most;
 
 const TABLE_ROWS: usize = 10;
 /// This many allocations on a GPU are work. Fewer, of less than this in all, only try it out.
 const AT_WORK: u64 = 8;
 const PROBE_BYTES: u64 = 8 * MIB;
-/// Scalars on another rank's GPU take less than this, and are one in this many of the process's allocations at most.
+/// Scalars on another rank's GPU take less than this, and the process allocates at least this many times as often at home.
 const SCALARS_BYTES: u64 = MIB / 16;
 const SCALARS_RARITY: u64 = 3;
 /// A process that is still running may be about to start work.
 const GRACE_SECONDS: f64 = 10.0;
 
+pub struct StrayContext<'a> {
+    pub cause: Cause,
+    /// The processes that were on the finding's GPU together, at the worst moment.
+    pub together: Vec<&'a Process>,
+    /// Ranks that were there only at another time.
+    pub at_other_times: Vec<&'a Process>,
+    /// What brought CUDA tensors into a worker.
+    pub carrier: Option<&'a Holder>,
+    /// The user's own line calls `torch.load`. A library may make that call in their place.
+    pub user_loads: bool,
+    /// The GPU whose number is written into the line.
+    pub named_device: Option<u32>,
+    /// Absent where no context was measured.
+    pub usage: Option<Usage<'a>>,
+}
+
+/// What each process has on each GPU.
+pub struct Usage<'a> {
+    pub devices: Vec<Device>,
+    pub processes: Vec<(&'a Process, Vec<Presence>)>,
+}
+
+pub enum Presence {
+    Absent,
+    Stray(u64),
+    Working(u64),
+}
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Cause {
+pub enum Cause {
     /// A worker was handed CUDA tensors.
-    Dragged,
+    SentToWorker,
     WorkerUsesCuda,
     Load,
     /// Another process's CUDA tensors were unpickled, as by `all_gather_object`.
@@ -56,7 +90,7 @@ struct Stray<'a> {
     bytes: u64,
 }
 
-pub fn check(case: &Case) -> Vec<Finding> {
+pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let mut by_cause = BTreeMap::<Cause, Vec<Stray>>::new();
     // Allocations that were dropped could have been its work.
     for process in case.ledger.processes.iter().filter(|process| process.dropped == 0) {
@@ -92,7 +126,7 @@ fn home(process: &Process) -> Option<usize> {
 fn is_stray(case: &Case, process: &Process, context: &Context) -> bool {
     let (ledger, device) = (case.ledger, context.device);
     let heaps = || process.heaps.iter().filter(|heap| heap.device == device);
-    let is_torchs = |name: &str| ["nccl", "torch", "cublas"].iter().any(|part| name.contains(part));
+    let is_torchs = |name: &str| Binary::named(name).is_some_and(|binary| binary.comes_with_pytorch);
     let own_libraries =
         heaps().filter(|heap| matches!(heap.kind, HeapKind::Libraries(_) | HeapKind::Managed(_)));
     if own_libraries.flat_map(|heap| &heap.sites).any(|site| !site.library.as_deref().is_some_and(is_torchs))
@@ -129,9 +163,9 @@ fn is_stray(case: &Case, process: &Process, context: &Context) -> bool {
         && ledger.processes.iter().any(|other| {
             other.id != process.id && ledger.rank_of(other).is_some() && self::home(other) == Some(device)
         });
-    let by_accident = |site: &vramscope_ledger::Site| {
-        case.ledger.code.passes_through(site.stack, "torch/serialization.py")
-            || case.ledger.code.passes_through(site.stack, "torch/distributed/")
+    let by_accident = |site: &Site| {
+        case.ledger.code.passes_through(site.stack, Purpose::Serialization)
+            || case.ledger.code.passes_through(site.stack, Purpose::Distributed)
     };
     let only_by_accident = heap.sites.iter().all(by_accident);
     let only_scalars = is_another_ranks
@@ -155,10 +189,8 @@ fn is_on_another_ranks_gpu(case: &Case, process: &Process, device: usize) -> boo
 
 /// A parent that tried the GPU out with a tensor or two, and then left the work to its children.
 fn only_probed_before_its_children(case: &Case, process: &Process) -> bool {
-    let mut on_gpus = process
-        .heaps
-        .iter()
-        .filter(|heap| heap.is_tensors() && case.device(heap) != vramscope_report::Device::Cpu);
+    let mut on_gpus =
+        process.heaps.iter().filter(|heap| heap.is_tensors() && case.device(heap) != Device::Cpu);
     let working = case
         .ledger
         .processes
@@ -176,20 +208,9 @@ fn is_over_early(process: &Process, heap: &Heap) -> bool {
 }
 
 fn is_unpickling_a_task(case: &Case, stack: Stack) -> bool {
-    let code = &case.ledger.code;
-    let unpickles = |place: vramscope_ledger::Place| {
-        place.is("multiprocessing/pool.py", "worker")
-            || place.is("futures/process.py", "_process_worker")
-            || place.is("multiprocessing/spawn.py", "_main")
-    };
-    let innermost_user = code.places(stack).position(|place| place.is_users).unwrap_or(usize::MAX);
-    let unpickler = code.places(stack).position(unpickles);
-    unpickler.is_some_and(|at| at < innermost_user) && code.passes_through(stack, "torch/")
-}
-
-/// Plain `pickle` restores a tensor through `torch.load`, to which nobody can pass `map_location`.
-fn is_unpickling_a_message(case: &Case, stack: Stack) -> bool {
-    case.ledger.code.places(stack).any(|place| place.is("torch/storage.py", "_load_from_bytes"))
+    let places = case.ledger.code.places(stack);
+    places.clone().take_while(|place| !place.is_users).any(|place| place.is_for(Purpose::ReceivesTask))
+        && places.clone().any(|place| place.class.origin == Origin::PyTorch)
 }
 
 /// A short-lived process may be gone before NVML is asked. Its context cost what its neighbours' did.
@@ -207,22 +228,21 @@ fn cost(case: &Case, process: &Process, device: usize) -> u64 {
 }
 
 fn cause(case: &Case, Stray { process, context, .. }: &Stray) -> Cause {
-    let through = |file| !context.stack_is_nearby && case.ledger.code.passes_through(context.stack, file);
-    let natively = |name: &str| {
-        context.native.iter().filter_map(|frame| frame.symbol.as_ref()).any(|symbol| symbol.contains(name))
-    };
+    let through =
+        |purpose| !context.stack_is_nearby && case.ledger.code.passes_through(context.stack, purpose);
+    let symbols = || context.native.iter().filter_map(|frame| frame.symbol.as_ref());
     let has_imports = process.heaps.iter().any(|heap| matches!(heap.kind, HeapKind::Imported(_)));
     match () {
-        _ if has_imports && through("torch/multiprocessing/reductions.py") => Cause::Dragged,
+        _ if has_imports && through(Purpose::ReceivesTensor) => Cause::SentToWorker,
         _ if process.is_loader_worker() => Cause::WorkerUsesCuda,
-        _ if through("torch/serialization.py") && is_unpickling_a_message(case, context.stack) => {
-            Cause::Unpickled
-        }
-        _ if through("torch/serialization.py") => Cause::Load,
+        _ if through(Purpose::UnpicklesTensor) => Cause::Unpickled,
+        _ if through(Purpose::Serialization) => Cause::Load,
         _ if home(process).is_none_or(|home| home == context.device) => Cause::Idle,
-        _ if context.thread.contains("gloo") || natively("Gloo") => Cause::Gloo,
-        _ if through("torch/distributed/") => Cause::Collective,
-        _ if natively("copy_device_to_device") || natively("EventPool") => Cause::PeerCopy,
+        _ if context.thread.contains(GLOO) || symbols().any(|it| it.to_lowercase().contains(GLOO)) => {
+            Cause::Gloo
+        }
+        _ if through(Purpose::Distributed) => Cause::Collective,
+        _ if symbols().any(|it| PEER_COPY_SYMBOLS.iter().any(|part| it.contains(part))) => Cause::PeerCopy,
         _ => Cause::WrongDevice,
     }
 }
@@ -244,7 +264,7 @@ fn waste(strays: &[Stray]) -> u64 {
     strays.iter().map(|stray| stray.bytes).sum()
 }
 
-fn finding(case: &Case, cause: Cause, strays: &[Stray]) -> Option<Finding> {
+fn finding<'a>(case: &'a Case<'a>, cause: Cause, strays: &[Stray<'a>]) -> Option<Finding<'a>> {
     let devices: BTreeSet<usize> = strays.iter().map(|stray| stray.context.device).collect();
     let worst = devices
         .iter()
@@ -252,116 +272,54 @@ fn finding(case: &Case, cause: Cause, strays: &[Stray]) -> Option<Finding> {
         .map(|&device| together(strays, device))
         .max_by_key(|group| (waste(group), group.len()))?;
     let Stray { process, context, .. } = *worst.first()?;
-    let processes: Vec<&Process> = worst.iter().map(|stray| stray.process).collect();
-    let (device, bytes, one) =
-        (case.ledger.devices[context.device].device, waste(&worst), processes.len() == 1);
-    let amount = if bytes > 0 { Bytes(bytes).to_string() } else { "a context".into() };
-    let why = match (cause, one) {
-        (Cause::WorkerUsesCuda, _) => "by using CUDA outside the training process",
-        (_, true) => "where it does no work",
-        (_, false) => "where they do no work",
+    let together: Vec<&Process> = worst.iter().map(|stray| stray.process).collect();
+    let carrier =
+        together.iter().find_map(|process| imported_holder(process)).filter(|_| cause == Cause::SentToWorker);
+    let load = load::call_on(case, context.stack).filter(|_| cause == Cause::Load);
+    let evidence = StrayContext {
+        cause,
+        together,
+        at_other_times: at_other_times(case, strays, &worst),
+        carrier,
+        user_loads: load.is_some(),
+        named_device: case.statement(context.stack).and_then(named_device),
+        usage: (waste(strays) > 0).then(|| usage(case, strays)),
     };
-    let summary = format!(
-        "{} {} {amount} on {device}, {why}",
-        case.who(&processes),
-        if one { "wastes" } else { "waste" }
-    );
-    let holder = (cause == Cause::Dragged)
-        .then(|| processes.iter().find_map(|process| imported_holder(process)))
-        .flatten();
-    let patch = load::call_on(case, context.stack).filter(|_| cause == Cause::Load).and_then(load::onto_cpu);
-    let fix = fix(case, cause, process, context, holder, patch.as_ref());
-    let finding = Finding {
-        device: Some(device),
-        bytes: Some(bytes).filter(|&bytes| bytes > 0),
-        holder: holder.map(|holder| holder.path.to_string()),
-        locations: locations(case, cause, process, context),
-        table: table(case, strays),
-        details: at_other_times(case, strays, &worst).into_iter().collect(),
-        saves_bytes: Some(bytes).filter(|&bytes| bytes > 0),
-        pids: pids(&strays.iter().map(|stray| stray.process).collect::<Vec<_>>()),
-        ..Finding::new(Kind::StrayContext, Severity::Warning, summary)
-    };
-    Some(with_fix(case, finding, fix, patch))
+    let bytes = Some(waste(&worst)).filter(|&bytes| bytes > 0);
+    let device = case.ledger.devices[context.device].device;
+    Some(Finding {
+        bytes,
+        saves_bytes: bytes,
+        holder: carrier.map(|holder| Held::Path((*holder.path).clone())),
+        lines: lines(case, cause, process, context),
+        processes: strays.iter().map(|stray| stray.process).collect(),
+        patch: load.and_then(load::onto_cpu),
+        ..Finding::new(case, Evidence::StrayContext(evidence), Severity::Warning, device)
+    })
 }
 
-/// The table marks these ranks too, and the headline does not count them.
-fn at_other_times(case: &Case, strays: &[Stray], worst: &[Stray]) -> Option<String> {
+fn at_other_times<'a>(case: &Case, strays: &[Stray<'a>], worst: &[Stray]) -> Vec<&'a Process> {
     let is_counted = |stray: &Stray| worst.iter().any(|counted| counted.process.id == stray.process.id);
     let is_left_out = |stray: &&Stray| stray.context.device == worst[0].context.device && !is_counted(stray);
-    let ranks: Vec<&Process> = (strays.iter().filter(is_left_out).map(|stray| stray.process))
-        .filter(|process| !process.is_loader_worker() && case.ledger.rank_of(process).is_some())
-        .collect();
-    (!ranks.is_empty()).then(|| format!("{} did the same at another time", case.who(&ranks)))
+    let processes = strays.iter().filter(is_left_out).map(|stray| stray.process);
+    processes.filter(|process| case.ledger.rank_of(process).is_some()).collect()
 }
 
-fn locations(case: &Case, cause: Cause, process: &Process, context: &Context) -> Vec<Location> {
-    if cause == Cause::Dragged {
-        // The worker opened it while unpickling, with no line of the user's on its stack.
+fn lines<'a>(case: &'a Case, cause: Cause, process: &Process, context: &Context) -> Vec<Line<'a>> {
+    if cause == Cause::SentToWorker {
+        // The worker opened the context while unpickling, with no line of the user's on its stack.
         let sends = case.ledger.parent_of(process).into_iter().flat_map(|parent| parent.sends.keys());
         let started =
             sends.copied().find(|&stack| case.ledger.code.places(stack).any(|place| place.is_users));
-        let loader = case.only(
-            case.calls("DataLoader").into_iter().map(|call| call.node),
-            "the workers' arguments are chosen here",
-        );
-        return distinct([
-            started.and_then(|stack| case.blame(stack, "workers start here, and are sent CUDA tensors")),
-            loader.filter(|_| process.is_loader_worker()),
-            started.and_then(|stack| case.caller(stack)),
+        let loaders = case.calls(DATA_LOADER).into_iter().map(|call| call.node);
+        return in_order([
+            started.and_then(|stack| Line::blamed(case, stack, Label::StartsWorkers)),
+            Line::only(case, loaders, Label::ChoosesWorkerArguments).filter(|_| process.is_loader_worker()),
+            started.and_then(|stack| Line::caller(case, stack)),
         ]);
     }
-    let label = if context.stack_is_nearby {
-        "a library's thread opened the context while this line, or one soon after, ran"
-    } else {
-        "the context is opened here"
-    };
-    distinct([case.blame(context.stack, label), case.caller(context.stack)])
-}
-
-fn fix(
-    case: &Case,
-    cause: Cause,
-    process: &Process,
-    context: &Context,
-    holder: Option<&Holder>,
-    patch: Option<&Patch>,
-) -> String {
-    const ONE_VISIBLE: &str = "give each rank one GPU before CUDA starts: set CUDA_VISIBLE_DEVICES to the local rank's entry in its present \
-         list, or to the local rank if it is unset. Then use device 0, but keep the real rank in init_process_group";
-    const SET_DEVICE: &str = "call torch.cuda.set_device(local_rank) before anything else touches CUDA";
-    match cause {
-        Cause::Dragged => dragged_fix(process, holder),
-        Cause::WorkerUsesCuda => "have the dataset and collate_fn return CPU tensors, and move each batch in the training loop: \
-             pin_memory=True on the loader, then batch.to(device, non_blocking=True)"
-            .into(),
-        Cause::Load => {
-            let how = match load::call_on(case, context.stack) {
-                Some(_) => patch.and_then(Patch::quote).unwrap_or("pass map_location='cpu' (or this rank's own device)".into()),
-                None => "a library calls it here, so have that load onto the CPU, or save the file from CPU tensors".into(),
-            };
-            format!("torch.load puts tensors back on the GPU that they were saved from: {how}")
-        }
-        Cause::Unpickled => "a pickled CUDA tensor is restored on the GPU that it came from: call .cpu() or .item() on each tensor \
-             before it goes into all_gather_object, broadcast_object_list or pickle"
-            .into(),
-        Cause::Gloo => format!("{ONE_VISIBLE}. set_device alone does not cure this on gloo, whose threads start on device 0"),
-        Cause::Collective => format!("{SET_DEVICE}, as collectives use the current device. From PyTorch 2.3, also pass that device to init_process_group as device_id"),
-        Cause::PeerCopy => "a copy between GPUs opens a context on every visible one: list only the GPUs that this process uses in CUDA_VISIBLE_DEVICES".into(),
-        Cause::WrongDevice if case.ledger.rank_of(process).is_some() => {
-            match case.statement(context.stack).and_then(named_device) {
-                Some(index) => format!("this line names device {index} in every rank: name the rank's own, such as torch.device('cuda', local_rank). Or {ONE_VISIBLE}"),
-                None => format!("a CUDA call that names no device uses the current one, which .to(device) does not change: {SET_DEVICE}, \
-                     in each thread that uses it, and name only the rank's own device. Or {ONE_VISIBLE}"),
-            }
-        }
-        Cause::WrongDevice => "this line uses a GPU that the rest does not: name the device in it, call torch.cuda.set_device first, \
-             or list only the GPU that you use in CUDA_VISIBLE_DEVICES"
-            .into(),
-        Cause::Idle => "keep CUDA calls out of this process, or move this one into the process that does the work. \
-             torch.cuda.device_count() opens no context. Nor does is_available(), but CUDA then fails in children that are forked afterwards"
-            .into(),
-    }
+    let label = if context.stack_is_nearby { Label::OpensContextNearby } else { Label::OpensContext };
+    in_order([Line::blamed(case, context.stack, label), Line::caller(case, context.stack)])
 }
 
 /// The GPU whose number is written into a statement.
@@ -378,25 +336,7 @@ fn named_device(statement: Node) -> Option<u32> {
     })
 }
 
-fn dragged_fix(process: &Process, holder: Option<&Holder>) -> String {
-    use vramscope_wire::census::{Root, Step};
-    let carrier = holder.map(|holder| (&holder.path.root, &holder.path.steps[..]));
-    match carrier {
-        Some((Root::Local { name, .. }, [Step::Method { name: method, class }, ..])) => format!(
-            "{name} is the bound method {class}.{method}, so each worker gets a copy of the whole {class}, CUDA tensors included. \
-             Make it a plain function, or a method of an object that holds no model"
-        ),
-        Some((Root::Local { name, .. }, [Step::Attribute { name: attribute, class }, ..])) if process.is_loader_worker() => format!(
-            "each worker gets a copy of {name}, and {class}.{attribute} brings CUDA tensors with it. Keep there only the plain values \
-             or CPU tensors that the workers need"
-        ),
-        _ if process.is_loader_worker() => "each worker gets a copy of the dataset, collate_fn and worker_init_fn: keep CUDA tensors and models out of them".into(),
-        _ => "the workers' function or arguments bring CUDA tensors with them: pass plain values or CPU tensors".into(),
-    }
-}
-
-/// MiB by process and GPU, with the strays marked.
-fn table(case: &Case, strays: &[Stray]) -> Option<Table> {
+fn usage<'a>(case: &Case<'a>, strays: &[Stray]) -> Usage<'a> {
     let ledger = case.ledger;
     let mut processes: Vec<&Process> =
         ledger.processes.iter().filter(|process| !process.driver.contexts.is_empty()).collect();
@@ -410,24 +350,18 @@ fn table(case: &Case, strays: &[Stray]) -> Option<Table> {
         let heaps = process.heaps.iter().filter(|heap| matches!(heap.kind, HeapKind::Libraries(_)));
         heaps.filter(|heap| heap.device == device).map(|heap| heap.peak).sum::<u64>()
     };
-    let cell = |process: &Process, device: usize| match () {
-        _ if !process.driver.remainders.contains_key(&device) => "-  ".to_owned(),
+    let presence = |process: &Process, device: usize| match () {
+        _ if !process.driver.remainders.contains_key(&device) => Presence::Absent,
         _ if strays.iter().any(|stray| stray.process.id == process.id && stray.context.device == device) => {
-            format!("{} !", cost(case, process, device) / MIB)
+            Presence::Stray(cost(case, process, device))
         }
-        _ => format!("{}  ", (cost(case, process, device) + libraries(process, device)) / MIB),
+        _ => Presence::Working(cost(case, process, device) + libraries(process, device)),
     };
-    let row = |process: &&Process| {
-        [ledger.role_of(process)]
-            .into_iter()
-            .chain(devices.iter().map(|&device| cell(process, device)))
-            .collect()
-    };
-    let header = ["MiB".to_owned()]
-        .into_iter()
-        .chain(devices.iter().map(|&device| format!("{}  ", ledger.devices[device].device)))
-        .collect();
-    (waste(strays) > 0).then(|| Table { header, rows: processes.iter().map(row).collect() })
+    let row = |process| (process, devices.iter().map(|&device| presence(process, device)).collect());
+    Usage {
+        devices: devices.iter().map(|&device| ledger.devices[device].device).collect(),
+        processes: processes.into_iter().map(row).collect(),
+    }
 }
 
 #[cfg(test)]

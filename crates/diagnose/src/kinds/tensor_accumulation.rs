@@ -22,109 +22,107 @@
 //! A note becomes an error if the job runs out of memory because of it.
 
 use vramscope_ledger::Holder;
-use vramscope_report::{Count, Device, Finding, GIB, Kind, Location, Severity};
+use vramscope_libraries::{Cure, Intent};
+use vramscope_report::{Device, GIB, Severity};
 use vramscope_source::{Node, Store, Use};
 
-use crate::case::{Case, alarm_if, inserted};
+use super::Evidence;
+use crate::case::{Case, alarm_if};
+use crate::finding::{Doubt, Finding};
 use crate::growth::fate::{self, Fate};
-use crate::growth::leak::Leak;
+use crate::growth::leak::{Extent, Leak};
 use crate::growth::trend::{Course, Trend};
+use crate::holders::Held;
 use crate::libraries::torch::Cut;
-use crate::libraries::{Cure, Purpose};
+use crate::lines::{self, Label, Line};
 use crate::paths::{growing_container, is_a_chain};
 use crate::retainer::{self, Retainer};
 
 /// Host memory is plentiful beside a GPU's, and moving results there is the usual cure.
 const WORTH_AN_ALARM_ON_THE_HOST: u64 = GIB;
 
-pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
-    let (lead, holder) =
-        (leak.parts.iter().find(|part| part.holder.is_some()).unwrap_or(leak.lead()), leak.holder(|_| true));
+pub struct TensorAccumulation<'a> {
+    pub extent: Extent<'a>,
+    /// The user's variable or attribute that keeps them.
+    pub name: Option<&'a str>,
+    pub keeper: Keeper<'a>,
+}
+
+/// What sort of thing keeps the tensors, which decides the cure.
+pub enum Keeper<'a> {
+    Library(&'static Cure),
+    /// Results that are gathered, and then used together.
+    Results,
+    /// A container with a maximum length.
+    Buffer,
+    /// One tensor that is made longer each time.
+    Concatenation,
+    /// Each object refers to the one before it.
+    LinkedList,
+    /// A container of models or optimizers.
+    Models,
+    /// `cleared_if` is the test around a `clear()` that only some ranks pass.
+    Container {
+        is_dict: bool,
+        cleared_if: Option<Node<'a>>,
+    },
+}
+
+pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding<'a>> {
+    let lead = leak.parts.iter().find(|part| part.holder.is_some()).unwrap_or(leak.lead());
+    let holder = leak.holder(|_| true);
     let (trend, retainer) = (lead.trend?, leak.retainer(case, holder));
-    let stores =
-        retainer.as_ref().map_or(Vec::new(), |retainer| retainer.stores(case, lead.site.stack, Cut::Drop));
-    if let Some(cure) = lead.known(case).and_then(|known| known.cure.as_ref()) {
-        return Some(in_a_library(case, leak, cure, retainer.as_ref(), &stores));
+    let stores = retainer.as_ref().map_or(Vec::new(), |it| it.stores(case, lead.site.stack, Cut::Drop));
+    let name = retainer.as_ref().map(|retainer| retainer.name);
+    let kept_by = |keeper| {
+        let evidence = |extent| Evidence::TensorAccumulation(TensorAccumulation { extent, name, keeper });
+        leak.finding(case, holder, retainer::store_lines(case, &stores), evidence)
+    };
+    if let Some(cure) = lead.container(case).and_then(|(_, container)| container.cure.as_ref()) {
+        return Some(in_a_library(case, leak, cure, &stores, kept_by(Keeper::Library(cure))));
     }
     if trend.course != Course::Growing || (holder.is_none() && awaits_first_pass(case, leak)) {
         return None;
     }
-    let name = retainer.as_ref().map(|retainer| retainer.name);
-    let what = name.map_or("is tensors that are never freed".into(), |name| {
-        format!("is tensors that pile up in {name}")
-    });
-    let mut finding =
-        leak.finding(case, Kind::TensorAccumulation, &what, holder, retainer::locations(case, &stores));
-    finding.holder = finding.holder.or(retainer.as_ref().map(Retainer::as_holder));
-    finding.fix = Some(fix(case, leak, &trend, holder, retainer.as_ref()));
-    let is_on_the_host = leak.device == Device::Cpu && !lead.process.driver.contexts.is_empty();
-    let note = |finding: Finding, why: String, place: Option<Location>| Finding {
-        severity: Severity::Note,
-        locations: inserted(&finding.locations, 2, place),
-        details: Vec::new(),
-        doubt: Some(why),
-        ..finding
-    };
-    let bounded = |finding| Finding {
-        fix: Some("if memory is short, lower the bound or store less of each".into()),
-        ..finding
-    };
-    let outgrows_the_device = |bound: u64| {
+    let fits_the_device = |bound: u64| {
         let whole = u128::from(leak.recorded / (trend.run.rises + 1)) * u128::from(bound);
-        case.ledger.device_of(lead.heap).total.is_some_and(|total| whole > total.into())
+        case.ledger.device_of(lead.heap).total.is_none_or(|total| whole <= total.into())
     };
-    Some(match fate::of(case, lead, &trend, retainer.as_ref()) {
-        Fate::Gathered(used) => {
-            let why =
-                "they are gathered in order to be used together, so this matters only if memory is short";
-            let fix = match leak.device {
-                Device::Cpu => "keep less of each, or work through them in pieces",
-                _ => "keep less of each, move each to the CPU as it comes, or work through them in pieces",
-            };
-            note(
-                Finding { fix: Some(fix.into()), ..finding },
-                why.into(),
-                Some(case.span(used, "all used here")),
-            )
+    let fate = fate::of(case, lead, &trend, retainer.as_ref());
+    let (doubt, read) = match fate {
+        Fate::Gathered(read) => (Some(Doubt::UsedTogether), Some(Line::of(case, read, Label::AllUsed))),
+        Fate::ReadEachIteration(read) => {
+            (Some(Doubt::ReadEachIteration), Some(Line::of(case, read, Label::Read)))
         }
-        Fate::Consulted(read) => note(
-            finding,
-            "every turn reads all of them, as with a KV cache".into(),
-            Some(case.span(read, "read here")),
-        ),
-        Fate::Bounded(Some(bound)) if !outgrows_the_device(bound) => note(
-            bounded(finding),
-            format!("it takes at most {} items, and is not full yet", Count(bound)),
-            None,
-        ),
-        Fate::Bounded(None) => {
-            note(bounded(finding), "it is held to a set length, which it has not reached".into(), None)
+        Fate::Bounded(bound) if bound.is_none_or(fits_the_device) => (Some(Doubt::Bounded(bound)), None),
+        Fate::Bounded(_) | Fate::Kept => {
+            ((trend.is_resizing && trend.backwards() == 0).then_some(Doubt::Lengthens), None)
         }
-        _ if trend.is_resizing && trend.backwards() == 0 => {
-            note(finding, "a KV cache grows like this, and is bounded by the sequence length".into(), None)
-        }
-        _ if is_on_the_host && leak.bytes < WORTH_AN_ALARM_ON_THE_HOST => {
-            Finding { severity: Severity::Note, ..finding }
-        }
-        // However few the turns, the source shows that nothing ever takes them out.
-        Fate::Kept
-            if holder.is_some()
-                && !stores.is_empty()
-                && retainer.as_ref().is_some_and(|it| !is_ever_relieved(it)) =>
-        {
-            let reads = retainer.iter().flat_map(|it| fate::whole_reads(case, lead, it, &stores));
-            Finding {
-                severity: alarm_if(true, leak.bytes, Severity::Error),
-                doubt: None,
-                locations: inserted(&finding.locations, 2, case.only(reads, "read here, but never emptied")),
-                ..finding
-            }
-        }
-        _ => finding,
-    })
+    };
+    let mut finding = kept_by(match doubt {
+        Some(Doubt::UsedTogether) => Keeper::Results,
+        Some(Doubt::Bounded(_)) => Keeper::Buffer,
+        _ => keeper(case, leak, &trend, holder, retainer.as_ref()),
+    });
+    finding.holder = finding.holder.or(name.map(Held::BySource));
+    let is_on_the_host = leak.device == Device::Cpu && !lead.process.driver.contexts.is_empty();
+    if doubt.is_some() || (is_on_the_host && leak.bytes < WORTH_AN_ALARM_ON_THE_HOST) {
+        (finding.severity, finding.doubt) = (Severity::Note, doubt.or(finding.doubt));
+        lines::insert(&mut finding.lines, 2, read);
+    } else if let (Fate::Kept, Some(retainer)) = (fate, &retainer)
+        && holder.is_some()
+        && !stores.is_empty()
+        && !is_ever_shortened(retainer)
+    {
+        // However few the iterations, the source shows that nothing ever takes the tensors out.
+        (finding.severity, finding.doubt) = (alarm_if(true, leak.bytes, Severity::Error), None);
+        let reads = fate::whole_reads(case, lead, retainer, &stores);
+        lines::insert(&mut finding.lines, 2, Line::only(case, reads, Label::ReadButNeverEmptied));
+    }
+    Some(finding)
 }
 
-fn is_ever_relieved(retainer: &Retainer) -> bool {
+fn is_ever_shortened(retainer: &Retainer) -> bool {
     let bindings = retainer.uses().filter(|(reference, usage)| {
         matches!(usage, Use::Bound) && reference.loop_statements().next().is_some()
     });
@@ -139,87 +137,49 @@ fn awaits_first_pass(case: &Case, leak: &Leak) -> bool {
     has_had_none && leak.is_mostly(|part| part.site.saved > 0) && (is_used || !case.has_finished(process))
 }
 
-fn in_a_library(
-    case: &Case,
+fn in_a_library<'a>(
+    case: &'a Case,
     leak: &Leak,
-    cure: &Cure,
-    retainer: Option<&Retainer>,
+    cure: &'static Cure,
     stores: &[Store],
-) -> Finding {
-    let named =
-        |text: &str| text.replace("{name}", retainer.map_or("the container", |retainer| retainer.name));
-    let what = format!("is tensors that pile up in {}", named(cure.holder));
-    let finding = leak.finding(
-        case,
-        Kind::TensorAccumulation,
-        &what,
-        leak.holder(|_| true),
-        retainer::locations(case, stores),
-    );
-    let calls: Vec<Node> =
-        cure.calls.iter().flat_map(|name| case.calls(name)).map(|call| call.node).collect();
-    let has_run = |call: &Node| {
-        case.statements_on(leak.lead().site.stack).any(|statement| statement.scope() == call.scope())
-    };
-    let place = case
-        .only(calls.iter().copied(), cure.label)
-        .or_else(|| case.only(calls.iter().copied().filter(has_run), cure.label));
-    let severity = if finding.growth.is_some() { Severity::Error } else { Severity::Warning };
+    mut finding: Finding<'a>,
+) -> Finding<'a> {
+    let calls = || cure.calls.iter().flat_map(|name| case.calls(name)).map(|call| call.node);
+    let has_run =
+        |call: &Node| case.statements_on(leak.lead().site.stack).any(|it| it.scope() == call.scope());
+    let label = Label::StartsKeeping(cure);
+    let line = Line::only(case, calls(), label).or_else(|| Line::only(case, calls().filter(has_run), label));
+    lines::insert(&mut finding.lines, 1 + stores.len().min(1), line);
+    let worst = if finding.growth.is_some() { Severity::Error } else { Severity::Warning };
+    // What the library does with the tensors is known, so even a few iterations leave no doubt.
     Finding {
-        // What the library does with them is known, so few turns leave no doubt.
-        severity: alarm_if(cure.purpose != Purpose::Requested, leak.bytes, severity),
+        severity: alarm_if(cure.intent != Intent::Requested, leak.bytes, worst),
         doubt: None,
-        locations: inserted(&finding.locations, 1 + stores.len().min(1), place),
-        fix: Some(named(cure.fix)),
         ..finding
     }
 }
 
-fn fix(
+fn keeper<'a>(
     case: &Case,
     leak: &Leak,
     trend: &Trend,
     holder: Option<&Holder>,
-    retainer: Option<&Retainer>,
-) -> String {
-    let Some(retainer @ Retainer { name, .. }) = retainer else {
-        let tool = if case.ledger.job.is_some() {
-            "vramscope.holders(), called in the loop,"
-        } else {
-            "`vramscope run`"
-        };
-        return format!(
-            "find what keeps this line's results from step to step, and let go of them; {tool} names holders"
-        );
-    };
-    let off_gpu = if leak.device == Device::Cpu { "" } else { ", or .cpu() to move it off the GPU" };
-    if trend.is_resizing {
-        return format!("keep a running summary in place of {name}, or cut it to a fixed length{off_gpu}");
-    }
-    if holder.is_some_and(|holder| is_a_chain(&holder.path)) {
-        return format!(
-            "each object keeps the one before it through .{name}: set that to None once it is not needed"
-        );
-    }
-    if holder.is_some_and(|holder| holder.usage.is_some()) {
-        return format!(
-            "{name} keeps each model or optimizer alive: put only its results there, keep only the best so far, or \
-             torch.save its state_dict and keep the path"
-        );
-    }
-    let innermost =
-        holder.and_then(|holder| holder.path.steps.iter().filter_map(growing_container).next_back());
-    let is_keyed = innermost.is_some_and(|class| class.to_lowercase().ends_with("dict"));
-    let bound = if is_keyed { "evict its oldest keys" } else { "a deque with maxlen" };
-    let fix = format!(
-        "empty {name} once its contents are used, or bound it ({bound}), or store less: .item() for a single number{off_gpu}"
-    );
-    match clearing_test(case, leak, retainer) {
-        Some(test) => format!(
-            "{name} is cleared only under `if {}`: clear it in every process that fills it. Otherwise, {fix}",
-            test.text()
-        ),
-        None => fix,
+    retainer: Option<&Retainer<'a>>,
+) -> Keeper<'a> {
+    match holder {
+        _ if trend.is_resizing => Keeper::Concatenation,
+        Some(holder) if is_a_chain(&holder.path) => Keeper::LinkedList,
+        Some(holder) if holder.usage.is_some() => Keeper::Models,
+        _ => {
+            let innermost =
+                holder.and_then(|it| it.path.steps.iter().filter_map(growing_container).next_back());
+            Keeper::Container {
+                is_dict: innermost.is_some_and(|class| {
+                    !case.defines_class(class) && class.to_lowercase().ends_with("dict")
+                }),
+                cleared_if: retainer.and_then(|retainer| clearing_test(case, leak, retainer)),
+            }
+        }
     }
 }
 

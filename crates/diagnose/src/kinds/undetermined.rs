@@ -5,23 +5,33 @@
 //! container quotas do that, as does a neighbour that let go just afterwards. In a log it is a message
 //! without figures, or one that has several possible causes.
 
-use vramscope_report::{Bytes, Finding, Kind};
+use std::rc::Rc;
 
+use super::Evidence;
 use crate::case::Case;
-use crate::scene::{ADDRESSES_LIMIT, Scene, limits_addresses};
+use crate::finding::Finding;
+use crate::scene::{Scene, limits_addresses};
 
-pub fn finding(case: &Case, scene: &Scene) -> Finding {
-    let why = format!(", though {} reported {} free", scene.device, Bytes(scene.free.unwrap_or(0)));
-    let fix = match scene.failure.oom.capped {
-        true if limits_addresses(scene.process) => {
-            format!("the allocator refused without asking the driver: raise or remove {ADDRESSES_LIMIT} in its settings")
-        }
-        true => "the allocator refused without asking the driver, and no memory fraction was in the way: check the \
-                 allocator of any torch.cuda.MemPool that is in use"
-            .into(),
-        false => "check for a quota (MPS, vGPU or a GPU-sharing container), and watch `vramscope top` for a neighbour \
-                  that comes and goes"
-            .into(),
+pub struct Undetermined<'a> {
+    pub scene: Rc<Scene<'a>>,
+    pub refuser: Refuser,
+}
+
+/// What refused a request that there was room for.
+pub enum Refuser {
+    /// The allocator, whose settings limit its addresses.
+    AddressLimit,
+    /// The allocator, for no reason that is recorded.
+    Allocator,
+    Driver,
+}
+
+pub(crate) fn finding<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>) -> Finding<'a> {
+    let refuser = match scene.failure.oom.capped {
+        true if limits_addresses(scene.process) => Refuser::AddressLimit,
+        true => Refuser::Allocator,
+        false => Refuser::Driver,
     };
-    Finding { fix: Some(fix), bytes: None, ..scene.finding(case, Kind::Undetermined, &why, 0) }
+    let evidence = Evidence::Undetermined(Undetermined { scene: scene.clone(), refuser });
+    Finding { bytes: None, ..Finding::of_failure(case, scene, evidence, 0) }
 }

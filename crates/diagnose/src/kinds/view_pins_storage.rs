@@ -14,32 +14,41 @@
 //! [`vramscope fix`](../fix.md) adds the `.clone()`.
 
 use vramscope_ledger::{Holder, Site};
-use vramscope_report::{Bytes, Finding, Kind};
 use vramscope_source::{Form, How, Node, Store, Use};
 
+use super::Evidence;
 use crate::case::Case;
-use crate::edits::{Patch, cut, with_fix};
-use crate::growth::leak::{self, Leak};
+use crate::edits::{Patch, cut};
+use crate::finding::Finding;
+use crate::growth::leak::{self, Extent, Leak};
 use crate::libraries::torch::Cut;
 use crate::retainer;
 use crate::thresholds::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
 
-/// The views cover at most one part in this many of memory that grows, and of memory that only lasts.
+/// The memory is at least this many times as large as its views, where it grows and where it only lasts.
 const SMALL_IF_GROWING: u64 = 4;
 const SMALL_IF_LASTING: u64 = 8;
-/// The view of a temporary that the next step replaces pins nothing for long, and so many are no temporaries.
+/// With fewer views than this, they may be temporaries that the next step replaces.
 const VIEWS_KEPT: u64 = 4;
+
+pub struct ViewPinsStorage<'a> {
+    pub extent: Extent<'a>,
+    /// The bytes that the views cover.
+    pub viewed: u64,
+    /// The statement with its `.clone()`.
+    pub edited: Option<String>,
+}
 
 fn is_small(holder: &Holder) -> bool {
     holder.viewed * SMALL_IF_GROWING <= holder.bytes
 }
 
-pub fn claims(leak: &Leak) -> bool {
+pub(crate) fn claims(leak: &Leak) -> bool {
     leak.is_mostly(|part| part.holder.is_some_and(is_small))
 }
 
 /// Views that are let go now and then, or never grew in number.
-pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
+pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let pins = |site: &Site, holder: &Holder| {
         holder.viewed * SMALL_IF_LASTING <= holder.bytes
             && holder.sightings > CENSUSES_TO_LAST
@@ -48,7 +57,7 @@ pub fn check<'a>(case: &'a Case<'a>) -> Vec<Finding> {
     leak::held(case, pins).iter().filter_map(|leak| finding(case, leak)).filter(Finding::is_alarm).collect()
 }
 
-pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
+pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding<'a>> {
     let holder = leak.parts.iter().filter_map(|part| part.holder).find(|holder| is_small(holder))?;
     let retainer = leak.retainer(case, Some(holder));
     let stores = retainer
@@ -58,16 +67,14 @@ pub fn finding<'a>(case: &'a Case, leak: &'a Leak<'a>) -> Option<Finding> {
     let patch = retainer.and_then(|retainer| {
         cut::patch(case, leak, &retainer, &stores, Cut::Copy, !stores.iter().any(is_written_later))
     });
-    let fix = match patch.as_ref().and_then(Patch::quote) {
-        Some(edited) => format!("copy the slice, so that the rest can be freed: `{edited}`"),
-        None => "call .clone() on each slice that is kept, so that the rest can be freed".into(),
-    };
-    let what = format!("is pinned by views that use only {} of it", Bytes(viewed));
-    let finding =
-        leak.finding(case, Kind::ViewPinsStorage, &what, Some(holder), retainer::locations(case, &stores));
-    // Copies that are worth an alarm of their own are no cure.
-    let patch = patch.filter(|_| viewed < WORTH_AN_ALARM);
-    Some(with_fix(case, Finding { saves_bytes: Some(leak.bytes - viewed), ..finding }, fix, patch))
+    let edited = patch.as_ref().and_then(Patch::quote);
+    let evidence = |extent| Evidence::ViewPinsStorage(ViewPinsStorage { extent, viewed, edited });
+    Some(Finding {
+        saves_bytes: Some(leak.bytes - viewed),
+        // Copies that are worth an alarm of their own are no cure.
+        patch: patch.filter(|_| viewed < WORTH_AN_ALARM),
+        ..leak.finding(case, Some(holder), retainer::store_lines(case, &stores), evidence)
+    })
 }
 
 /// A view shows later changes to its tensor, and a copy does not.

@@ -2,12 +2,6 @@
 
 use vramscope_source::{Call, Field, Form, Loop, Node, Use};
 
-use super::table::{Cure, Known, Sign};
-
-/// The dicts in which a module keeps what reads as its attributes.
-pub const MODULE_TABLES: [&str; 3] = ["_modules", "_parameters", "_buffers"];
-/// The children of wrappers that pass attribute lookups on: FSDP, activation checkpointing and `torch.compile`.
-pub const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"];
 /// A loop over one of these has a turn for each part of a model.
 pub const MODEL_PARTS: [&str; 9] = [
     "state_dict",
@@ -52,61 +46,6 @@ const PLAIN_RESULTS: [&str; 17] = [
     "round",
     "time",
     "perf_counter",
-];
-
-pub const HOLDERS: &[Known] = &[
-    Known {
-        // The only dicts inside a tensor, besides its attributes, are those of its hooks.
-        signs: &[Sign::DictInside("Tensor"), Sign::DictInside("Parameter")],
-        cure: Some(Cure {
-            holder: "a tensor's hooks",
-            fix: "a hook stays on its tensor, and keeps all that it refers to: register it once, outside the loop, or \
-                  call .remove() on its handle after the backward pass",
-            calls: &["register_hook"],
-            label: "hook registered here",
-            ..Cure::PLAIN
-        }),
-    },
-    Known {
-        signs: &[Sign::Callbacks("_hooks")],
-        cure: Some(Cure {
-            fix: "a hook stays until it is removed, and keeps all that it refers to: register it once, call .remove() on \
-                  its handle when done with it, and empty any list that it fills after each use",
-            calls: &[
-                "register_forward_hook",
-                "register_forward_pre_hook",
-                "register_full_backward_hook",
-                "register_backward_hook",
-            ],
-            label: "hook registered here",
-            ..Cure::PLAIN
-        }),
-    },
-    Known {
-        signs: &[Sign::Items("", "param_groups")],
-        cure: Some(Cure {
-            fix: "an optimizer keeps every parameter that it is given: make a new optimizer for parameters that are made anew",
-            calls: &["add_param_group"],
-            ..Cure::PLAIN
-        }),
-    },
-    Known {
-        signs: &[Sign::Items("", "_buffers")],
-        cure: Some(Cure {
-            fix: "a module keeps every buffer that is registered under a new name: use one name, or delattr() the old ones",
-            calls: &["register_buffer"],
-            ..Cure::PLAIN
-        }),
-    },
-    // DDP rebuilds its buckets once, and FSDP gathers each block's shards in turn.
-    Known {
-        signs: &[
-            Sign::Frame("torch/nn/parallel/distributed.py", "_pre_forward"),
-            Sign::Frame("torch/distributed/fsdp/", "unshard"),
-            Sign::Frame("torch/distributed/fsdp/", "_lazy_init"),
-        ],
-        cure: None,
-    },
 ];
 
 /// A way to part a tensor from what it drags along.

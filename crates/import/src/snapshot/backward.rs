@@ -3,6 +3,7 @@
 //! A pass begins with the gradient of the loss, which `backward()` allocates on the caller's thread. The rest
 //! is allocated on autograd's threads, whose stacks are empty or start inside PyTorch.
 
+use vramscope_libraries::{Installed, Purpose};
 use vramscope_wire::{Backward, Detail, StackId};
 
 use crate::snapshot::stacks::{Origin, Stacks};
@@ -31,16 +32,13 @@ impl Passes {
         let mut facts = vec![Facts { call: None, on_autograds_thread: true }];
         for (site, stack) in stacks.sites.iter().zip(1..) {
             let function = &stacks.functions[site.function as usize];
-            let file = function.file.replace('\\', "/");
+            let class = Installed::classify_by_path(&function.file.replace('\\', "/"), &function.name);
             let mut own = facts[site.caller as usize];
             if site.caller == 0 {
                 own.on_autograds_thread =
-                    ["torch/autograd/", "torch/utils/checkpoint"].iter().any(|part| file.contains(part));
+                    class.is_for(Purpose::Autograd) || class.is_for(Purpose::ActivationCheckpointing);
             }
-            if own.call.is_none()
-                && file.ends_with("torch/autograd/__init__.py")
-                && ["backward", "grad"].contains(&&*function.name)
-            {
+            if own.call.is_none() && class.is_for(Purpose::Backward) {
                 own.call =
                     Some(Backward { stack, accumulates: function.name == "backward", ..Backward::default() });
             }

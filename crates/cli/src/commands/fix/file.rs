@@ -6,9 +6,9 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use vramscope_libraries::Finder;
 use vramscope_report::Edit;
 use vramscope_source::{BYTE_ORDER_MARK, Change, Source};
-use vramscope_wire::files::is_library;
 
 pub struct File {
     /// With links followed, so that a link stays one.
@@ -26,7 +26,8 @@ impl File {
         let path = Path::new(name).canonicalize().with_context(unreadable)?;
         let (original, metadata) = (fs::read(&path).with_context(unreadable)?, fs::metadata(&path)?);
         ensure!(
-            !is_library(&path.to_string_lossy()) && !is_in_a_distribution(&path),
+            Finder::default().is_users(&path.to_string_lossy(), std::process::id())
+                && !is_in_a_distribution(&path),
             "{name} is part of an installed package, which is never edited"
         );
         ensure!(

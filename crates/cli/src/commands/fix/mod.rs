@@ -176,7 +176,7 @@ fn prove(plan: &Plan, before: &Report, command: &[OsString], style: &Style) -> a
         }
     };
     let ledger = finished.ledger.context("the job ran, but was not recorded, so the edits are unproved")?;
-    let after = vramscope_diagnose::report(std::slice::from_ref(&*ledger));
+    let after = vramscope_wording::report(std::slice::from_ref(&*ledger));
     let has_worked =
         after.processes.iter().flat_map(|process| &process.devices).any(|device| device.allocations > 0);
     anyhow::ensure!(

@@ -1,0 +1,26 @@
+use crate::{Container, Cure, Layer, Library, Purpose, Sign};
+
+pub static LIBRARY: Library = Library {
+    name: "Accelerate",
+    layer: Layer::Support,
+    packages: &["accelerate"],
+    landmark: Some("accelerate/big_modeling.py"),
+    generates: |file| file.ends_with("/bin/accelerate"),
+    frames: &[("accelerate/big_modeling.py", "", Purpose::Build)],
+    containers: CONTAINERS,
+    ..Library::EMPTY
+};
+
+const CONTAINERS: &[Container] = &[Container {
+    signs: &[
+        Sign::Items("Accelerator", "_models"),
+        Sign::Items("Accelerator", "_optimizers"),
+        Sign::Items("Accelerator", "_schedulers"),
+    ],
+    cure: Some(Cure {
+        holder: "the models and optimizers that {name} has prepared",
+        fix: "an Accelerator keeps all that it prepares: call {name}.free_memory() when a model is done with",
+        calls: &["prepare", "prepare_model"],
+        ..Cure::PLAIN
+    }),
+}];

@@ -1,0 +1,23 @@
+use crate::{Container, Cure, Intent, Layer, Library, Purpose, Sign};
+
+pub static LIBRARY: Library = Library {
+    name: "Lightning",
+    layer: Layer::Application,
+    packages: &["lightning", "pytorch_lightning"],
+    landmark: Some("lightning/pytorch/trainer/trainer.py"),
+    frames: &[("lightning/pytorch/", "", Purpose::Trainer), ("pytorch_lightning/", "", Purpose::Trainer)],
+    containers: CONTAINERS,
+    ..Library::EMPTY
+};
+
+const CONTAINERS: &[Container] = &[Container {
+    signs: &[Sign::Attribute("_PredictionLoop", "_predictions")],
+    cure: Some(Cure {
+        holder: "the predictions that Lightning gathers",
+        fix: "return less from predict_step, or call predict(..., return_predictions=False) and write each batch out \
+              with a BasePredictionWriter",
+        calls: &["predict"],
+        intent: Intent::Requested,
+        ..Cure::PLAIN
+    }),
+}];

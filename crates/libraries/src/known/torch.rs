@@ -1,0 +1,156 @@
+//! PyTorch itself, with DDP and FSDP.
+
+use crate::{Binary, Container, Cure, Layer, Library, Purpose, Sign};
+
+pub static LIBRARY: Library = Library {
+    name: "PyTorch",
+    layer: Layer::Framework,
+    packages: &["torch"],
+    landmark: Some("torch/lib/libc10.so"),
+    generates,
+    binaries: &[Binary { names: &["torch"], comes_with_pytorch: true, cure: None }],
+    frames: &[
+        ("torch/nn/modules/module.py", "_call_impl", Purpose::Forward),
+        ("torch/", "forward", Purpose::Forward),
+        ("torch/utils/data/_utils/fetch.py", "fetch", Purpose::Batch),
+        ("torch/utils/data/_utils/collate.py", "", Purpose::Batch),
+        ("torch/serialization.py", "", Purpose::Load),
+        ("torch/serialization.py", "", Purpose::Serialization),
+        ("torch/serialization.py", "load", Purpose::TorchLoad),
+        ("torch/distributed/checkpoint/", "", Purpose::Load),
+        ("torch/nn/modules/module.py", "load_state_dict", Purpose::Load),
+        ("torch/optim/optimizer.py", "load_state_dict", Purpose::Load),
+        ("torch/nn/modules/module.py", "_apply", Purpose::Build),
+        ("torch/nn/modules/module.py", "state_dict", Purpose::Build),
+        ("torch/nn/", "__init__", Purpose::Build),
+        ("torch/distributed/fsdp/", "__init__", Purpose::Build),
+        ("torch/distributed/fsdp/", "fully_shard", Purpose::Build),
+        ("torch/distributed/tensor/parallel/", "parallelize_module", Purpose::Build),
+        ("torch/optim/optimizer.py", "wrapper", Purpose::OptimizerStep),
+        ("torch/autograd/__init__.py", "backward", Purpose::Backward),
+        ("torch/autograd/__init__.py", "grad", Purpose::Backward),
+        ("torch/autograd/graph.py", "_engine_run_backward", Purpose::Backward),
+        ("torch/optim/", "_init_group", Purpose::MakesOptimizerState),
+        ("torch/optim/", "load_state_dict", Purpose::MakesOptimizerState),
+        ("torch/optim/", "_process_value_according_to_param_policy", Purpose::MakesOptimizerState),
+        ("torch/nn/parallel/distributed.py", "_ddp_init_helper", Purpose::MakesCommunicationBuffers),
+        ("torch/nn/parallel/distributed.py", "_pre_forward", Purpose::MakesCommunicationBuffers),
+        ("torch/distributed/", "foreach_all_gather", Purpose::MakesCommunicationBuffers),
+        ("torch/distributed/", "foreach_reduce", Purpose::MakesCommunicationBuffers),
+        ("torch/distributed/", "alloc_all_gather_outputs", Purpose::MakesCommunicationBuffers),
+        ("torch/distributed/", "_alloc_storage", Purpose::MakesCommunicationBuffers),
+        ("torch/nn/modules/module.py", "_apply", Purpose::MakesParameters),
+        ("torch/nn/parameter.py", "__deepcopy__", Purpose::MakesParameters),
+        ("torch/nn/modules/", "__init__", Purpose::MakesParameters),
+        ("torch/utils/data/", "", Purpose::MakesInputs),
+        ("torch/utils/checkpoint.py", "", Purpose::ActivationCheckpointing),
+        ("torch/optim/", "", Purpose::Optimizer),
+        ("torch/nn/parallel/distributed.py", "", Purpose::Ddp),
+        ("torch/distributed/fsdp/", "", Purpose::Fsdp),
+        ("torch/distributed/optim/zero_redundancy_optimizer.py", "", Purpose::ShardedOptimizer),
+        ("torch/nn/functional.py", "multi_head_attention_forward", Purpose::MultiheadAttention),
+        ("torch/_functorch/_aot_autograd/runtime_wrappers.py", "forward", Purpose::CompiledTraining),
+        ("torch/nn/functional.py", "", Purpose::Operator),
+        ("torch/functional.py", "", Purpose::Operator),
+        ("torch/autograd/", "", Purpose::Autograd),
+        ("torch/storage.py", "_load_from_bytes", Purpose::UnpicklesTensor),
+        ("torch/multiprocessing/reductions.py", "", Purpose::ReceivesTensor),
+        ("torch/distributed/", "", Purpose::Distributed),
+        ("torch/utils/data/_utils/worker.py", "_worker_loop", Purpose::LoaderWorker),
+    ],
+    containers: CONTAINERS,
+    ..Library::EMPTY
+};
+
+/// Every call of a module passes through this method, from PyTorch 2.1. No closure shares its `self`.
+pub const MODULE_CALL: (&str, &str) = ("torch/nn/modules/module.py", "_wrapped_call_impl");
+/// The dicts in which a module keeps what reads as its attributes.
+pub const MODULE_TABLES: [&str; 3] = ["_modules", "_parameters", "_buffers"];
+/// The attributes in which an optimizer keeps tensors.
+pub const OPTIMIZER_TABLES: [&str; 2] = ["state", "param_groups"];
+/// The children of wrappers that pass attribute lookups on: FSDP, activation checkpointing and `torch.compile`.
+pub const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"];
+pub const TENSOR: &str = "Tensor";
+pub const DATA_LOADER: &str = "DataLoader";
+/// Parts of the C++ symbols that copy between GPUs.
+pub const PEER_COPY_SYMBOLS: [&str; 2] = ["copy_device_to_device", "EventPool"];
+/// A part of the names of gloo's threads and symbols, in lower case.
+pub const GLOO: &str = "gloo";
+
+/// The allocator's setting that caps what it may reserve, and the function that does the same.
+pub const MEMORY_FRACTION: &str = "per_process_memory_fraction";
+pub const SET_MEMORY_FRACTION: &str = "set_per_process_memory_fraction";
+/// From PyTorch 2.16 this setting bounds the addresses that an expandable segment may grow into.
+pub const ADDRESSES_LIMIT: &str = "expandable_segments_reserve";
+
+/// Inductor writes a module to `CACHE/ab/cab….py`, where the name is `c` and 51 characters of a hash.
+fn generates(file: &str) -> bool {
+    let mut parts = file.rsplit('/');
+    let (name, folder) = (parts.next().unwrap_or_default(), parts.next());
+    let is_inductors = name.len() == 55 && name.starts_with('c') && name.get(1..3) == folder;
+    is_inductors || file.contains("<eval_with_key>") || file.ends_with("/bin/torchrun")
+}
+
+/// Where the package starts in a path that looks like PyTorch's own, as in a build from source.
+pub(crate) fn source_tree(file: &str) -> Option<usize> {
+    const PARTS: &str = "_ amp/ autograd/ cuda/ distributed/ functional.py fx/ multiprocessing/ nn/ optim/ \
+                         serialization.py storage.py utils/_ utils/checkpoint.py utils/data/";
+    let start = file.rfind("/torch/").map(|slash| slash + 1).or(file.starts_with("torch/").then_some(0))?;
+    let within = &file[start + "torch/".len()..];
+    PARTS.split(' ').any(|part| within.starts_with(part)).then_some(start)
+}
+
+const CONTAINERS: &[Container] = &[
+    Container {
+        // The only dicts inside a tensor, besides its attributes, are those of its hooks.
+        signs: &[Sign::DictInside("Tensor"), Sign::DictInside("Parameter")],
+        cure: Some(Cure {
+            holder: "a tensor's hooks",
+            fix: "a hook stays on its tensor, and keeps all that it refers to: register it once, outside the loop, or \
+                  call .remove() on its handle after the backward pass",
+            calls: &["register_hook"],
+            label: "hook registered here",
+            ..Cure::PLAIN
+        }),
+    },
+    Container {
+        signs: &[Sign::Callbacks("_hooks")],
+        cure: Some(Cure {
+            fix: "a hook stays until it is removed, and keeps all that it refers to: register it once, call .remove() on \
+                  its handle when done with it, and empty any list that it fills after each use",
+            calls: &[
+                "register_forward_hook",
+                "register_forward_pre_hook",
+                "register_full_backward_hook",
+                "register_backward_hook",
+            ],
+            label: "hook registered here",
+            ..Cure::PLAIN
+        }),
+    },
+    Container {
+        signs: &[Sign::Items("", "param_groups")],
+        cure: Some(Cure {
+            fix: "an optimizer keeps every parameter that it is given: make a new optimizer for parameters that are made anew",
+            calls: &["add_param_group"],
+            ..Cure::PLAIN
+        }),
+    },
+    Container {
+        signs: &[Sign::Items("", "_buffers")],
+        cure: Some(Cure {
+            fix: "a module keeps every buffer that is registered under a new name: use one name, or delattr() the old ones",
+            calls: &["register_buffer"],
+            ..Cure::PLAIN
+        }),
+    },
+    // DDP rebuilds its buckets once, and FSDP gathers each block's shards in turn.
+    Container {
+        signs: &[
+            Sign::Frame("torch/nn/parallel/distributed.py", "_pre_forward"),
+            Sign::Frame("torch/distributed/fsdp/", "unshard"),
+            Sign::Frame("torch/distributed/fsdp/", "_lazy_init"),
+        ],
+        cure: None,
+    },
+];

@@ -1,0 +1,120 @@
+//! Writes a typed finding as the report's.
+
+use vramscope_diagnose::{Doubt, Failed, Finding, Held};
+use vramscope_report::{self as report, Affected, Count, Location, Node, Numbered, Table};
+
+use crate::phrases::counted;
+use crate::{failure, kinds, labels};
+
+/// What each kind has to say for itself.
+#[derive(Default)]
+pub struct Words {
+    pub summary: String,
+    pub fix: String,
+    pub details: Vec<String>,
+    pub table: Option<Table>,
+    /// These take the place of the finding's own lines.
+    pub locations: Option<Vec<Location>>,
+    /// What the fix saves, where the finding does not say.
+    pub saves_bytes: Option<u64>,
+}
+
+impl Words {
+    pub fn new(summary: String, fix: impl Into<String>) -> Words {
+        Words { summary, fix: fix.into(), ..Words::default() }
+    }
+
+    pub fn with_detail(mut self, detail: impl Into<String>) -> Words {
+        self.details.push(detail.into());
+        self
+    }
+}
+
+pub fn write(finding: &Finding) -> report::Finding {
+    let (case, words) = (finding.case, kinds::words(finding));
+    let consequence = finding.failure.as_ref().filter(|it| it.is_consequence).map(|it| &it.scene);
+    let summary = match consequence {
+        Some(scene) => format!("{}, and {}", words.summary, failure::headline(case, scene)),
+        None => words.summary,
+    };
+    let details = (finding.doubt.filter(|_| !finding.is_alarm()).map(doubt).into_iter())
+        .chain(case.node.map(|Node { node, host, .. }| format!("on node {node} ({host})")))
+        .chain(words.details)
+        .chain(consequence.map(|scene| failure::arithmetic(scene)))
+        .chain(recovery(finding))
+        .chain(repeats(&finding.repeats));
+    let mut processes = [vramscope_diagnose::affected(finding), finding.repeats.clone()].concat();
+    processes.sort();
+    let mut pids: Vec<u32> = processes.iter().filter_map(|process| process.pid).collect();
+    pids.sort();
+    pids.dedup();
+    report::Finding {
+        fix: Some(words.fix),
+        device: Some(finding.device),
+        bytes: finding.bytes,
+        holder: finding.holder.as_ref().map(holder),
+        locations: (words.locations)
+            .unwrap_or_else(|| finding.lines.iter().map(|line| labels::location(case, line)).collect()),
+        figures: finding.failure.as_ref().map(|failed| failed.scene.figures()),
+        details: details.collect(),
+        table: words.table,
+        growth: finding.growth.clone(),
+        saves_bytes: finding.saves_bytes.or(words.saves_bytes),
+        pids,
+        processes,
+        edits: finding.edits(),
+        applicability: finding.patch.as_ref().map(|patch| patch.applicability),
+        ..report::Finding::new(finding.kind(), finding.severity, summary)
+    }
+}
+
+fn holder(held: &Held) -> String {
+    match held {
+        Held::Path(path) => path.to_string(),
+        Held::Object { path, reached_from: Some(name) } => path.labelled(&format!(" (reached from {name})")),
+        Held::Object { path, reached_from: None } => path.labelled(""),
+        Held::BySource(name) => format!("{name}[*] (by the source alone)"),
+    }
+}
+
+fn doubt(doubt: Doubt) -> String {
+    match doubt {
+        Doubt::GrewBriefly => {
+            "it grew for too short a time to tell a leak from a buffer that is filling".into()
+        }
+        Doubt::UsedTogether => {
+            "they are gathered in order to be used together, so this matters only if memory is short".into()
+        }
+        Doubt::ReadEachIteration => "every iteration reads all of them, as with a KV cache".into(),
+        Doubt::Bounded(Some(bound)) => {
+            format!("it takes at most {} items, and is not full yet", Count(bound))
+        }
+        Doubt::Bounded(None) => "it is held to a set length, which it has not reached".into(),
+        Doubt::Lengthens => "a KV cache grows like this, and is bounded by the sequence length".into(),
+    }
+}
+
+fn recovery(finding: &Finding) -> Option<String> {
+    let Failed { scene, is_consequence } = finding.failure.as_ref()?;
+    let count = counted(scene.process.failure_count, "failure");
+    (!is_consequence && !finding.is_alarm())
+        .then(|| format!("the job caught this and went on ({count} in all)"))
+}
+
+fn repeats(others: &[Affected]) -> Option<String> {
+    let distinct = |number: fn(&Affected) -> Option<u32>| {
+        let mut numbers: Vec<u32> = others.iter().map(number).collect::<Option<_>>()?;
+        numbers.sort();
+        numbers.dedup();
+        Some(numbers)
+    };
+    let count = counted(others.len() as u64, "more process");
+    let whom = match (distinct(|other| other.node), distinct(|other| other.rank)) {
+        (Some(nodes), Some(ranks)) => {
+            format!("{}, on {}", Numbered("rank", &ranks), Numbered("node", &nodes))
+        }
+        (Some(nodes), None) => format!("{count}, on {}", Numbered("node", &nodes)),
+        (None, _) => count,
+    };
+    (!others.is_empty()).then(|| format!("the same happens in {whom}"))
+}

@@ -1,0 +1,26 @@
+//! Turns typed findings into a report. Every sentence of a verdict is written here, above the rules, so that
+//! no rule can read one.
+//!
+//! | Module | Words |
+//! |---|---|
+//! | `verdict`, `finding` | A whole job, and what all findings have in common. |
+//! | `kinds` | Each kind's summary and fix. |
+//! | `leak`, `failure`, `labels` | What all leaks say, what all failed allocations say, and each line's label. |
+//! | `oom` | Each cause of a failed allocation, for recordings, snapshots and logs alike. |
+//! | `advice` | Each setting's advice, for all of those. |
+//! | `capacity` | A job that does not fit. |
+//! | `logs` | Logs, monitors' tables and snapshots. |
+
+mod advice;
+mod capacity;
+mod failure;
+mod finding;
+mod kinds;
+mod labels;
+mod leak;
+pub mod logs;
+mod oom;
+mod phrases;
+mod verdict;
+
+pub use verdict::{findings, live_report, report};
