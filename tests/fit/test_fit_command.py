@@ -1,11 +1,7 @@
-"""Verdicts, refusals and containment. None of these needs PyTorch."""
+"""Verdicts and refusals. None of these needs PyTorch."""
 
-import http.server
 import os
-import signal
-import subprocess
 import sys
-import threading
 
 import pytest
 
@@ -76,52 +72,6 @@ def test_search_finds_the_largest_value_in_few_runs(fit):
     assert (answer.status, answer.fit["largest"]) == (1, None)
 
 
-WRITER = """
-    take(1)
-    for name in sys.argv[1:]:
-        try:
-            os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
-            with open(name, "w") as file:
-                file.write("garbage")
-            print(name, open(name).read())
-        except PermissionError:
-            print(name, "denied")
-"""
-
-
-@pytest.mark.parametrize("options", [[], ["--writes", "deny"]])
-def test_writes_are_contained_but_downloads_are_kept(fit, tmp_path, tmp_path_factory, options):
-    home, scratch = tmp_path_factory.mktemp("home"), tmp_path_factory.mktemp("scratch")
-    (tmp_path / "best.pt").write_text("weights")
-    download = home / ".cache/huggingface/hub/model"
-    names = ["best.pt", "runs/new.pt", str(home / ".triton/kernel"), str(download)]
-    environment = {"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(scratch)}
-    answer = fit(WRITER, "--gpu", "t4", *options, arguments=names, env=environment)
-    if "not started" in answer.stderr or "cannot deny" in answer.stderr:
-        assert answer.status == 2
-        assert (tmp_path / "best.pt").read_text() == "weights"
-        pytest.skip("this kernel has no such containment")
-    assert answer.status == 0, answer.stderr
-    assert ("best.pt denied" if options else "best.pt ") in answer.stdout
-    assert (tmp_path / "best.pt").read_text() == "weights"
-    assert not (tmp_path / "runs").exists()
-    assert [path for path in home.rglob("*") if path.is_file()] == [download]
-    assert not (home / ".cache/torch").exists()
-    assert not list(scratch.glob("vramscope-fit-*"))
-
-
-def test_a_folder_with_a_mount_below_it_is_contained(fit, tmp_path):
-    if subprocess.run(["unshare", "--map-root-user", "--mount", "true"]).returncode:
-        pytest.skip("this kernel gives no user namespace")
-    (tmp_path / "best.pt").write_text("weights")
-    (tmp_path / "my data").mkdir()
-    setup = 'mount -t tmpfs none "my data" && echo real > "my data/set" && "$@" && cat "my data/set"'
-    wrapper = ["unshare", "--map-root-user", "--mount", "sh", "-c", setup, "sh"]
-    answer = fit(WRITER, "--gpu", "t4", arguments=["best.pt", "my data/set"], wrapper=wrapper)
-    assert answer.stdout.splitlines() == ["best.pt garbage", "my data/set garbage", "real"], answer.stderr
-    assert (tmp_path / "best.pt").read_text() == "weights"
-
-
 def test_trackers_are_off_and_the_users_python_settings_stay(fit, tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/sitecustomize.py").write_text("print('customised')")
@@ -131,50 +81,19 @@ def test_trackers_are_off_and_the_users_python_settings_stay(fit, tmp_path):
     assert answer.stdout.split() == ["customised", "disabled", "disabled"]
 
 
-def test_nothing_is_sent_to_the_hub(fit):
-    requests = []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def parse_request(self):
-            requests.append(self.raw_requestline)
-
-    script = """
-        import huggingface_hub as hub
-        repository = hub.create_repo("model").repo_id
-        hub.HfApi().upload_file(path_or_fileobj=b"garbage", path_in_repo="best.pt", repo_id=repository)
-        take(1)
-    """
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_TOKEN": "made-up"}
-        answer = fit(script, "--gpu", "t4", env=os.environ | settings)
-        server.shutdown()
-    assert (answer.status, requests) == (0, []), answer.stderr
-
-
-def test_only_installed_packages_keep_their_bytecode(fit, tmp_path):
+def test_installed_packages_are_compiled_once_and_left_alone(fit, tmp_path):
     (tmp_path / "site-packages").mkdir()
     for module in "site-packages/installed.py", "own.py":
         (tmp_path / module).write_text("")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site-packages")}
+    cache = tmp_path / "cache"
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site-packages"), "XDG_CACHE_HOME": str(cache)}
     for name in "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX":
         environment.pop(name, None)
-    assert fit("import installed, own; take(1)", "--gpu", "t4", env=environment).status == 0
-    assert [path.name.split(".")[0] for path in tmp_path.rglob("*.pyc")] == ["installed"]
-
-
-def test_an_interrupt_leaves_no_process_and_no_file(tmp_path):
-    job = "setsid sleep 600 & echo $!; wait"
-    command = ["vramscope", "fit", "--gpu", "t4", "--", "sh", "-c", job]
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        env=os.environ | {"TMPDIR": str(tmp_path)},
-        # A suite that a shell runs in the background inherits an ignored SIGINT.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as running:
-        sleeper = int(running.stdout.readline())
-        running.send_signal(signal.SIGINT)
-        assert running.wait() == 130
-    assert not os.path.exists(f"/proc/{sleeper}")
-    assert not list(tmp_path.glob("vramscope-fit-*"))
+    script = """
+        sys.addaudithook(lambda event, details: event == "compile" and print(os.path.basename(details[1])))
+        import installed, own
+        take(1)
+    """
+    compiled = [fit(script, "--gpu", "t4", env=environment).stdout.split() for _ in range(2)]
+    assert compiled == [["installed.py", "own.py"], ["own.py"]]
+    assert all(path.is_relative_to(cache) for path in tmp_path.rglob("*.pyc"))

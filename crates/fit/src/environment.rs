@@ -7,6 +7,8 @@ use std::{fs, io};
 
 use vramscope_sim_machine::setup::PYTHON_VARIABLE;
 
+use crate::bytecode;
+
 /// The number of GPUs. While it is set, the third and later ranks of a job that has one each do not run.
 const FOLD_VARIABLE: &str = "VRAMSCOPE_FIT_FOLD";
 
@@ -26,19 +28,14 @@ const SOURCES: &[(&str, &str)] = sources![
     "vramscope_fit/operators.py",
 ];
 
-/// Garbage must reach neither a tracker nor a compile cache that other machines share.
 const SWITCHES: &[(&str, &str)] = &[
+    // With no network, these trackers would wait for their servers or end the job.
     ("WANDB_MODE", "disabled"),
-    ("COMET_MODE", "offline"),
     ("COMET_START_ONLINE", "0"),
-    ("COMET_AUTO_LOG_DISABLE", "1"),
-    ("COMET_AUTO_LOG_ENV_DETAILS", "0"),
-    ("COMET_ERROR_TRACKING_ENABLE", "0"),
-    ("NEPTUNE_MODE", "debug"),
     ("CLEARML_OFFLINE_MODE", "1"),
     ("SWANLAB_MODE", "disabled"),
     ("MLFLOW_ALLOW_FILE_STORE", "true"),
-    ("MLFLOW_DISABLE_TELEMETRY", "true"),
+    // Even where the network is allowed, kernels that were never compiled must not reach a shared cache.
     ("TORCHINDUCTOR_FX_GRAPH_REMOTE_CACHE", "0"),
     ("TORCHINDUCTOR_AUTOGRAD_REMOTE_CACHE", "0"),
     ("TORCHINDUCTOR_AUTOTUNE_REMOTE_CACHE", "0"),
@@ -52,9 +49,7 @@ const SWITCHES: &[(&str, &str)] = &[
 const FOLDERS: &[(&str, &str)] = &[
     ("TORCHINDUCTOR_CACHE_DIR", "torchinductor_fit"),
     ("TRITON_CACHE_DIR", "triton"),
-    ("PYTORCH_KERNEL_CACHE_PATH", "kernels"),
     ("MLFLOW_TRACKING_URI", "mlruns"),
-    ("COMET_OFFLINE_DIRECTORY", "comet"),
 ];
 
 /// `shared` is the folder that holds the simulated machine.
@@ -71,6 +66,7 @@ pub fn prepare(command: &mut Command, shared: &Path, fold_gpus: Option<u32>) -> 
     command
         .envs(SWITCHES.iter().copied())
         .envs(fold_gpus.map(|gpus| (FOLD_VARIABLE, gpus.to_string())))
+        .envs(bytecode::cache().map(|cache| (bytecode::CACHE_VARIABLE, cache)))
         .env(PYTHON_VARIABLE, python)
         .env("TRITON_LIBCUDA_PATH", shared)
         // The value that this shell has speaks of the machine's real GPUs.

@@ -22,4 +22,5 @@ pub use search::{Range, Search};
 pub use suggestion::suggest;
 pub use trial::{Plan, Scratch, Trial};
 pub use verdict::judge;
+pub use vramscope_sandbox::{Network, Writes};
 pub use vramscope_sim_machine::MAX_GPUS;

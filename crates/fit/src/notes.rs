@@ -8,12 +8,13 @@ use std::path::Path;
 use vramscope_report::Guess;
 use vramscope_sim_machine::notes::{MISSING, NEEDS_ALL_RANKS, NO_WORKSPACE};
 
-/// Written by the process that contains the job, with the name of what it did.
+/// Written by the recorder once it is in the sandbox, with what becomes of the job's writes.
 pub const CONTAINED: &str = "contained";
 
 #[derive(Default)]
 pub struct Notes {
     pub containment: Option<String>,
+    pub recorder: Option<u32>,
     pub missing: BTreeSet<String>,
     pub needs_all_ranks: Option<String>,
     pub lacked_workspace: bool,
@@ -46,7 +47,7 @@ impl Notes {
         let fields: Vec<&str> = line.split('\t').collect();
         let pid = fields[0].parse().ok()?;
         match fields[1..] {
-            [CONTAINED, how] => self.containment = Some(how.into()),
+            [CONTAINED, how] => (self.containment, self.recorder) = (Some(how.into()), Some(pid)),
             [MISSING, function] => _ = self.missing.insert(function.into()),
             [NEEDS_ALL_RANKS, reason] => self.needs_all_ranks = Some(reason.into()),
             [NO_WORKSPACE, _] => self.lacked_workspace = true,

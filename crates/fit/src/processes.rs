@@ -1,8 +1,7 @@
 //! Finds and ends the job's processes, whichever sessions they have moved to.
 
+use std::fs;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
-use std::time::Duration;
-use std::{fs, ptr, thread};
 
 static SIGNAL: AtomicI32 = AtomicI32::new(0);
 
@@ -13,15 +12,21 @@ pub struct Process {
     pub ticks: u64,
 }
 
-/// Makes orphans stay below this process, and lets it clean up when it is told to end.
-pub fn take_charge() {
+impl Process {
+    pub fn kill(&self) {
+        // SAFETY: this only sends a signal.
+        unsafe { libc::kill(self.pid, libc::SIGKILL) };
+    }
+}
+
+/// Lets this process end the job in good order when it is told to end.
+pub fn catch_interruptions() {
     extern "C" fn remember(signal: i32) {
         SIGNAL.store(signal, Relaxed);
     }
-    // SAFETY: the handler only stores a number, and `prctl` is given a flag.
+    // SAFETY: the handler only stores a number.
     unsafe {
-        libc::prctl(libc::PR_SET_CHILD_SUBREAPER, 1);
-        for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
+        for signal in [libc::SIGINT, libc::SIGQUIT, libc::SIGTERM, libc::SIGHUP] {
             // Under nohup, a hangup stays ignored.
             if libc::signal(signal, remember as *const () as usize) == libc::SIG_IGN {
                 libc::signal(signal, libc::SIG_IGN);
@@ -44,36 +49,15 @@ fn read(pid: i32) -> Option<Process> {
 }
 
 /// Parents come before their children.
-pub fn descendants() -> Vec<Process> {
+pub fn descendants(ancestor: u32) -> Vec<Process> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     let mut others: Vec<_> =
         entries.filter_map(|entry| read(entry.file_name().to_str()?.parse().ok()?)).collect();
-    let (mut found, mut parents) = (Vec::new(), vec![std::process::id() as i32]);
+    let (mut found, mut parents) = (Vec::new(), vec![ancestor as i32]);
     while let Some(parent) = parents.pop() {
         let known = found.len();
         found.extend(others.extract_if(.., |process| process.parent == parent));
         parents.extend(found[known..].iter().map(|process| process.pid));
     }
     found
-}
-
-/// Parents go first, so that a launcher does not live to report or restart its workers.
-pub fn kill_all_but(spared: Option<u32>) {
-    for process in descendants().iter().filter(|process| Some(process.pid as u32) != spared) {
-        // SAFETY: this only sends a signal.
-        unsafe { libc::kill(process.pid, libc::SIGKILL) };
-    }
-}
-
-/// Leaves no descendant.
-pub fn end_all() {
-    loop {
-        kill_all_but(None);
-        // SAFETY: the status is optional.
-        match unsafe { libc::waitpid(-1, ptr::null_mut(), libc::WNOHANG) } {
-            ..0 => return,
-            0 => thread::sleep(Duration::from_millis(10)),
-            _ => {}
-        }
-    }
 }

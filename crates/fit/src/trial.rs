@@ -1,9 +1,7 @@
 //! One run of the job on a simulated machine.
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, IsTerminal};
-use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread;
@@ -13,8 +11,8 @@ use anyhow::Context;
 use vramscope_report::Ending;
 use vramscope_sim_machine::{Board, Quirk, Settings, Usage, notes, setup};
 
-use crate::containment::NewCaches;
 use crate::notes::{Notes, Reader};
+use crate::processes::Process;
 use crate::settling::{Progress, Settling};
 use crate::{Card, bytecode, environment, processes};
 
@@ -51,7 +49,7 @@ impl Scratch {
         &self.0
     }
 
-    /// The part that is the same inside the containment and outside it.
+    /// The part that holds the simulated machine.
     pub(crate) fn shared(&self) -> PathBuf {
         self.0.join("shared")
     }
@@ -75,23 +73,25 @@ pub struct Trial {
     /// By GPU.
     pub(crate) usage: Vec<Usage>,
     pub(crate) ending: Result<Ending, Stall>,
+    _folder: vramscope_sandbox::Scratch,
 }
 
 impl Trial {
     /// `recorder` makes the command that contains itself, and then records the job into the scratch folder.
     pub fn run(plan: &Plan, recorder: &dyn Fn(&Scratch) -> Command) -> anyhow::Result<Trial> {
-        processes::take_charge();
-        let _caches = NewCaches::make();
-        let folder = tempfile::Builder::new().prefix("vramscope-fit-").tempdir();
-        let folder =
-            folder.context("cannot make a temporary folder: set TMPDIR to one that can be written")?;
-        let scratch = Scratch(folder.keep().canonicalize()?);
-        let mut trial =
-            Trial { scratch, notes: Notes::default(), usage: Vec::new(), ending: Ok(Ending::Finished) };
+        processes::catch_interruptions();
+        let folder = vramscope_sandbox::Scratch::new("vramscope-fit-")
+            .context("cannot make a temporary folder: set TMPDIR to one that can be written")?;
+        let mut trial = Trial {
+            scratch: Scratch(folder.path().into()),
+            notes: Notes::default(),
+            usage: Vec::new(),
+            ending: Ok(Ending::Finished),
+            _folder: folder,
+        };
         let command = recorder(&trial.scratch);
         let watched = trial.start_and_watch(plan, command);
-        processes::end_all();
-        bytecode::keep(&trial.scratch.shared().join(bytecode::FOLDER), Path::new("/"));
+        bytecode::keep(&trial.scratch.shared().join(bytecode::FOLDER));
         watched.map(|()| trial)
     }
 
@@ -138,24 +138,35 @@ impl Trial {
         if plan.is_quiet || io::stdin().is_terminal() {
             command.stdin(Stdio::null());
         }
-        // SAFETY: `prctl` may be called after a fork. The recorder passes this signal on to the job.
-        unsafe {
-            command.pre_exec(|| {
-                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGTERM);
-                Ok(())
-            })
-        };
-        let mut recorder = command.spawn().context("cannot start the recorder")?;
-        self.ending = self.watch(plan, &board, &mut reader, &mut recorder)?;
-        // The recorder outlives the job, to finish the recording.
-        while recorder.try_wait()?.is_none() {
-            processes::kill_all_but(Some(recorder.id()));
-            thread::sleep(POLL);
-        }
+        let mut monitor = command.spawn().context("cannot start the sandbox")?;
+        let watched = self.watch(plan, &board, &mut reader, &mut monitor);
+        let ended = self.end_job(&mut reader, &mut monitor);
+        // After an error, the kernel ends the job along with the monitor.
+        let _ = monitor.kill().and_then(|()| monitor.wait());
+        self.ending = ended.and(watched)?;
         anyhow::ensure!(processes::interruption().is_none(), "interrupted");
         reader.update(&mut self.notes)?;
         self.usage = (0..plan.gpus as usize).map(|gpu| board.usage(gpu)).collect();
         Ok(())
+    }
+
+    /// Spares the recorder, which outlives the job to finish the recording. The monitor ends when the recorder does.
+    fn end_job(&mut self, reader: &mut Reader, monitor: &mut Child) -> io::Result<()> {
+        while monitor.try_wait()?.is_none() {
+            reader.update(&mut self.notes)?;
+            self.processes(monitor).iter().for_each(Process::kill);
+            thread::sleep(POLL);
+        }
+        Ok(())
+    }
+
+    /// Parents come first, so that a launcher that is killed does not live to report or restart its workers.
+    fn processes(&self, monitor: &Child) -> Vec<Process> {
+        let Some(recorder) = self.notes.recorder else { return Vec::new() };
+        processes::descendants(monitor.id())
+            .into_iter()
+            .filter(|process| process.pid as u32 != recorder)
+            .collect()
     }
 
     fn watch(
@@ -163,11 +174,11 @@ impl Trial {
         plan: &Plan,
         board: &Board,
         reader: &mut Reader,
-        recorder: &mut Child,
+        monitor: &mut Child,
     ) -> io::Result<Result<Ending, Stall>> {
         let (began, mut settling) = (Instant::now(), Settling::default());
         let (mut polled, mut window) = (began, (began, 0));
-        while recorder.try_wait()?.is_none() && processes::interruption().is_none() {
+        while monitor.try_wait()?.is_none() && processes::interruption().is_none() {
             thread::sleep(POLL);
             reader.update(&mut self.notes)?;
             let tensors = |figure: usize| self.notes.tensors.values().map(|most| most[figure]).sum();
@@ -197,10 +208,7 @@ impl Trial {
                 return Ok(Err(Stall::Timeout));
             }
             if window.0.elapsed() >= IDLE {
-                let job = processes::descendants()
-                    .into_iter()
-                    .filter(|process| process.pid as u32 != recorder.id());
-                let ticks: u64 = job.map(|process| process.ticks).sum();
+                let ticks: u64 = self.processes(monitor).iter().map(|process| process.ticks).sum();
                 // Before it has taken any memory, it may only be downloading slowly.
                 let has_begun = progress.levels[0] > 0 || !self.notes.folded.is_empty();
                 if has_begun && ticks.abs_diff(window.1) < 2 * IDLE.as_secs() {
@@ -211,22 +219,6 @@ impl Trial {
         }
         Ok(Ok(Ending::Finished))
     }
-}
-
-impl Drop for Trial {
-    fn drop(&mut self) {
-        unlock(&self.scratch.0);
-        let _ = fs::remove_dir_all(&self.scratch.0);
-    }
-}
-
-/// An overlay leaves folders that even their owner may not enter.
-fn unlock(folder: &Path) {
-    let _ = fs::set_permissions(folder, Permissions::from_mode(0o700));
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .for_each(|entry| unlock(&entry.path()));
 }
 
 fn settings(plan: &Plan) -> Settings {

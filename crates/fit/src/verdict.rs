@@ -5,9 +5,8 @@ use vramscope_report::{
     Bytes, Category, Device, DeviceUse, Ending, Fit, GpuNeed, Kind, Numbered, Report, Row, Verdict,
 };
 
-use crate::containment::Writes;
 use crate::trial::Stall;
-use crate::{Plan, Trial};
+use crate::{Plan, Trial, Writes, containment};
 
 /// The rank that stands for those that did not run.
 const STAND_IN: u32 = 1;
@@ -101,14 +100,14 @@ fn check(plan: &Plan, trial: &Trial, report: &Report) -> anyhow::Result<bool> {
         let calls: Vec<_> = notes.missing.iter().map(String::as_str).collect();
         bail!("no answer: the simulator has no stand-in for {}", calls.join(", or for "));
     }
+    let mut hints = guesses(trial) + &containment::refusals(&trial.scratch);
     match trial.ending {
         Err(Stall::Idle) => {
-            bail!("no answer: the job did nothing for a minute, holding {}{}", Bytes(peak), guesses(trial))
+            bail!("no answer: the job did nothing for a minute, holding {}{hints}", Bytes(peak))
         }
         Err(Stall::Timeout) => bail!(
-            "no answer: the job had not shown its peak after {} s. A longer --timeout lets it go on{}",
-            plan.timeout.as_secs(),
-            guesses(trial)
+            "no answer: the job had not shown its peak after {} s. A longer --timeout lets it go on{hints}",
+            plan.timeout.as_secs()
         ),
         Ok(_) => {}
     }
@@ -120,7 +119,6 @@ fn check(plan: &Plan, trial: &Trial, report: &Report) -> anyhow::Result<bool> {
         if is_capped || trial.usage.iter().any(|usage| usage.pressed > usage.peak) {
             return Ok(true);
         }
-        let mut hints = guesses(trial);
         if notes.containment.as_deref() == Some(Writes::Deny.name()) {
             hints += ". Writing files was denied to it; in a throw-away copy, --writes allow permits that";
         }
@@ -134,7 +132,7 @@ fn check(plan: &Plan, trial: &Trial, report: &Report) -> anyhow::Result<bool> {
             "no answer: the job failed with status {status}, and not for want of GPU memory. Its error is above{hints}"
         );
     }
-    ensure!(peak > 0, "no answer: the job ended without using a GPU. Check that it selects `cuda`");
+    ensure!(peak > 0, "no answer: the job ended without using a GPU. Check that it selects `cuda`{hints}");
     Ok(false)
 }
 

@@ -5,8 +5,9 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::Context;
-use vramscope_fit::containment::{self, Writes};
-use vramscope_fit::{Card, MAX_GPUS, Plan, Range, Scratch, Search, Trial, parse_size};
+use vramscope_fit::{
+    Card, MAX_GPUS, Network, Plan, Range, Scratch, Search, Trial, Writes, containment, parse_size,
+};
 use vramscope_recording::Readers;
 use vramscope_report::render::fit_sentence;
 use vramscope_report::{Fit, Report, SearchTrial};
@@ -49,6 +50,10 @@ pub struct Args {
     #[arg(long, value_name = "HOW", default_value = "discard")]
     writes: Writes,
 
+    /// Whether the job may reach more than its own processes and the model hub: deny or allow
+    #[arg(long, value_name = "HOW", default_value = "deny")]
+    network: Network,
+
     /// Give up on a run that has no answer after this long
     #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = clap::value_parser!(u64).range(1..))]
     timeout: u64,
@@ -66,6 +71,7 @@ pub struct Args {
 pub struct JobArgs {
     scratch: PathBuf,
     writes: Writes,
+    network: Network,
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
@@ -108,7 +114,11 @@ fn simulate(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::Resul
     let program = std::env::current_exe()?;
     let trial = Trial::run(plan, &|scratch| {
         let mut recorder = Command::new(&program);
-        recorder.arg("fit-job").arg(scratch.path()).args([args.writes.name(), "--"]).args(command);
+        recorder
+            .arg("fit-job")
+            .arg(scratch.path())
+            .args([args.writes.name(), args.network.name(), "--"])
+            .args(command);
         if replaces_text(args.verdict.json.as_deref()) {
             recorder.stdout(io::stderr());
         }
@@ -174,10 +184,11 @@ fn search(args: &Args, plan: &mut Plan, range: &Range) -> anyhow::Result<Answer>
     Ok(answer)
 }
 
-/// Contains itself, and records the job. The verdict is left to `fit`, which is outside the containment.
+/// Enters the sandbox, and records the job. The verdict is left to `fit`, which is outside.
 pub fn run_job(args: JobArgs) -> anyhow::Result<ExitCode> {
     let scratch = Scratch::at(args.scratch);
-    containment::enter(args.writes, &scratch)?;
+    // SAFETY: no thread has been started.
+    unsafe { containment::enter(args.writes, args.network, &scratch) }?;
     let storage =
         Storage { folder: Some(&scratch.recording()), cap: RECORDING_BYTES, readers: Readers::Owner };
     Ok(match vramscope_supervisor::supervise(&args.command, &storage)? {

@@ -14,7 +14,7 @@ from . import notes
 RUNNING_VARIABLE = "VRAMSCOPE_SIM_RUNNING_RANKS"
 # Before this, Python cannot stand between the dispatcher and an operator.
 OLDEST_TORCH = (2, 4)
-HUB_WRITES = ("create_", "delete_", "move_", "preupload_", "super_squash_", "update_", "upload_")
+HUB_UPLOADS = ("create_", "preupload_", "upload_")
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
@@ -104,30 +104,28 @@ def prefer_padding(module: Any) -> None:
     module.get_do_bench = lambda: time
 
 
-def silence_hub(module: Any) -> None:
+def skip_uploads(module: Any) -> None:
+    """The sandbox refuses every write to the hub. These would then end a job that sets `push_to_hub`."""
+
     def create_repo(self: Any, repo_id: str, **kwargs: Any) -> Any:
         return module.RepoUrl(f"{self.endpoint}/{repo_id if '/' in repo_id else 'simulated/' + repo_id}")
 
-    for name in [name for name in vars(module.HfApi) if name.startswith(HUB_WRITES)]:
+    for name in [name for name in vars(module.HfApi) if name.startswith(HUB_UPLOADS)]:
         setattr(module.HfApi, name, create_repo if name == "create_repo" else nothing)
         # The module's functions are methods that were bound before this.
         setattr(module, name, getattr(module.api, name))
 
 
-def in_mode(start: Callable[..., Any], mode: str) -> Callable[..., Any]:
-    """A tracker's `mode` argument would overrule the variable that turns it off."""
-    return functools.wraps(start)(lambda *args, **kwargs: start(*args, **{**kwargs, "mode": mode}))
-
-
 def disable_init(tracker: Any) -> None:
-    tracker.init = in_mode(tracker.init, "disabled")
+    """A tracker's `mode` argument would overrule the variable that keeps it from waiting for its server."""
+    start = tracker.init
+    tracker.init = functools.wraps(start)(
+        lambda *args, **kwargs: start(*args, **{**kwargs, "mode": "disabled"})
+    )
 
 
-def silence_neptune(neptune: Any) -> None:
-    neptune.Run.__init__ = in_mode(neptune.Run.__init__, "debug")
-
-
-def silence_mlflow(mlflow: Any) -> None:
+def log_locally(mlflow: Any) -> None:
+    """MLflow ends a job that cannot reach its server."""
     connect = mlflow.tracking.MlflowClient.__init__
 
     def connect_locally(client: Any, tracking_uri: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -146,9 +144,8 @@ ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch._inductor.fx_passes.pad_mm": prefer_padding,
     "triton.runtime.jit": skip_tritons_kernels,
     "triton.runtime.autotuner": skip_tritons_tuning,
-    "huggingface_hub.hf_api": silence_hub,
+    "huggingface_hub.hf_api": skip_uploads,
     "wandb": disable_init,
     "swanlab": disable_init,
-    "neptune.metadata_containers.run": silence_neptune,
-    "mlflow": silence_mlflow,
+    "mlflow": log_locally,
 }

@@ -1,0 +1,63 @@
+//! Limits that the kernel enforces by itself, whatever the monitor does.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use landlock::{ABI, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities, set_no_new_privs};
+
+use crate::{Policy, Writes};
+
+/// What root needs to read files, to write in the layer and to manage the job's own processes. Without the other
+/// capabilities it cannot make a device, or change routes through netlink.
+const KEPT: CapabilitySet = CapabilitySet::CHOWN
+    .union(CapabilitySet::DAC_OVERRIDE)
+    .union(CapabilitySet::DAC_READ_SEARCH)
+    .union(CapabilitySet::FOWNER)
+    .union(CapabilitySet::FSETID)
+    .union(CapabilitySet::IPC_LOCK)
+    .union(CapabilitySet::KILL)
+    .union(CapabilitySet::NET_BIND_SERVICE)
+    .union(CapabilitySet::SETGID)
+    .union(CapabilitySet::SETUID)
+    .union(CapabilitySet::SYS_NICE)
+    .union(CapabilitySet::SYS_RESOURCE);
+
+/// Outside the layer, the monitor lets the job open some of what is in these for writing.
+const SPECIAL: [&str; 9] = [
+    "/dev/full",
+    "/dev/null",
+    "/dev/ptmx",
+    "/dev/pts",
+    "/dev/random",
+    "/dev/tty",
+    "/dev/urandom",
+    "/dev/zero",
+    "/proc",
+];
+
+pub fn apply(policy: &Policy, scratch: &Path) -> anyhow::Result<()> {
+    // This also keeps root from regaining its capabilities in `execve`.
+    set_no_new_privs(true)?;
+    let mut sets = capabilities(None)?;
+    sets.effective &= KEPT;
+    sets.permitted &= KEPT;
+    sets.inheritable &= KEPT;
+    set_capabilities(None, sets)?;
+    if policy.writes != Writes::Allow {
+        // Landlock is a second wall, which a kernel or a container may lack.
+        let _ = confine_writes(policy, scratch);
+    }
+    Ok(())
+}
+
+fn confine_writes(policy: &Policy, scratch: &Path) -> anyhow::Result<()> {
+    let allowed = policy.exceptions.iter().filter(|(_, writes)| *writes == Writes::Allow);
+    let streams =
+        ["/proc/self/fd/1", "/proc/self/fd/2"].into_iter().filter_map(|link| fs::canonicalize(link).ok());
+    let writable = allowed.map(|(place, _)| place.clone()).chain(streams).chain(SPECIAL.map(PathBuf::from));
+    let access = AccessFs::from_write(ABI::V3);
+    let rules = Ruleset::default().handle_access(access)?.create()?;
+    rules.add_rules(path_beneath_rules(writable.chain([scratch.into()]), access))?.restrict_self()?;
+    Ok(())
+}
