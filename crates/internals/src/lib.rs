@@ -9,6 +9,7 @@ mod lines;
 pub mod numpy;
 mod probe;
 pub mod python;
+pub mod quarantine;
 mod rtti;
 pub mod torch;
 

@@ -40,9 +40,10 @@ struct Autograd {
     gradient: usize,
     /// What stands for "no tensor".
     undefined: usize,
-    // These three only read fields. The first two take a handle.
+    /// Where the `AutogradMeta` of a view keeps its base.
+    base: usize,
+    // These two only read fields. The first takes a handle.
     is_view: extern "C-unwind" fn(&usize) -> bool,
-    base: extern "C-unwind" fn(&usize) -> *const usize,
     requires_grad: extern "C-unwind" fn(usize) -> bool,
 }
 
@@ -151,17 +152,18 @@ impl Tensor {
         Dtype::numbered(self.read(self.layout.dimensions + ELEMENTS + 8))
     }
 
-    pub fn sizes(self) -> Option<Vec<u64>> {
-        const MOST_DIMENSIONS: usize = 64;
+    /// A tensor of many dimensions keeps its sizes in a block from `malloc`, which resizing frees before it
+    /// changes the count. So those are read only if `no_thread_resizes`.
+    pub fn sizes(self, no_thread_resizes: bool) -> Option<Vec<u64>> {
         let count: usize = self.read(self.layout.dimensions);
         let inline = self.layout.dimensions + 8;
-        let sizes = if count <= INLINE_DIMENSIONS { self.address + inline } else { self.read(inline) };
-        // Another thread may be resizing it, and have written the count but not yet the pointer.
-        let is_there =
-            count <= INLINE_DIMENSIONS || count <= MOST_DIMENSIONS && crate::probe::covers(sizes, 8 * count);
+        let sizes = if count <= INLINE_DIMENSIONS {
+            self.address + inline
+        } else {
+            no_thread_resizes.then(|| self.read(inline))?
+        };
         // SAFETY: that many sizes are there.
-        (self.is_plain() && is_there)
-            .then(|| (0..count).map(|index| unsafe { field(sizes, 8 * index) }).collect())
+        self.is_plain().then(|| (0..count).map(|index| unsafe { field(sizes, 8 * index) }).collect())
     }
 
     /// The bytes of its elements, which for a view may be fewer than its storage's.
@@ -177,6 +179,7 @@ impl Tensor {
         Some((autograd, meta + autograd.gradient))
     }
 
+    /// This makes a virtual call, so it is only for a tensor that Python holds, which no other thread can destroy.
     pub fn requires_grad(self) -> bool {
         self.autograd().is_some_and(|(autograd, _)| (autograd.requires_grad)(self.address))
     }
@@ -196,10 +199,12 @@ impl Tensor {
 
     /// The tensor that autograd knows it to be a view of.
     pub fn base(self) -> Option<Tensor> {
-        let (autograd, _) = self.autograd()?;
-        let handle = (autograd.is_view)(&self.address).then(|| (autograd.base)(&self.address))?;
+        let (autograd, gradient) = self.autograd()?;
+        // PyTorch's own getter throws if another thread has destroyed the view since `is_view`.
+        let handle =
+            (autograd.is_view)(&self.address).then_some(gradient - autograd.gradient + autograd.base)?;
         // SAFETY: a view keeps its base.
-        unsafe { self.layout.tensor_in(handle as usize) }
+        unsafe { self.layout.tensor_in(handle) }
     }
 }
 

@@ -101,7 +101,7 @@ fn describe(
 ) -> Module {
     let parameter = |tensor: &Tensor| Parameter {
         address: tensor.fields().storage().map_or(0, |storage| storage.data),
-        dims: tensor.fields().sizes().unwrap_or_default(),
+        dims: tensor.sizes().unwrap_or_default(),
         requires_grad: tensor.fields().requires_grad(),
     };
     Module {

@@ -35,6 +35,12 @@ impl Still {
             .collect()
     }
 
+    /// Whether Python has no other thread, which could be inside an operator.
+    pub fn is_only_thread(&self) -> bool {
+        // SAFETY: the GIL is held.
+        unsafe { threads() }.nth(1).is_none()
+    }
+
     /// The exception that this thread is handling.
     pub fn handled_exception(&self) -> Option<Object<'_>> {
         let [mut class, mut value, mut traceback] = [0; 3];

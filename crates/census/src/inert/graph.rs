@@ -2,8 +2,24 @@
 //!
 //! Asking PyTorch for a node gives it a Python object for good, and a long chain of such nodes is later
 //! freed by a recursion that overflows the stack. Asking for a saved tensor can run the model again.
+//!
+//! # Why nothing that is read has been freed
+//!
+//! The GIL keeps Python's objects alive, and the tensors that they own. It does not stop an operator that another
+//! thread has begun, which may give such a tensor a new node or storage and drop the old one. So:
+//!
+//! 1. [`Torch`] holds a quarantine, and nothing is freed from its start to its end.
+//! 2. What was freed before its start cannot be reached. An operator replaces a pointer by a swap, and so
+//!    unlinks an object before it drops it.
+//! 3. Saved tensors are the exception, since they are dropped first and unlinked afterwards. A backward pass
+//!    does that to whole lists, and no graph is read during one. `register_hooks` does it to one tensor, with
+//!    the GIL, so a census can come between only from a finaliser that the tensor's destructor runs. The tensor
+//!    is not freed until that destructor returns, and has no owners, so it is left out.
+//!
+//! An object may be destroyed after it has been reached. Its fields then still lead to memory that is in
+//! quarantine, and only fields are read, so at worst the census describes something that has just gone.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use vramscope_internals::torch::graph::{self, Layout, Sort};
 
 use super::Feature;
@@ -17,7 +33,6 @@ pub(super) struct NodeClasses {
     layout: Option<Layout>,
     sizes: Option<Option<Sizes>>,
     by_vtable: FxHashMap<usize, &'static NodeClass>,
-    tensor_vtables: FxHashSet<usize>,
 }
 
 struct NodeClass {
@@ -36,7 +51,7 @@ pub enum Kept<'s> {
     Context(Object<'s>),
 }
 
-/// A node that lives at least as long as the [`Torch`] that it came from.
+/// A node whose memory lasts at least as long as the [`Torch`] that it came from.
 #[derive(Clone, Copy)]
 pub struct Node<'s> {
     address: usize,
@@ -56,9 +71,9 @@ impl<'s> Node<'s> {
         layout.is_some().then_some(node)
     }
 
-    /// `None` if it is no node. Another thread's operation may have freed it, which overwrites its vtable.
+    /// `None` if it is no node, as when another thread has destroyed it.
     fn class(self) -> Option<&'static NodeClass> {
-        // SAFETY: a live tensor or node has just pointed to it.
+        // SAFETY: a tensor or a node pointed to it during the quarantine.
         let vtable = unsafe { *(self.address as *const usize) };
         let classes = &mut self.torch.learned.borrow_mut().nodes;
         if let Some(class) = classes.by_vtable.get(&vtable) {
@@ -145,23 +160,10 @@ impl<'s> Node<'s> {
                 let list = is_list.then(|| graph::elements(owner + offset, stride)).into_iter().flatten();
                 let handles =
                     list.chain((!is_list).then_some(owner + offset)).take_while(|_| self.torch.still.step());
-                let handles = handles.filter(|&handle| self.has_tensor(handle));
                 kept.extend(handles.filter_map(|handle| self.torch.tensor_in(handle)).map(sorted));
             }
         }
         kept.extend(context.map(Kept::Context));
         kept
-    }
-
-    /// Whether the handle leads to a tensor. While a list of them is being emptied, a finaliser can run and
-    /// find the earlier ones freed, which overwrites their vtables.
-    ///
-    /// # Safety
-    /// `handle` is that of a field which was measured.
-    unsafe fn has_tensor(self, handle: usize) -> bool {
-        // SAFETY: the caller's promise, and the address is that of a block of the C heap.
-        let Some(vtable) = (unsafe { (*(handle as *const *const usize)).as_ref() }) else { return false };
-        let known = &mut self.torch.learned.borrow_mut().nodes.tensor_vtables;
-        known.contains(vtable) || graph::holds_tensor(handle) && known.insert(*vtable)
     }
 }

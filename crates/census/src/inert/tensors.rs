@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::sync::{Mutex, MutexGuard};
 
+use vramscope_internals::quarantine::Quarantine;
 use vramscope_internals::torch::{self as native, Layout, Storage};
 
 use super::graph::{Node, NodeClasses};
@@ -28,6 +29,8 @@ pub struct Torch<'s> {
     storage_class: Option<Object<'s>>,
     /// False while a backward pass may be freeing them.
     reads_graphs: bool,
+    /// See [`super::graph`] for why it is needed, and why it is enough.
+    _quarantine: Quarantine,
 }
 
 impl<'s> Torch<'s> {
@@ -40,13 +43,18 @@ impl<'s> Torch<'s> {
         let (_, core) = still.modules().find(|(name, _)| name.is_text("torch._C"))?;
         let class = |name| core.attribute(name).filter(|class| class.is_class());
         let tensor_class = class("TensorBase").or_else(|| class("_TensorBase"))?;
-        let layout = Feature::Tensors.tested(native::layout())?;
+        // A second census cannot begin inside this one, so neither can a second quarantine.
+        let learned = RefCell::new(LEARNED.try_lock().ok()?);
+        // SAFETY: `still` proves that the GIL is held.
+        let (layout, quarantine) =
+            Feature::Tensors.tested(native::layout().zip(unsafe { Quarantine::begin() }))?;
         let reads_graphs =
             Feature::Graphs.tested(layout.knows_autograd().then_some(reads_graphs)) == Some(true);
         Some(Torch {
             still,
             layout,
-            learned: RefCell::new(LEARNED.try_lock().ok()?),
+            learned,
+            _quarantine: quarantine,
             core,
             context_class: class("_FunctionBase"),
             tensor_class,
@@ -77,8 +85,10 @@ impl<'s> Torch<'s> {
     /// # Safety
     /// `handle` is a tensor's, in something that is alive.
     pub(super) unsafe fn tensor_in(&'s self, handle: usize) -> Option<Tensor<'s>> {
-        // SAFETY: the caller's promise. What Python can reach does not die without the GIL, but in a backward pass.
-        unsafe { self.layout.tensor_in(handle) }.map(|native| Tensor { native, torch: self })
+        // SAFETY: the caller's promise, and the quarantine.
+        let native = unsafe { self.layout.tensor_in(handle) }?;
+        // One with no owners is being destroyed, and may have freed its parts already.
+        (native.owners() > 0).then_some(Tensor { native, torch: self })
     }
 
     /// How many tensors, and Python objects that are in use, refer to a storage.
@@ -100,9 +110,13 @@ impl<'s> Tensor<'s> {
         self.native
     }
 
+    pub fn sizes(self) -> Option<Vec<u64>> {
+        self.native.sizes(self.torch.still.is_only_thread())
+    }
+
     /// Such as `float32[1024, 1024]`.
     pub fn shape(self) -> Option<String> {
-        Some(format!("{}{:?}", self.native.dtype()?.name, self.native.sizes()?))
+        Some(format!("{}{:?}", self.native.dtype()?.name, self.sizes()?))
     }
 
     /// Its Python object, and whether one of that object's references is the tensor's.

@@ -45,7 +45,8 @@ pub fn identify(address: usize) -> Option<(String, Sort)> {
 pub unsafe fn elements(vector: usize, stride: usize) -> impl Iterator<Item = usize> {
     // SAFETY: it begins with the addresses of its first element and of its end.
     let (first, end): (usize, usize) = unsafe { (field(vector, 0), field(vector, 8)) };
-    (first..end).step_by(stride)
+    // Another thread may be filling an empty one, and have written only its end.
+    (first..if first == 0 { 0 } else { end }).step_by(stride)
 }
 
 /// The first word of each element, if there could be a vector at `address` and it is not empty.

@@ -111,15 +111,15 @@ fn has_shape_at(tensor: usize, at: usize) -> bool {
 
 fn measure_autograd(tensor: usize, meta: usize) -> Option<Autograd> {
     // SAFETY: the signatures are those of TensorImpl.h, TensorBase.h and variable.h.
-    let (gradient_of, node_of, is_view, base, requires_grad) = unsafe {
+    let (gradient_of, node_of, is_view, base_of, requires_grad) = unsafe {
         (
             symbol::<extern "C-unwind" fn(usize) -> usize>(LIBRARY, c"_ZN3c1010TensorImpl12mutable_gradEv")?,
             symbol::<extern "C-unwind" fn(&usize) -> usize>(
                 LIBRARY,
                 c"_ZN5torch8autograd4impl14grad_fn_unsafeERKN2at6TensorE",
             )?,
-            symbol(LIBRARY, c"_ZNK2at10TensorBase7is_viewEv")?,
-            symbol(LIBRARY, c"_ZNK2at10TensorBase5_baseEv")?,
+            symbol::<extern "C-unwind" fn(&usize) -> bool>(LIBRARY, c"_ZNK2at10TensorBase7is_viewEv")?,
+            symbol::<extern "C-unwind" fn(&usize) -> usize>(LIBRARY, c"_ZNK2at10TensorBase5_baseEv")?,
             symbol(LIBRARY, c"_ZNK3c1010TensorImpl13requires_gradEv")?,
         )
     };
@@ -139,5 +139,13 @@ fn measure_autograd(tensor: usize, meta: usize) -> Option<Autograd> {
     };
     let undefined =
         word(handle, 0).filter(|&undefined| answer == MARK && is_instance(undefined, TENSOR_CLASS))?;
+    // Every flag of this dummy is set, so it passes for a view. The getter only computes an address from it.
+    let mut dummy_meta = [usize::from_ne_bytes([1; 8]); 128];
+    let mut dummy = [0; 64];
+    (dummy_meta[0], dummy[0]) = (word(object, 0)?, word(tensor, 0)?);
+    dummy[meta / 8] = dummy_meta.as_ptr().expose_provenance();
+    let view = dummy.as_ptr().expose_provenance();
+    let base = is_view(&view).then(|| base_of(&view))?.checked_sub(dummy[meta / 8]);
+    let base = base.filter(|&offset| offset < size_of_val(&dummy_meta))?;
     Some(Autograd { meta, gradient, undefined, is_view, base, requires_grad })
 }
