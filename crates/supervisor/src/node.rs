@@ -44,7 +44,7 @@ struct Membership {
 
 pub fn identify(command: &[OsString]) -> Node {
     // A script after `sh -c` is split too.
-    let line = crate::secrets::masked(command).join(" ");
+    let line = crate::secrets::with_identifiers(command).join(" ");
     let words: Vec<&str> = line.split_whitespace().map(|word| word.trim_matches(['"', '\''])).collect();
     let env: Environment = &|name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let (found, launcher) = (membership(&words, env), Launcher::within(&words, env));

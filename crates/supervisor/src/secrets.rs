@@ -1,6 +1,11 @@
 //! Keeps credentials on a command line out of recordings and reports.
+//!
+//! Any part of a URL can be a credential, as a webhook's path or host is. So a URL is shown only in a few forms
+//! that cannot hold one, and a long run of letters and digits only if it reads as words. A short password looks
+//! like any other word, so it is known by the name that it is given to.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
@@ -29,6 +34,23 @@ static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
 static STRING_FOLLOWS: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r#"([A-Za-z0-9_-]+)(?:(?:\\?["'])?\]? *[=:]|\\?["'] *,|\(| ) *[\[(]? *[rbfu]?(\\?["'])"#)
 });
+/// `scheme://` or `user:password@`, and all that follows.
+static ADDRESS: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"(?s)([A-Za-z][A-Za-z0-9+.-]*://).*|([A-Za-z0-9_.-]+:)[^@]*@.*"));
+static STARTS_WITH_URL: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"^(?:[A-Za-z0-9_.+-]+=)?[A-Za-z0-9+.:-]+://"));
+/// Places in storage, whose credentials are kept elsewhere, and ports of a machine or a cluster. Closing quotes
+/// and brackets may follow.
+static HARMLESS_URL: LazyLock<Regex> = LazyLock::new(|| {
+    pattern(concat!(
+        r"^(?:(?:env|file|gs|hf|s3)://[A-Za-z0-9_./*{}=-]*|tcp://[A-Za-z0-9_.-]+:[0-9]+",
+        r#"|[a-z]+://(?:[a-z0-9-]+|[0-9.]+):[0-9]+/?)["')\],;]*$"#,
+    ))
+});
+static LONG_RUN: LazyLock<Regex> = LazyLock::new(|| pattern("[A-Za-z0-9]{20,}"));
+/// Such as `LlamaForSequenceClassification` or `Qwen2ForCausalLM`.
+static WORDS: LazyLock<Regex> =
+    LazyLock::new(|| pattern("^[A-Z]{0,5}[a-z]*[0-9]?(?:[A-Z][a-z]{2,})*[A-Z]{0,3}$"));
 static CAMEL_HUMP: LazyLock<Regex> = LazyLock::new(|| pattern("([a-z0-9])([A-Z])"));
 
 /// What the word before says of this one.
@@ -42,7 +64,19 @@ enum Expected {
     NameAndPassword,
 }
 
+/// The command as it may be shown.
 pub fn masked(command: &[OsString]) -> Vec<String> {
+    let mask_run = |run: &Captures| if WORDS.is_match(&run[0]) { run[0].to_owned() } else { MASK.into() };
+    let mask_runs = |argument: String| {
+        // The name of a file that exists, such as a model's revision in a cache, gives access to nothing.
+        let value = argument.split_once('=').map_or(&*argument, |(_, value)| value);
+        if Path::new(value).exists() { argument } else { LONG_RUN.replace_all(&argument, mask_run).into() }
+    };
+    with_identifiers(command).into_iter().map(mask_runs).collect()
+}
+
+/// The same, but long identifiers stay, since one of them may tell which job a node belongs to.
+pub fn with_identifiers(command: &[OsString]) -> Vec<String> {
     let mut expected = Expected::Anything;
     let mask_argument = |argument: &OsString| {
         let argument = argument.to_string_lossy();
@@ -55,6 +89,10 @@ pub fn masked(command: &[OsString]) -> Vec<String> {
         {
             expected = Expected::Anything;
             return format!("{flag}={MASK}");
+        }
+        // A URL's password may have spaces.
+        if STARTS_WITH_URL.is_match(&argument) && argument.contains('@') {
+            return mask_next(&argument, &mut expected);
         }
         // Otherwise its words are masked one by one, so that a whole script after `-c` is covered too.
         let mask_piece = |piece: &str| match piece.trim_end() {
@@ -140,11 +178,11 @@ fn mask_word(word: &str) -> String {
             return format!("{}{MASK}", TOKEN.replace_all(&word[..=at], MASK));
         }
     }
-    let Some((scheme, rest)) = word.split_once("://") else { return TOKEN.replace_all(word, MASK).into() };
-    let (address, query) = rest.split_once('?').map_or((rest, ""), |(address, _)| (address, "?***"));
-    let (authority, path) = address.split_at(address.find('/').unwrap_or(address.len()));
-    let authority = authority.rsplit_once('@').map_or(authority.into(), |(_, host)| format!("{MASK}@{host}"));
-    format!("{}://{authority}{}{query}", TOKEN.replace_all(scheme, MASK), mask_word(path))
+    let mask_address = |address: &Captures| {
+        let opening = address.get(1).or(address.get(2)).map_or("", |opening| opening.as_str());
+        if HARMLESS_URL.is_match(&address[0]) { address[0].to_owned() } else { format!("{opening}{MASK}") }
+    };
+    TOKEN.replace_all(&ADDRESS.replace(word, mask_address), MASK).into()
 }
 
 #[cfg(test)]
@@ -176,10 +214,7 @@ mod tests {
             mask(&["sh", "-c", "HF_TOKEN=x t.py --password  y z"]),
             "sh -c HF_TOKEN=*** t.py --password  *** z"
         );
-        assert_eq!(
-            mask(&["--data=s3://me:pw@host/a@b?sig=1", "hf_train.py"]),
-            "--data=s3://***@host/a@b?*** hf_train.py"
-        );
+        assert_eq!(mask(&["--data=s3://me:pw@host/a@b?sig=1", "hf_train.py"]), "--data=s3://*** hf_train.py");
         assert_eq!(
             mask(&["hf_abcdefghijklmnopqrstuvwxyz", "--use-token", "--fp16"]),
             "*** --use-token --fp16"
@@ -223,9 +258,30 @@ mod tests {
     }
 
     #[test]
+    fn no_part_of_an_unknown_url_or_of_a_long_code_is_shown() {
+        for argument in [
+            "postgresql://me:hunter2/x@db/runs",
+            "--db=postgresql://me:hunter2?x@db",
+            "redis://me:6379/hunter2@db",
+            "tcp://me:1 hunter2@db:1",
+            "jdbc:mysql://db;pwd2=hunter2",
+            "me:hunter2@tcp(db:3306)/runs",
+            "https://hooks.chat.example/services/T0/B0/hunter2",
+            "https://hunter2.requests.example",
+            "hooks.chat.example/services/T0/B0/hunter2XXXXXXXXXXXXXXXXX",
+            "f('s3://a/b','https://c.example/hunter2')",
+            "s3://bucket/data?signature=hunter2",
+            "--run=0123456789abcdef0123hunter2",
+        ] {
+            assert!(!mask(&[argument]).contains("hunter2"), "{}", mask(&[argument]));
+        }
+    }
+
+    #[test]
     fn an_ordinary_command_is_untouched() {
         let command = "python -u hf_train_large_model_v2.py --author me --passes 3 --bypass 1 --tokenizer t5 \
-                       --max_new_tokens 9 --rdzv-endpoint h:7 -c print('task-abcdefghijklmnopqrstuvwxyz')";
+                       --max_new_tokens 9 --rdzv-endpoint h:7 --init tcp://10.0.0.1:29500 env:// \
+                       --data=s3://bucket/train-{0..9}.tar Qwen2ForSequenceClassification -c print('task-abcdefghijklmnopqrstuvwxyz')";
         assert_eq!(mask(&command.split(' ').collect::<Vec<_>>()), command);
     }
 }
