@@ -83,7 +83,7 @@ def test_a_stopped_supervisor_costs_events_but_not_the_job(tmp_path, prelude):
         os.wait()
         print("finished", flush=True)
     """)
-    with start(tmp_path / "out", job) as run:
+    with start(tmp_path / "out", job, "--fail-on", "error") as run:
         run.stdout.readline()
         run.send_signal(signal.SIGSTOP)
         print(file=run.stdin, flush=True)
@@ -91,10 +91,38 @@ def test_a_stopped_supervisor_costs_events_but_not_the_job(tmp_path, prelude):
         run.send_signal(signal.SIGCONT)
         text = run.communicate()[1]
     verdict = report(tmp_path / "out")
-    assert (run.returncode, verdict["approximate"], verdict["findings"]) == (0, True, [])
+    assert (run.returncode, verdict["approximate"], verdict["findings"]) == (1, True, [])
     assert verdict["dropped_events"] > 500_000
     assert allocations(verdict)[1] == 5
     assert "figures are approximate" in text
+    assert "inconclusive: the recording has gaps" in text
+    assert "--fail-on fails" in text
+
+
+def test_a_leaks_size_counts_what_came_before_each_gap(tmp_path, prelude):
+    job = prelude + textwrap.dedent("""
+        for step in range(400):
+            c10.take(1 << 20)
+            c10.churn(10)
+            if step in (150, 350):
+                print(flush=True), input()
+                c10.churn(300_000)
+                print(flush=True), input()
+    """)
+    folder, script = tmp_path / "out", tmp_path / "train.py"
+    script.write_text(job)
+    with start(folder, f"import runpy; runpy.run_path({str(script)!r})") as run:
+        dropped = 0
+        while run.stdout.readline():
+            run.send_signal(signal.SIGSTOP)
+            print(file=run.stdin, flush=True)
+            run.stdout.readline()
+            run.send_signal(signal.SIGCONT)
+            until(lambda dropped=dropped: report(folder)["dropped_events"] > dropped)
+            dropped = report(folder)["dropped_events"]
+            print(file=run.stdin, flush=True)
+    (finding,) = report(folder)["findings"]
+    assert finding["bytes"] == pytest.approx(400 << 20, rel=0.01)
 
 
 def test_a_recording_is_readable_while_it_is_written_and_stays_under_its_cap(tmp_path, prelude):
@@ -263,11 +291,12 @@ def test_short_lived_workers_leave_nothing_in_the_supervisor(tmp_path, prelude):
 
 def test_a_panic_turns_the_agent_off_and_says_when(record, prelude):
     run = record(
-        prelude + "c10.churn(2); ctypes.CDLL(None).vramscope_inject_panic(); c10.churn(5); print('ok')"
+        prelude + "c10.churn(2); ctypes.CDLL(None).vramscope_submit(None, 0); c10.churn(5); print('ok')"
     )
     assert (run.status, run.stdout, allocations(run.report)) == (0, "ok\n", [2])
     assert any(re.search(r"turned itself off at [\d.]+ s", notice) for notice in run.report["notices"])
     assert "panicked" not in run.stderr
+    assert "inconclusive" in run.stderr
 
 
 def test_a_nested_run_records_its_own_job(record, prelude, tmp_path):

@@ -1,6 +1,7 @@
 """The verdict says what became of the job, quotes only what ran, and keeps the user's code private."""
 
 import os
+import re
 import resource
 import stat
 import subprocess
@@ -101,3 +102,17 @@ def test_two_versions_of_a_file_are_not_mixed(record, prelude):
 def test_a_recording_is_its_owners_unless_shared(record, options, modes):
     run = record([sys.executable, "-c", ""], options=options, preexec_fn=lambda: os.umask(0o022))
     assert {stat.S_IMODE(path.stat().st_mode) for path in [run.recording, *run.recording.rglob("*")]} == modes
+
+
+def test_the_table_has_the_lines_of_the_tensors_peak_when_the_card_is_fullest_of_cache(record):
+    job = """
+        import torch
+        large = torch.empty(1000 << 18, device="cuda")
+        del large
+        with torch.cuda.stream(torch.cuda.Stream()):
+            small = torch.empty(100 << 18, device="cuda")
+    """
+    table = record(job, gpus=1).stderr
+    assert re.search(
+        r"1000 MiB +live tensors at their own peak.*\n +1000 MiB +other tensors +train.py:3", table
+    )

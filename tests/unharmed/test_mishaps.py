@@ -121,7 +121,7 @@ def test_a_pass_that_waits_for_a_census_goes_on_if_the_agent_turns_off(record):
                 while syscall.read_text().split()[0] != CLOCK_NANOSLEEP:
                     os.sched_yield()
                 print("held", weight.grad is None)
-                ctypes.CDLL(None).vramscope_inject_panic()
+                ctypes.CDLL(None).vramscope_submit(None, 0)  # The agent panics.
             return 0
 
         maps = Path("/proc/self/maps").read_text().splitlines()

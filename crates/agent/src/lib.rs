@@ -59,16 +59,12 @@ extern "C" fn _exit(status: std::ffi::c_int) -> ! {
 /// Records an encoded event on behalf of the census library.
 ///
 /// # Safety
-/// `bytes` points to `length` readable bytes.
+/// `bytes` is null, or points to `length` readable bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn vramscope_submit(bytes: *const u8, length: usize) {
-    // SAFETY: the caller's promise.
-    let bytes = unsafe { std::slice::from_raw_parts(bytes, length) };
-    session::record(|session| session.ring.encoded_detail(bytes));
-}
-
-/// Lets a test prove that a bug in the agent leaves the job running.
-#[unsafe(no_mangle)]
-pub extern "C" fn vramscope_inject_panic() {
-    session::record::<()>(|_| panic!("injected"));
+    session::record(|session| {
+        assert!(!bytes.is_null(), "the census library is broken");
+        // SAFETY: the caller's promise.
+        session.ring.encoded_detail(unsafe { std::slice::from_raw_parts(bytes, length) })
+    });
 }

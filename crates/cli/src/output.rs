@@ -27,7 +27,7 @@ pub struct Output {
     #[arg(long)]
     remedies: bool,
 
-    /// Exit with 1 if there is a finding of this severity or worse
+    /// Exit with 1 if there is a finding of this severity or worse, or if the recording has gaps
     #[arg(long, value_name = "SEVERITY")]
     fail_on: Option<FailOn>,
 
@@ -85,7 +85,14 @@ impl Output {
             finding.accepted = self.accept.iter().any(|accepted| accepted.covers(finding));
         }
         let threshold = self.fail_on.map(Severity::from);
-        let fails = threshold.is_some() && report.worst() >= threshold;
+        let has_finding = threshold.is_some() && report.worst() >= threshold;
+        let is_unproven = threshold.is_some() && report.approximate && !has_finding;
+        if is_unproven {
+            report.notices.push(
+                "--fail-on fails, because a recording with gaps cannot show that nothing was wrong".into(),
+            );
+        }
+        let fails = has_finding || is_unproven;
         (report, ExitCode::from(u8::from(fails)))
     }
 

@@ -18,6 +18,8 @@ pub struct Recording {
     pub ledgers: Vec<Ledger>,
     /// What is missing or in doubt, a sentence each.
     pub notices: Vec<String>,
+    /// Some of its files could not be read to their end.
+    is_damaged: bool,
 }
 
 impl Recording {
@@ -62,12 +64,13 @@ impl Recording {
         notices.extend(vramscope_ledger::nodes::check(&ledgers)?);
         notices.extend(errors.iter().map(ToString::to_string));
         notices.extend(vramscope_ledger::nodes::gaps(&ledgers));
-        Ok(Recording { parts, ledgers, notices })
+        Ok(Recording { parts, ledgers, notices, is_damaged: !errors.is_empty() })
     }
 
     pub fn report(&self) -> Report {
         let mut report = vramscope_wording::report(&self.ledgers);
         report.notices.extend_from_slice(&self.notices);
+        report.approximate |= self.is_damaged;
         report
     }
 

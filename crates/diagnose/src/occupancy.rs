@@ -2,13 +2,13 @@
 //! the card at that moment, and get the same verdict from the same figures.
 
 use crate::thresholds::{is_half_or_more, is_most};
+pub use vramscope_report::LARGEST_CONTEXT;
 use vramscope_report::{GIB, MIB};
 
 /// A GiB figure with two decimals is good to half of this, so a difference of two is good to this.
 pub const ROUNDING: u64 = 11 * MIB;
-/// No context, with its kernels loaded, is smaller than this or larger than that.
+/// No context, with its kernels loaded, is smaller than this.
 pub const SMALLEST_CONTEXT: u64 = 64 * MIB;
-pub const LARGEST_CONTEXT: u64 = 3 * GIB / 2;
 /// What a process must be allowed for its own context, where that was not measured.
 const USUAL_CONTEXT: u64 = 300 * MIB;
 /// The allocator asks the driver for up to this much more than the tensor needs.

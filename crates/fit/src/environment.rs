@@ -73,8 +73,3 @@ pub fn prepare(command: &mut Command, shared: &Path, fold_gpus: Option<u32>) -> 
         .env_remove("CUDA_VISIBLE_DEVICES");
     Ok(())
 }
-
-/// Whether this process is part of a simulated job.
-pub fn is_simulated() -> bool {
-    std::env::var_os(PYTHON_VARIABLE).is_some()
-}

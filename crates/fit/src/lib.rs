@@ -16,7 +16,6 @@ mod trial;
 mod verdict;
 
 pub use cards::{Card, parse_size};
-pub use environment::is_simulated;
 pub use processes::interruption;
 pub use search::{Range, Search};
 pub use suggestion::suggest;

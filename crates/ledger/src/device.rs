@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use vramscope_recording::{Gpu, Listed, ProcessId, Sample, Time};
-use vramscope_report::Device;
+use vramscope_report::{Device, LARGEST_CONTEXT};
 
-use crate::share::{LARGEST_CONTEXT, take};
+use crate::share::take;
 use crate::{Account, Heap, LARGEST_BLOCK, Ledger, Process, Share};
 
 /// An idle GPU has a few MiB in use that are the driver's own.

@@ -97,6 +97,8 @@ pub struct Site {
     pub largest_block: u64,
     pub first_tick: u64,
     pub last_tick: u64,
+    /// The longest that any of its freed blocks lived, in the ledger's sequence numbers.
+    pub(crate) longest_life: u64,
     pub series: Series,
     pub call: Option<Call>,
     pub(crate) in_thread: bool,

@@ -20,7 +20,6 @@ mod names;
 pub mod nodes;
 mod operations;
 mod ownership;
-mod prefetch;
 mod process;
 mod roles;
 mod routines;
@@ -75,6 +74,8 @@ pub struct Ledger {
     pub devices: Vec<DeviceState>,
     pub code: Code,
     pub notices: Vec<String>,
+    /// A notice says that some of the job was not recorded.
+    has_uncounted_gap: bool,
     /// Counts events, to say which of two came first.
     sequence: u64,
     /// Who exported each IPC handle.
@@ -223,6 +224,10 @@ impl Ledger {
             Record::Source { file, first_line, text } => self.code.add_source(file, *first_line, text),
             Record::Installed(folders) => self.code.add_installed(folders),
             Record::Notice(notice) => self.notice(notice),
+            Record::Gap(notice) => {
+                self.has_uncounted_gap = true;
+                self.notice(notice);
+            }
             Record::SourceInDoubt(file) => self.code.remove_source(file),
             Record::Killed(signal) => self.fatal_signal = Some(signal.clone()),
             Record::End(status) => self.exit_status = Some(*status),

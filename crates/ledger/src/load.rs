@@ -99,7 +99,6 @@ impl Ledger {
     ) -> Result<(), ReadError> {
         let (mut segment, mut entries) = (Segment::open(path)?, Vec::new());
         while segment.next_batch(&mut entries)? {
-            self.prefetch(&entries);
             for entry in &entries {
                 apply(self, entry);
             }

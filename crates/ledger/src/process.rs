@@ -158,7 +158,7 @@ impl Process {
     }
 
     #[inline]
-    pub(crate) fn known_site(&self, alloc: &Alloc) -> Option<(u16, u32)> {
+    fn known_site(&self, alloc: &Alloc) -> Option<(u16, u32)> {
         self.sites.get(&site_key(alloc)).copied()
     }
 
@@ -276,6 +276,8 @@ impl Process {
         let Some(block) = block else { return false };
         let heap = &mut self.heaps[usize::from(block.heap)];
         heap.frees += 1;
+        let longest_life = &mut heap.sites[block.site as usize].longest_life;
+        *longest_life = books.sequence.saturating_sub(block.born).max(*longest_life);
         if books.skips_statistics {
             self.remove_block(&block, books);
             return true;
@@ -388,19 +390,33 @@ impl Process {
         }
     }
 
-    /// Any live block may have been freed in the gap. Forgetting them all keeps a lost free from looking
-    /// like a leak.
+    /// Whether a live block is taken to last through a gap at this sequence number.
+    ///
+    /// Any block may have been freed in the gap, and a lost free would look like a leak. But forgetting them all
+    /// would forget the model, and all that has leaked so far. So a block stays if it is much older than any that
+    /// its line has freed. If that is wrong, the block goes when its address is used again.
+    pub fn outlasts_gap(&self, block: &Block, sequence: u64) -> bool {
+        let site = &self.heaps[usize::from(block.heap)].sites[block.site as usize];
+        sequence.saturating_sub(block.born) > site.longest_life.saturating_mul(2)
+    }
+
     pub(crate) fn lose_events(&mut self, count: u64, books: &mut Books) {
         self.dropped = self.dropped.saturating_add(count);
         // A pass's end may be among them.
         self.passes_running = 0;
         self.close_windows(books.code, books.sequence, true);
-        for block in std::mem::take(&mut self.blocks).into_values().chain(self.driver.forget_blocks()) {
+        let mut blocks = std::mem::take(&mut self.blocks);
+        let forgotten: Vec<_> =
+            blocks.extract_if(|_, block| !self.outlasts_gap(block, books.sequence)).collect();
+        self.blocks = blocks;
+        for block in forgotten.into_iter().map(|(_, block)| block).chain(self.driver.forget_blocks()) {
             self.remove_block(&block, books);
         }
         for heap in &mut self.heaps {
             heap.burst = Default::default();
-            heap.sites.iter_mut().for_each(|site| (site.series, site.climb) = Default::default());
+            for site in heap.sites.iter_mut().filter(|site| site.live_blocks == 0) {
+                (site.series, site.climb) = Default::default();
+            }
         }
     }
 

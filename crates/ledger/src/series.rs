@@ -95,10 +95,6 @@ impl Series {
         }
     }
 
-    pub(crate) fn latest(&self) -> Option<&Point> {
-        self.0.last()
-    }
-
     pub(crate) fn merge_pairs(&mut self) {
         self.0.iter_mut().for_each(|point| point.0 /= 2);
         self.0.dedup_by(|later, earlier| {

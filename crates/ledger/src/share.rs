@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use vramscope_recording::{ProcessId, Time};
+use vramscope_report::LARGEST_CONTEXT;
 
 use crate::{Account, HeapKind, Process, Series};
 
 /// A kernel takes its stack memory when it is first launched, soon after it is loaded.
 const SECONDS_AFTER_LOADING: f64 = 0.5;
-pub(crate) const LARGEST_CONTEXT: u64 = 2 << 30;
 const IDLE_POOLS: &str = "stream-ordered pools, idle";
 
 /// All figures but `asleep` and `excess` are of memory that is on the card.

@@ -18,14 +18,12 @@ impl Ledger {
         let mut notices = self.notices.clone();
         if self.dropped_events() > 0 {
             let count = vramscope_report::Count(self.dropped_events());
-            notices.push(format!(
-                "{count} events were dropped, so figures are approximate; findings rest only on what followed"
-            ));
+            notices.push(format!("{count} events were dropped, so figures are approximate"));
         }
         notices.extend(self.sleep_notice());
         Report {
             dropped_events: self.dropped_events(),
-            approximate: self.dropped_events() > 0,
+            approximate: self.dropped_events() > 0 || self.has_uncounted_gap,
             processes: self.processes.iter().map(|process| self.process_report(process)).collect(),
             devices: devices.into_iter().map(|(index, device)| self.device_report(index, device)).collect(),
             notices,

@@ -27,7 +27,7 @@ const HISTORY: usize = 1 << 14;
 const HISTORIES: usize = 64;
 
 /// So many entries are handled at a time. A whole block's would push the ledger out of the processor's cache.
-pub const BATCH: usize = 256;
+const BATCH: usize = 256;
 
 /// The addresses of recent events.
 struct History {

@@ -10,7 +10,6 @@ mod read;
 mod record;
 mod write;
 
-pub use codec::BATCH;
 pub use read::{Part, ReadError, Segment};
 pub use record::{Entry, Gpu, HostMemory, Job, Listed, Process, ProcessId, Record, Sample, Time};
 pub use write::{Readers, Writer};

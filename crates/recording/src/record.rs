@@ -73,6 +73,8 @@ pub enum Record {
     /// Some process may run another text of this file than was recorded, so none of it may be quoted.
     SourceInDoubt(String),
     Notice(String),
+    /// A notice that some of the job was not recorded, where the events that were lost cannot be counted.
+    Gap(String),
     /// The name of the signal that killed the job. It comes just before the end.
     Killed(String),
     /// The job's exit status, as a shell gives it.

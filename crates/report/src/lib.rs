@@ -18,7 +18,8 @@ pub use finding::{
 pub use fit::{Ending, Fit, GpuNeed, Guess, SearchTrial, Verdict};
 pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, printable};
 pub use usage::{
-    Absence, Category, DeviceReport, DeviceUse, LineUse, Moment, OffCard, ProcessReport, Role, Row,
+    Absence, Category, DeviceReport, DeviceUse, LARGEST_CONTEXT, LineUse, Moment, OffCard, ProcessReport,
+    Role, Row,
 };
 
 use serde::{Deserialize, Serialize};

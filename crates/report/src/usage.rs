@@ -58,6 +58,9 @@ pub struct DeviceUse {
     pub capacity: Capacity,
 }
 
+/// No context, with its kernels loaded, is larger. Stray ones in public reports cost from 414 to 1387 MiB.
+pub const LARGEST_CONTEXT: u64 = 3 * crate::GIB / 2;
+
 /// Live tensors of one role that one line allocated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LineUse {

@@ -1,6 +1,9 @@
 //! Diagnoses the job while it runs: to warn early, and to ask for the censuses that a finding lacks.
+//!
+//! Diagnosis works on a copy of the ledger in a thread of its own, so the recorder goes on taking events.
 
 use std::collections::{HashMap, HashSet};
+use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use vramscope_ledger::Ledger;
@@ -13,7 +16,9 @@ use crate::say;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// The wait after a diagnosis, as a multiple of what it took: while the job is young or a warning is
 /// near, and otherwise.
-const REST: (u32, u32) = (50, 500);
+const PRESSING_REST: u32 = 50;
+const USUAL_REST: u32 = 500;
+const AFTER_A_PANIC: Duration = Duration::from_secs(24 * 3600);
 const YOUTH: Duration = Duration::from_secs(10);
 const LONGEST_CENSUS_INTERVAL: Duration = Duration::from_secs(600);
 const SOON_SECONDS: f64 = 3600.0;
@@ -23,6 +28,8 @@ const PERSISTENCE: Duration = Duration::from_secs(3);
 pub struct Alerts {
     started: Instant,
     due: Instant,
+    /// The diagnosis that is under way. It gives its findings and the time that it took.
+    running: Option<JoinHandle<(Vec<Finding>, Duration)>>,
     first_seen: HashMap<Kind, Instant>,
     announced: HashSet<Kind>,
     announced_oom: bool,
@@ -32,11 +39,21 @@ pub struct Alerts {
 
 impl Alerts {
     pub fn new() -> Alerts {
-        let (first_seen, announced, censuses) = Default::default();
-        // Under `fit` only a workspace is refused, which the job does without.
-        let announced_oom = vramscope_fit::is_simulated();
+        let (first_seen, announced, announced_oom, censuses) = Default::default();
         let started = Instant::now();
-        Alerts { started, due: started + INTERVAL, first_seen, announced, announced_oom, censuses }
+        Alerts {
+            started,
+            due: started + INTERVAL,
+            running: None,
+            first_seen,
+            announced,
+            announced_oom,
+            censuses,
+        }
+    }
+
+    pub fn ignore_oom(&mut self) {
+        self.announced_oom = true;
     }
 
     pub fn announce_oom(&mut self, ledger: &Ledger) {
@@ -61,30 +78,41 @@ impl Alerts {
     }
 
     pub fn review(&mut self, ledger: &Ledger, members: &Members) {
-        let began = Instant::now();
-        if began < self.due {
-            return;
+        if let Some(finished) = self.running.take_if(|running| running.is_finished()) {
+            match finished.join() {
+                Ok((findings, took)) => self.act_on(&findings, took, members),
+                // The bug has been printed, and would only be printed again.
+                Err(_) => self.due += AFTER_A_PANIC,
+            }
+        } else if self.running.is_none() && Instant::now() >= self.due {
+            let (began, ledger) = (Instant::now(), ledger.clone());
+            let diagnose = move || (vramscope_wording::findings(&[ledger]), began.elapsed());
+            self.due = began + INTERVAL;
+            self.running = thread::Builder::new().name("diagnosis".into()).spawn(diagnose).ok();
         }
-        let findings = vramscope_wording::findings(std::slice::from_ref(ledger));
-        let is_pressing = began < self.started + YOUTH
+    }
+
+    fn act_on(&mut self, findings: &[Finding], took: Duration, members: &Members) {
+        let now = Instant::now();
+        let is_pressing = now < self.started + YOUTH
             || findings.iter().any(|finding| is_urgent(finding) && !self.announced.contains(&finding.kind));
-        self.due = began + INTERVAL.max(began.elapsed() * if is_pressing { REST.0 } else { REST.1 });
+        self.due = self.due.max(now + took * if is_pressing { PRESSING_REST } else { USUAL_REST });
         self.censuses.retain(|pid, _| members.by_pid.contains_key(pid));
         let suspects = findings.iter().filter(|finding| {
             finding.growth.is_some() || finding.holder.is_none() && finding.kind == Kind::HostGrowth
         });
         for &pid in suspects.flat_map(|finding| &finding.pids) {
-            let (next, wait) = self.censuses.entry(pid).or_insert((began, INTERVAL));
-            if *next <= began {
+            let (next, wait) = self.censuses.entry(pid).or_insert((now, INTERVAL));
+            if *next <= now {
                 members.request(pid, CENSUS | SEARCH);
                 *wait = LONGEST_CENSUS_INTERVAL.min(*wait * 2);
-                *next = began + *wait;
+                *next = now + *wait;
             }
         }
         let urgent: Vec<&Finding> = findings.iter().filter(|finding| is_urgent(finding)).collect();
         self.first_seen.retain(|kind, _| urgent.iter().any(|finding| finding.kind == *kind));
         for finding in urgent {
-            if self.first_seen.entry(finding.kind).or_insert(began).elapsed() >= PERSISTENCE
+            if self.first_seen.entry(finding.kind).or_insert(now).elapsed() >= PERSISTENCE
                 && self.announced.insert(finding.kind)
             {
                 let place = finding

@@ -5,7 +5,7 @@ use std::io;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use vramscope_ledger::Ledger;
-use vramscope_recording::{BATCH, Entry, Job, ProcessId, Record, Time, Writer};
+use vramscope_recording::{Entry, Job, ProcessId, Record, Time, Writer};
 use vramscope_wire::driver::Driver;
 use vramscope_wire::{Detail, Event};
 
@@ -74,14 +74,11 @@ impl Journal {
     }
 
     pub fn events(&mut self, entries: &mut [Entry]) {
-        for batch in entries.chunks_mut(BATCH) {
-            self.ledger.prefetch(batch);
-            for entry in batch {
-                if let Entry::Event(time, process, Event::Detail(detail)) = entry {
-                    self.enrich(*time, *process, detail);
-                }
-                self.add(entry);
+        for entry in entries {
+            if let Entry::Event(time, process, Event::Detail(detail)) = entry {
+                self.enrich(*time, *process, detail);
             }
+            self.add(entry);
         }
     }
 
@@ -159,7 +156,7 @@ impl Journal {
         let reason =
             reason(&format_args!("--max-size is too small for this job, so give it {enough} MiB or more"));
         self.stopped = self.writer.take();
-        let last = Entry::record(now, Record::Notice(reason.clone()));
+        let last = Entry::record(now, Record::Gap(reason.clone()));
         self.stopped.take_if(|writer| writer.stop(&last).is_err());
         self.lose_disk(&reason);
     }

@@ -60,6 +60,15 @@ fn describe(command: &[OsString], job: Job) -> Job {
 }
 
 pub fn supervise(command: &[OsString], storage: &Storage) -> anyhow::Result<Outcome> {
+    start_and_record(command, storage, false)
+}
+
+/// Failed allocations are not announced. A simulated GPU refuses only a workspace, which the job does without.
+pub fn supervise_simulated(command: &[OsString], storage: &Storage) -> anyhow::Result<Outcome> {
+    start_and_record(command, storage, true)
+}
+
+fn start_and_record(command: &[OsString], storage: &Storage, is_simulated: bool) -> anyhow::Result<Outcome> {
     let node = node::identify(command);
     let job = describe(command, node.job);
     let start = vramscope_wire::now();
@@ -88,7 +97,13 @@ pub fn supervise(command: &[OsString], storage: &Storage) -> anyhow::Result<Outc
         }
     };
     signals.relay_to(child.id());
-    let record = || recorder::Recorder::new(journal, rings, &run, child.id()).record(&mut child, &command[0]);
+    let record = || {
+        let mut recorder = recorder::Recorder::new(journal, rings, &run, child.id());
+        if is_simulated {
+            recorder.alerts.ignore_oom();
+        }
+        recorder.record(&mut child, &command[0])
+    };
     // A bug here must not cost the job its exit status, or leave it without its parent.
     let ledger = catch_unwind(AssertUnwindSafe(record)).ok().map(Box::new);
     if ledger.is_none() {

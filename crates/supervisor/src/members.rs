@@ -301,7 +301,9 @@ impl Member {
             .filter(|_| !std::mem::replace(&mut self.reported_failure, ring.failed_at().is_some()))
         {
             let seconds = journal.time(at).seconds();
-            journal.notice(format!("the agent in process {pid} failed and turned itself off at {seconds:.1} s; nothing later was seen there"));
+            journal.record(Record::Gap(format!(
+                "the agent in process {pid} failed and turned itself off at {seconds:.1} s; nothing later was seen there"
+            )));
             // From here on it is a process like any other that is not recorded.
             self.gone = true;
             journal.record(Record::Exit(self.id));

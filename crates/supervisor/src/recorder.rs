@@ -34,7 +34,7 @@ pub struct Recorder {
     pub members: Members,
     sampler: Result<Sampler, String>,
     requests: Requests,
-    alerts: Alerts,
+    pub alerts: Alerts,
     wakeup: Wakeup,
     settles_at: Instant,
 }
@@ -111,13 +111,11 @@ impl Recorder {
     fn conclude(&mut self, limits: impl FnOnce(&Recorder) -> Vec<String>) {
         self.members.check_all();
         self.tick();
-        let unrecorded = self
-            .members
-            .unrecorded
-            .iter()
-            .map(|(reason, pids)| format!("nothing was recorded in {}: {reason}", Numbered("pid", pids)));
-        let notices: Vec<String> =
-            unrecorded.chain(limits(self)).chain(self.journal.sources.notices()).collect();
+        for (reason, pids) in &self.members.unrecorded {
+            self.journal
+                .record(Record::Gap(format!("nothing was recorded in {}: {reason}", Numbered("pid", pids))));
+        }
+        let notices: Vec<String> = limits(self).into_iter().chain(self.journal.sources.notices()).collect();
         notices.into_iter().for_each(|notice| self.journal.notice(notice));
     }
 

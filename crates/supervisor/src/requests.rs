@@ -80,7 +80,8 @@ impl Requests {
         for (request, connection) in arrivals {
             match request {
                 Request::Report => {
-                    reply(connection, vramscope_wording::live_report(std::slice::from_ref(ledger)))
+                    let ledger = ledger.clone();
+                    std::thread::spawn(move || connection.send(&vramscope_wording::live_report(&[ledger])));
                 }
                 Request::Origins { pid, addresses } => {
                     let origin = |address| {

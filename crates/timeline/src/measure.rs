@@ -66,8 +66,15 @@ fn enter_the_dying(meters: &mut [Meter], ledger: &Ledger, entry: &Entry) {
             _ => return,
         },
         Entry::Record(_, record) => {
-            if let Record::Exit(id) | Record::Dropped(id, _) = &**record {
-                process(id).into_iter().for_each(|process| enter_all(meters, process));
+            match &**record {
+                Record::Exit(id) => process(id).into_iter().for_each(|process| enter_all(meters, process)),
+                Record::Dropped(id, _) => {
+                    let Some(process) = process(id) else { return };
+                    let gap = ledger.sequence() + 1;
+                    let forgotten = process.blocks().filter(|(_, block)| !process.outlasts_gap(block, gap));
+                    forgotten.for_each(|(_, block)| enter(meters, process, block));
+                }
+                _ => (),
             }
             return;
         }

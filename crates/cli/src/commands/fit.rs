@@ -191,7 +191,7 @@ pub fn run_job(args: JobArgs) -> anyhow::Result<ExitCode> {
     unsafe { containment::enter(args.writes, args.network, &scratch) }?;
     let storage =
         Storage { folder: Some(&scratch.recording()), cap: RECORDING_BYTES, readers: Readers::Owner };
-    Ok(match vramscope_supervisor::supervise(&args.command, &storage)? {
+    Ok(match vramscope_supervisor::supervise_simulated(&args.command, &storage)? {
         Outcome::NotStarted(_) => ExitCode::from(BAD_INPUT),
         Outcome::Finished(_) => ExitCode::SUCCESS,
     })

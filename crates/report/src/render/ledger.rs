@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use crate::{
-    Absence, Bytes, Category, Count, Device, DeviceReport, LineUse, MIB, ProcessReport, Report, Row,
+    Absence, Bytes, Category, Count, Device, DeviceReport, DeviceUse, LineUse, MIB, ProcessReport, Report,
+    Row,
 };
 
 use crate::render::RankGroup;
@@ -118,19 +119,20 @@ fn rows(out: &Writer, device: &DeviceReport, processes: &HashMap<u32, &ProcessRe
     for rows in owners {
         let process = rows[0].pid.and_then(|pid| Some((pid, processes.get(&pid)?)));
         if let Some((pid, process)) = process {
-            let remark = own_peak(process, device, rows).unwrap_or_default();
-            add(total(rows), 0, format!("{} (pid {pid}){remark}", process.role));
+            add(total(rows), 0, format!("{} (pid {pid})", process.role));
         }
+        let tensors_peak = process.and_then(|(_, process)| tensors_peak(process, device, rows));
         let depth = usize::from(process.is_some());
         for row in rows {
             add(row.bytes, depth, label(row));
-            // What was there before an attach is shown nowhere else, so it does not count against the limit.
-            let mut left = [LINES_SHOWN, 2 * LINES_SHOWN];
-            let has_room = |line: &&LineUse| {
-                let left = &mut left[usize::from(line.earlier_holder.is_some())];
-                std::mem::replace(left, left.saturating_sub(1)) > 0
-            };
-            for line in row.lines.iter().filter(has_room).filter(|line| line.bytes * 100 >= row.bytes) {
+            if tensors_peak.is_none() {
+                main_lines(&row.lines, row.bytes)
+                    .for_each(|line| add(line.bytes, depth + 1, line_label(out, line)));
+            }
+        }
+        if let Some(usage) = tensors_peak {
+            add(usage.peak_allocated_bytes, depth, "live tensors at their own peak, at another time".into());
+            for line in main_lines(&usage.peak_lines, usage.peak_allocated_bytes) {
                 add(line.bytes, depth + 1, line_label(out, line));
             }
         }
@@ -159,14 +161,29 @@ fn rows(out: &Writer, device: &DeviceReport, processes: &HashMap<u32, &ProcessRe
     table
 }
 
-/// A device's peak need not be this process's, and its rows alone would then understate what it needs.
-fn own_peak(process: &ProcessReport, device: &DeviceReport, rows: &[Row]) -> Option<String> {
-    let peak = process.devices.iter().find(|usage| usage.device == device.device)?.peak_allocated_bytes;
+/// The largest of the lines that make up `total`.
+fn main_lines(lines: &[LineUse], total: u64) -> impl Iterator<Item = &LineUse> {
+    // What was there before an attach is shown nowhere else, so it does not count against the limit.
+    let mut left = [LINES_SHOWN, 2 * LINES_SHOWN];
+    let has_room = move |line: &&LineUse| {
+        let left = &mut left[usize::from(line.earlier_holder.is_some())];
+        std::mem::replace(left, left.saturating_sub(1)) > 0
+    };
+    lines.iter().filter(has_room).filter(move |line| line.bytes * 100 >= total)
+}
+
+/// The process's use of the device, if its tensors peak well above what `rows` show. The device can be fullest
+/// when most of that is cache, or another process's. The lines that matter are then those of the tensors' peak.
+fn tensors_peak<'a>(
+    process: &'a ProcessReport,
+    device: &DeviceReport,
+    rows: &[Row],
+) -> Option<&'a DeviceUse> {
+    let usage = process.devices.iter().find(|usage| usage.device == device.device)?;
     let tensors = rows.iter().filter(|row| matches!(row.category, Category::Tensors | Category::Ipc));
-    let shown: u64 = tensors.map(|row| row.bytes).sum();
+    let (shown, peak): (u64, u64) = (tensors.map(|row| row.bytes).sum(), usage.peak_allocated_bytes);
     // PyTorch counts tensors that sleep, so its peak may be one that the card never held.
-    (peak >= shown + (shown / 4).max(WORTH_SHOWING) && peak <= device.peak.used_bytes)
-        .then(|| format!(", whose tensors peak at {} at another time", Bytes(peak)))
+    (peak >= shown + (shown / 4).max(WORTH_SHOWING) && peak <= device.peak.used_bytes).then_some(usage)
 }
 
 fn label(row: &Row) -> String {

@@ -43,7 +43,8 @@ pub fn finding_text(finding: &Finding, style: &Style) -> String {
     out.finish()
 }
 
-/// Such as "2 problems found". It never reads as an all-clear for a job that failed, or has not ended.
+/// Such as "2 problems found". It never reads as an all-clear for a job that failed, has not ended, or
+/// was not recorded whole.
 pub fn tally(report: &Report) -> String {
     let alarms = report.findings.iter().filter(|finding| finding.is_alarm());
     let (accepted, open): (Vec<_>, Vec<_>) = alarms.partition(|finding| finding.accepted);
@@ -54,6 +55,9 @@ pub fn tally(report: &Report) -> String {
             "nothing to diagnose".into()
         }
         0 if failure.is_some() => "the recording shows no cause".into(),
+        0 if report.approximate => {
+            "inconclusive: the recording has gaps, and what is left shows no problem".into()
+        }
         0 if report.job.as_ref().is_some_and(|job| job.exit_status.is_none()) => "no problems so far".into(),
         0 => "no problems found".into(),
         1 => "1 problem found".into(),

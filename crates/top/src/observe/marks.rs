@@ -2,12 +2,9 @@
 
 use std::collections::HashMap;
 
-use vramscope_report::{Category, Device, GIB, Kind, MIB};
+use vramscope_report::{Category, Device, Kind, LARGEST_CONTEXT, MIB};
 
 use crate::{Mark, ProcessUse, Snapshot};
-
-/// Stray contexts in public reports cost from 414 to 1387 MiB.
-const LARGEST_CONTEXT: u64 = 3 * GIB / 2;
 
 /// Where a process holds most. `device` is `None` for a tie.
 #[derive(Default)]

@@ -160,7 +160,7 @@ pub fn gather(part: &Part, end: &Process) -> Option<Gathered> {
                 gathered.after(&ledger.processes[id], *time, event, was_tensor);
                 is_done = counts(&ledger.processes[id]) >= goal;
             }
-            // The ledger forgets every block at a gap, so what came before would not add up.
+            // The ledger forgets blocks at a gap, so what came before would not add up.
             Entry::Record(_, record) if matches!(**record, Record::Dropped(of, _) if of == end.id) => {
                 ledger.apply(entry);
                 gathered = Gathered { on_cpu, is_partial: true, ..Gathered::default() };
