@@ -47,11 +47,12 @@ fn discover(still: &Still, calls: &[Call], group: Option<(u32, u32)>) -> Identit
     let process = still.global("multiprocessing.process", "_current_process");
     let of_process = |name| process?.attribute(name);
     let target = of_process("_target").filter(|target| target.builtin() == Some(Builtin::Function));
-    let target = target.and_then(|target| Some(target.function()?.name()));
+    let target = target.and_then(|target| target.function()).map(|code| (code.file(), code.name()));
     // `mp.spawn` starts `_wrap(function, index, ...)`.
     let spawned = of_process("_args")
-        .filter(|_| target.as_deref() == Some("_wrap"))
+        .filter(|_| target.as_ref().is_some_and(|(file, name)| Purpose::RunsRank.is_served_by(file, name)))
         .and_then(|arguments| as_number(arguments.item(1)?));
+    let (target_file, target) = target.unzip();
     let (group_rank, world_size) = group.unzip();
     let rank = group_rank.or(spawned);
     let number = |name: &str| std::env::var(name).ok()?.parse::<u32>().ok();
@@ -64,6 +65,7 @@ fn discover(still: &Still, calls: &[Call], group: Option<(u32, u32)>) -> Identit
         world_size,
         loader_worker: worker_loop.and_then(|call| as_number(call.local("worker_id")?)),
         target,
+        target_file,
         child_number: of_process("_identity").and_then(|numbers| as_number(numbers.items().last()?)),
     }
 }

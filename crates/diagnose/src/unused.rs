@@ -15,7 +15,7 @@ pub struct Unused<'a> {
     pub variables: Vec<Variable<'a>>,
     /// The largest first. All are of one heap and one census.
     pub owned: Vec<&'a Owned>,
-    /// The statement that the frame was at. Older recordings do not say.
+    /// The statement that the frame was at.
     pub now: Option<Node<'a>>,
     /// The least final of the variables' futures.
     pub future: Future,
@@ -76,9 +76,6 @@ type Resolved<'a> = HashMap<&'a census::Variable, Option<(Variable<'a>, Option<N
 fn of<'a>(case: &'a Case, owned: &'a Owned, known: &mut Resolved<'a>) -> Option<Unused<'a>> {
     let resolve = |census::Variable { root, line }: &'a census::Variable| {
         let mut candidates = retainer::variables(case, root).into_iter();
-        if owned.is_known_unused {
-            return Some((candidates.next()?, None, Future::Unused));
-        }
         let line = (*line)?;
         let variable = candidates.find(|it| (it.scope.line()..=it.scope.last_line()).contains(&line))?;
         let (now, future) = (variable.scope.source.statement_at(line), variable.future(line));

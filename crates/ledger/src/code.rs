@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use vramscope_libraries::{Class, Installed, Origin, Purpose, Purposes};
+use vramscope_libraries::{Class, Installed, Library, Origin, Purpose, Purposes, torch};
 use vramscope_report::Location;
+use vramscope_source::Source;
 use vramscope_wire::files::Folder;
 use vramscope_wire::{Frame, Function, StackId};
 
@@ -83,15 +84,38 @@ impl Code {
         Function { id, file, name }: &Function,
     ) {
         self.infer_installed(file);
-        let index = *self.function_index.entry((file.clone(), name.clone())).or_insert_with(|| {
-            self.functions.push(KnownFunction {
-                file: file.clone(),
-                name: name.clone(),
-                class: self.installed.classify(file, name),
-            });
-            self.functions.len() as u32 - 1
-        });
+        let next = self.functions.len() as u32;
+        let index = *self.function_index.entry((file.clone(), name.clone())).or_insert(next);
+        if index == next {
+            let class = self.classify(file, name);
+            self.functions.push(KnownFunction { file: file.clone(), name: name.clone(), class });
+        }
         numbering.functions.insert(*id, index);
+    }
+
+    /// `model.forward(x)` passes through no frame of PyTorch's. It is a module's call all the same, where the
+    /// source shows that the function overrides a module's method. A stack does not say which class a method is
+    /// of, so every function of that name in the file has to.
+    fn classify(&self, file: &str, function: &str) -> Class {
+        let class = self.installed.classify(file, function);
+        let overrides = |text| {
+            let source = Source::parse(text);
+            let methods = source.functions(function);
+            let is_a_modules =
+                |&method| source.foreign_bases(method).into_iter().any(Library::has_module_class);
+            !methods.is_empty() && methods.iter().all(is_a_modules)
+        };
+        match class.is_users()
+            && function == torch::MODULE_METHOD
+            && self.text_of(file).is_some_and(overrides)
+        {
+            true => Class::users_module_call(),
+            false => class,
+        }
+    }
+
+    pub(crate) fn text_of(&self, file: &str) -> Option<&str> {
+        self.sources.get(file)?.get(&1).map(String::as_str)
     }
 
     pub(crate) fn add_installed(&mut self, folders: &[Folder]) {
@@ -112,7 +136,7 @@ impl Code {
         let mut functions = std::mem::take(&mut self.functions);
         for KnownFunction { file, name, class } in &mut functions {
             self.infer_installed(file);
-            *class = self.installed.classify(file, name);
+            *class = self.classify(file, name);
         }
         self.functions = functions;
     }

@@ -15,6 +15,7 @@ mod earlier;
 mod failure;
 mod heap;
 mod load;
+mod migration;
 mod models;
 mod names;
 pub mod nodes;
@@ -171,6 +172,8 @@ impl Ledger {
             Detail::Attached => process.earlier = Some(Earlier::default()),
             Detail::Totals(totals) => self.take_totals(id, totals),
             Detail::Census(census) => {
+                let migrated = migration::census(census, &self.code);
+                let census = migrated.as_ref().unwrap_or(census);
                 self.adopt(id, census);
                 let (process, books) = self.open(id);
                 process.join_census(census, &books);

@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use vramscope_recording::{Entry, Part, ReadError, Segment, message};
 
-use crate::{Climb, Ledger};
+use crate::{Ledger, migration};
 
 /// A fact that an older checkpoint lacks would load as zero, and count as evidence. So raw events are
 /// preferred to any checkpoint of another version. The first release's have none, which reads as 0.
@@ -136,22 +136,10 @@ fn version_of(state: &[u8]) -> Option<u32> {
 
 fn restore(state: &[u8]) -> Option<Ledger> {
     let mut ledger = match version_of(state)? {
-        0 => restore_unversioned(state)?,
+        0 => migration::unversioned_checkpoint(message::decode(state)?),
         _ => message::decode::<Checkpoint<Ledger>>(state)?.ledger?,
     };
     ledger.code.classify_again();
-    Some(ledger)
-}
-
-fn restore_unversioned(state: &[u8]) -> Option<Ledger> {
-    let mut ledger: Ledger = message::decode(state)?;
-    for process in &mut ledger.processes {
-        for site in process.heaps.iter_mut().flat_map(|heap| &mut heap.sites) {
-            site.climb = Climb::of_series(&site.series, &process.clock, site.largest_block);
-        }
-    }
-    ledger
-        .notice("an earlier vramscope summarised the start of this recording, so less is known of that part");
     Some(ledger)
 }
 

@@ -1,5 +1,7 @@
 //! What to call a process.
 
+use vramscope_libraries::Purpose;
+
 use crate::{Ledger, Process};
 
 /// What a process is to the job.
@@ -13,7 +15,14 @@ pub enum Title {
 
 impl Process {
     pub fn is_loader_worker(&self) -> bool {
-        self.identity.loader_worker.is_some() || self.identity.target.as_deref() == Some("_worker_loop")
+        self.identity.loader_worker.is_some() || self.has_target_for(Purpose::LoaderWorker)
+    }
+
+    /// Where the target's file was not recorded, its name alone decides.
+    fn has_target_for(&self, purpose: Purpose) -> bool {
+        let (target, file) = (self.identity.target.as_deref(), self.identity.target_file.as_deref());
+        let mut paths = target.into_iter().flat_map(|target| purpose.files_with(target));
+        paths.any(|path| file.is_none_or(|file| file.ends_with(path)))
     }
 }
 
@@ -52,9 +61,7 @@ impl Ledger {
             |name: &str, number: Option<u32>| number.map_or(name.into(), |number| format!("{name} {number}"));
         let own = match &identity.target {
             _ if process.is_loader_worker() => numbered("loader worker", identity.loader_worker),
-            Some(target) if matches!(target.as_str(), "worker" | "_process_worker") => {
-                numbered("worker", identity.child_number)
-            }
+            _ if process.has_target_for(Purpose::ReceivesTask) => numbered("worker", identity.child_number),
             Some(target) => numbered(target, identity.child_number),
             None if process.about.is_launcher || self.only_starts_ranks(process) => return Title::Launcher,
             None if identity.child_number.is_some() => numbered("child", identity.child_number),

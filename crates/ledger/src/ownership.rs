@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use vramscope_wire::census::{Census, Path, Root, Seen, Variable};
+use vramscope_wire::census::{Census, Path, Seen, Variable};
 use vramscope_wire::errand;
 
 use crate::{Block, Process};
@@ -16,8 +16,6 @@ const SMALLEST: u64 = 1 << 20;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Owned {
     pub variables: Vec<Variable>,
-    /// Older recordings do not say where each frame was, but that it would never read its variable again.
-    pub is_known_unused: bool,
     pub heap: usize,
     pub bytes: u64,
     /// The site that made most of it, with its part, and the path to its largest block.
@@ -37,20 +35,13 @@ struct Tally {
     youngest: u32,
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
-enum Owners {
-    Listed(u32),
-    Unused(Root),
-}
-
-/// Adds up one census.
+/// Adds up one census, by list of owners and by heap.
 #[derive(Default)]
-pub(crate) struct Ownership(FxHashMap<(Owners, u16), Tally>);
+pub(crate) struct Ownership(FxHashMap<(u32, u16), Tally>);
 
 impl Ownership {
     pub fn add(&mut self, seen: &Seen, block: &Block, path: &Arc<Path>) {
-        let unused = || seen.stale.then(|| Owners::Unused(path.root.clone()));
-        let Some(owners) = seen.owners.map(Owners::Listed).or_else(unused) else { return };
+        let Some(owners) = seen.owners else { return };
         let tally = self.0.entry((owners, block.heap)).or_default();
         *tally.by_site.entry(block.site).or_default() += block.size;
         tally.youngest = tally.youngest.max(block.step);
@@ -63,14 +54,10 @@ impl Ownership {
 impl Process {
     pub(crate) fn keep_ownership(&mut self, ownership: Ownership, census: &Census) {
         let at_failure = census.errands & errand::OOM != 0;
-        let finish = |((owners, heap), tally): ((Owners, u16), Tally)| {
+        let finish = |((owners, heap), tally): ((u32, u16), Tally)| {
             let (&site, &site_bytes) = tally.by_site.iter().max_by_key(|&(site, bytes)| (bytes, site))?;
             Some(Owned {
-                variables: match &owners {
-                    Owners::Listed(index) => census.owners.get(*index as usize)?.clone(),
-                    Owners::Unused(root) => with_aliases(root, &census.stale_names),
-                },
-                is_known_unused: matches!(owners, Owners::Unused(_)),
+                variables: census.owners.get(owners as usize)?.clone(),
                 heap: heap.into(),
                 bytes: tally.by_site.values().sum(),
                 site,
@@ -98,17 +85,4 @@ impl Process {
         kept.sort_by_key(|owned| (!owned.at_failure, std::cmp::Reverse(owned.bytes), owned.tick));
         kept.truncate(KEPT);
     }
-}
-
-/// Older recordings list the unused names of a whole census together.
-fn with_aliases(root: &Root, names: &[String]) -> Vec<Variable> {
-    let renamed = |new: &String| {
-        let mut root = root.clone();
-        if let Root::Local { name, .. } | Root::Global { name, .. } = &mut root {
-            name.clone_from(new);
-        }
-        root
-    };
-    let aliases = names.iter().map(renamed).filter(|alias| alias != root);
-    [root.clone()].into_iter().chain(aliases).map(|root| Variable { root, line: None }).collect()
 }

@@ -2,7 +2,7 @@
 
 use crate::Library;
 
-/// What a library's function is for. The user's own functions have no purpose, whatever they are called.
+/// What a library's function is for. A name never gives one of the user's own functions a purpose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Purpose {
     // Calls whose memory is bounded by their input.
@@ -64,6 +64,8 @@ pub enum Purpose {
     Spawned,
     /// It calls a child process's target.
     RunsTarget,
+    /// The target of `torch.multiprocessing.spawn`, whose second argument is the rank.
+    RunsRank,
     LoaderWorker,
     Thread,
 }
@@ -132,6 +134,11 @@ impl Class {
         Class { origin: Origin::Generated, ..Class::default() }
     }
 
+    /// The user's override of the method that a module's call runs.
+    pub fn users_module_call() -> Class {
+        Class { purposes: [Purpose::Forward].into_iter().collect(), ..Class::default() }
+    }
+
     pub fn is_users(self) -> bool {
         self.origin == Origin::User
     }
@@ -154,8 +161,13 @@ impl Purpose {
     /// For code inside the job, which cannot afford to find the installed folders first. It goes only by rows
     /// that name both a library's file and its function.
     pub fn is_served_by(self, file: &str, function: &str) -> bool {
-        let mut rows = Library::all().iter().flat_map(|library| library.frames);
-        rows.any(|&(path, name, purpose)| purpose == self && name == function && file.ends_with(path))
+        self.files_with(function).any(|path| file.ends_with(path))
+    }
+
+    /// The files in which a function of this name has this purpose.
+    pub fn files_with(self, function: &str) -> impl Iterator<Item = &'static str> {
+        let rows = Library::all().iter().flat_map(|library| library.frames);
+        rows.filter(move |&&(_, name, purpose)| purpose == self && name == function).map(|&(path, ..)| path)
     }
 }
 

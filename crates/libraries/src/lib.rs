@@ -30,6 +30,8 @@ pub struct Library {
     /// The start of a path below an installed folder, a function, and what that function is for. An empty
     /// function stands for all. A frame has the purpose of every row that it matches.
     pub frames: &'static [(&'static str, &'static str, Purpose)],
+    /// Its subclasses of `nn.Module` from which users derive their own.
+    pub module_classes: &'static [&'static str],
     pub containers: &'static [Container],
     /// How the user spells each setting that this library has.
     pub settings: &'static [(Setting, &'static str)],
@@ -66,6 +68,7 @@ impl Library {
         landmark: None,
         generates: |_| false,
         frames: &[],
+        module_classes: &[],
         containers: &[],
         settings: &[],
         binaries: &[],
@@ -79,6 +82,10 @@ impl Library {
             libraries
         });
         &SORTED
+    }
+
+    pub fn has_module_class(name: &str) -> bool {
+        KNOWN.iter().any(|library| library.module_classes.contains(&name))
     }
 
     pub fn setting(&self, wanted: Setting) -> Option<&'static str> {

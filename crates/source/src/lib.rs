@@ -3,6 +3,7 @@
 //! It knows Python and nothing of PyTorch. The grammar's own names for nodes stay inside this crate.
 
 mod changes;
+mod classes;
 mod expressions;
 mod fields;
 mod liveness;

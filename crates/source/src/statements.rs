@@ -124,8 +124,11 @@ impl Source {
     pub fn is_entry_point(&self, line: u32) -> bool {
         self.statement_at(line).is_some_and(|statement| {
             let is_guarded = statement.guards().any(|test| test.mentions("__name__"));
+            let is_last_call =
+                statement.text().strip_suffix("()").is_some_and(|it| !self.functions(it).is_empty())
+                    && self.root().children().last() == Some(&statement);
             statement.scope() == self.root()
-                && (statement.text() == "main()" || is_guarded)
+                && (is_last_call || is_guarded)
                 && statement.loop_statements().next().is_none()
         })
     }

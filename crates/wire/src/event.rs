@@ -158,6 +158,8 @@ pub struct Identity {
     pub loader_worker: Option<u32>,
     /// The function that `multiprocessing` started it with.
     pub target: Option<String>,
+    /// That function's file. The first release's recordings do not have it.
+    pub target_file: Option<String>,
     /// Its number among its parent's `multiprocessing` children.
     pub child_number: Option<u32>,
 }

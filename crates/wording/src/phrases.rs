@@ -30,7 +30,7 @@ pub fn who(case: &Case, processes: &[&Process]) -> String {
             format!("{} loader workers", processes.len())
         }
         _ if processes.len() > NAMES_SPELLED_OUT => format!("{} processes", processes.len()),
-        _ if role(case, processes[0]) == role(case, processes[1]) => {
+        _ if case.ledger.title_of(processes[0]) == case.ledger.title_of(processes[1]) => {
             format!("{} processes", processes.len())
         }
         _ => listed(processes.iter().map(|process| role(case, process))),

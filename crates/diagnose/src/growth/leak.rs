@@ -54,7 +54,8 @@ impl<'a> Part<'a> {
             installed: code.installed(),
             path: self.holder.map(|holder| &*holder.path),
             frames: places.filter_map(|it| Some((it.class.installed_path(it.file)?, it.function))).collect(),
-            is_users_class: &|class| case.defines_class(class),
+            // With `queue.Queue` in the source too, the class may be either.
+            is_users_class: &|class| case.defines_class(class) && case.attributes(class).is_empty(),
             imports: &|package, class| case.sources.values().any(|source| source.takes_from(package, class)),
         };
         sighting.container()

@@ -6,6 +6,7 @@ pub static LIBRARY: Library = Library {
     packages: &["lightning", "pytorch_lightning"],
     landmark: Some("lightning/pytorch/trainer/trainer.py"),
     frames: &[("lightning/pytorch/", "", Purpose::Trainer), ("pytorch_lightning/", "", Purpose::Trainer)],
+    module_classes: &["LightningModule"],
     containers: CONTAINERS,
     ..Library::EMPTY
 };

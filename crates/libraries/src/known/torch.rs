@@ -55,15 +55,19 @@ pub static LIBRARY: Library = Library {
         ("torch/autograd/", "", Purpose::Autograd),
         ("torch/storage.py", "_load_from_bytes", Purpose::UnpicklesTensor),
         ("torch/multiprocessing/reductions.py", "", Purpose::ReceivesTensor),
+        ("torch/multiprocessing/spawn.py", "_wrap", Purpose::RunsRank),
         ("torch/distributed/", "", Purpose::Distributed),
         ("torch/utils/data/_utils/worker.py", "_worker_loop", Purpose::LoaderWorker),
     ],
+    module_classes: &["Module", "Sequential", "ModuleList", "ModuleDict"],
     containers: CONTAINERS,
     ..Library::EMPTY
 };
 
 /// Every call of a module passes through this method, from PyTorch 2.1. No closure shares its `self`.
 pub const MODULE_CALL: (&str, &str) = ("torch/nn/modules/module.py", "_wrapped_call_impl");
+/// The method that a module's call runs.
+pub const MODULE_METHOD: &str = "forward";
 /// The dicts in which a module keeps what reads as its attributes.
 pub const MODULE_TABLES: [&str; 3] = ["_modules", "_parameters", "_buffers"];
 /// The attributes in which an optimizer keeps tensors.

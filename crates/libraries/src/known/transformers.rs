@@ -14,6 +14,7 @@ pub static LIBRARY: Library = Library {
         ("transformers/generation/", "", Purpose::Generation),
         ("transformers/cache_utils.py", "", Purpose::KvCache),
     ],
+    module_classes: &["PreTrainedModel"],
     containers: CONTAINERS,
     ..Library::EMPTY
 };
