@@ -168,6 +168,23 @@ def test_no_route_leads_to_a_real_file(fit, project):
     assert not shared.exists()
 
 
+def test_a_crash_leaves_no_core_dump(project):
+    before = state(project)
+    job = "ulimit -Sc $(ulimit -Hc); ulimit -c; kill -SEGV $$"
+    done = subprocess.run([*FIT, "sh", "-c", job], cwd=project, capture_output=True, text=True)
+    assert (done.stdout, state(project)) == ("0\n", before)
+
+
+def test_a_copy_keeps_the_holes(fit, tmp_path):
+    with open(tmp_path / "database", "wb") as file:
+        file.seek(1 << 28), file.write(b"row"), file.truncate(1 << 29)
+    script = """
+        file = os.open("database", os.O_RDWR)
+        print(os.pread(file, 4, 1 << 28), os.fstat(file).st_size >> 20, os.fstat(file).st_blocks < 1 << 14)
+    """
+    assert fit(script, "--gpu", "t4").stdout == "b'row\\x00' 512 True\n"
+
+
 def test_output_is_added_to_the_users_log(tmp_path):
     log = tmp_path / "log"
     log.write_text("earlier\n")

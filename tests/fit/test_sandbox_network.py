@@ -1,5 +1,6 @@
 """A simulated job reaches its own processes and reads from the hub. Every server here is a local mock."""
 
+import gzip
 import hashlib
 import http.server
 import os
@@ -66,7 +67,7 @@ def test_no_other_program_hears_from_the_job(fit, tmp_path):
 
 def test_the_jobs_processes_reach_each_other(fit):
     script = """
-        import getpass, multiprocessing, socket
+        import multiprocessing, socket
         from socket import AF_INET, AF_UNIX, SOCK_DGRAM, SOCK_STREAM
         host, deep = socket.gethostbyname(socket.gethostname()), "d" * 90
         os.mkdir(deep)
@@ -95,6 +96,14 @@ def test_the_jobs_processes_reach_each_other(fit):
     """
     answer = fit(script, "--gpu", "t4")
     assert answer.status == 0, answer.stderr
+
+
+def test_a_host_name_that_only_dns_knows_resolves(fit):
+    wrapper = ["unshare", "--map-root-user", "--uts", "sh", "-c", 'hostname node7.cluster && exec "$@"', "sh"]
+    if subprocess.run([*wrapper, "true"]).returncode:
+        pytest.skip("this kernel gives no user namespace")
+    script = "import socket; print(*map(socket.gethostbyname, [socket.gethostname(), 'node7']))"
+    assert fit(script, "--gpu", "t4", wrapper=wrapper).stdout == "127.0.0.1 127.0.0.1\n"
 
 
 def test_a_connection_from_outside_is_dropped():
@@ -138,10 +147,7 @@ def hub():
         def answer(self):
             heard.append((self.command, self.path, self.headers["Authorization"]))
             self.rfile.read(int(self.headers["Content-Length"] or 0))
-            body, headers = (
-                WEIGHTS if self.path == "/stored" else b"[]" if "paths-info" in self.path else b"{}",
-                {},
-            )
+            body, headers = b"[]" if "paths-info" in self.path else b"{}", {}
             if "/resolve/" in self.path:
                 headers = {
                     "X-Repo-Commit": COMMIT,
@@ -149,8 +155,13 @@ def hub():
                     "X-Linked-Size": len(WEIGHTS),
                 }
                 headers["Location"] = f"http://localhost:{self.server.server_port}/stored"
-            self.send_response(302 if headers else 200)
-            for name, value in {**headers, "Content-Length": len(body)}.items():
+            elif self.path == "/stored":
+                is_compressed = "gzip" in self.headers.get("Accept-Encoding", "")
+                body, headers = (
+                    (gzip.compress(WEIGHTS), {"Content-Encoding": "gzip"}) if is_compressed else (WEIGHTS, {})
+                )
+            self.send_response(302 if "Location" in headers else 200)
+            for name, value in headers.items():
                 self.send_header(name, value)
             self.end_headers()
             self.wfile.write(b"" if self.command == "HEAD" else body)

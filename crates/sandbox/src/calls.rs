@@ -1,5 +1,7 @@
 //! The system calls that a job may make. A call that is not here fails with `ENOSYS`.
 //!
+//! `filter` adds the few that are free or not by their arguments, such as `clone` and `prctl`.
+//!
 //! Left out on purpose are those that would get round the monitor (`io_uring`, `openat2`, `clone3`, file handles,
 //! `ptrace`, mounts and namespaces), and those whose objects are shared with other programs and outlast the job
 //! (System V IPC, message queues and keys).
@@ -15,7 +17,7 @@ const SYS_io_pgetevents: c_long = 333;
 pub const FREE: &[c_long] = &[
     // Descriptors.
     SYS_read, SYS_write, SYS_close, SYS_fstat, SYS_lseek, SYS_pread64, SYS_pwrite64, SYS_readv, SYS_writev,
-    SYS_preadv, SYS_pwritev, SYS_preadv2, SYS_pwritev2, SYS_close_range, SYS_dup, SYS_dup2, SYS_dup3, SYS_fcntl,
+    SYS_preadv, SYS_pwritev, SYS_preadv2, SYS_pwritev2, SYS_close_range, SYS_dup, SYS_dup2, SYS_dup3,
     SYS_flock, SYS_fsync, SYS_fdatasync, SYS_sync, SYS_syncfs, SYS_sync_file_range, SYS_ftruncate, SYS_fallocate,
     SYS_fadvise64, SYS_readahead, SYS_getdents, SYS_getdents64, SYS_fchdir, SYS_fstatfs, SYS_fgetxattr,
     SYS_flistxattr, SYS_sendfile, SYS_splice, SYS_tee, SYS_vmsplice, SYS_copy_file_range, SYS_pipe, SYS_pipe2,
@@ -38,8 +40,8 @@ pub const FREE: &[c_long] = &[
     SYS_timer_settime, SYS_timer_gettime, SYS_timer_getoverrun, SYS_timer_delete, SYS_timerfd_create,
     SYS_timerfd_settime, SYS_timerfd_gettime,
     // The caller's own life and identity.
-    SYS_fork, SYS_vfork, SYS_exit, SYS_exit_group, SYS_prctl, SYS_arch_prctl, SYS_set_tid_address,
-    SYS_set_robust_list, SYS_rseq, SYS_setsid, SYS_setpgid, SYS_setrlimit, SYS_capset, SYS_setuid, SYS_setgid,
+    SYS_fork, SYS_vfork, SYS_exit, SYS_exit_group, SYS_arch_prctl, SYS_set_tid_address,
+    SYS_set_robust_list, SYS_rseq, SYS_setsid, SYS_setpgid, SYS_capset, SYS_setuid, SYS_setgid,
     SYS_setreuid, SYS_setregid, SYS_setresuid, SYS_setresgid, SYS_setfsuid, SYS_setfsgid, SYS_setgroups,
     // Questions.
     SYS_getpid, SYS_getppid, SYS_gettid, SYS_getpgid, SYS_getpgrp, SYS_getsid, SYS_getuid, SYS_geteuid, SYS_getgid,
@@ -48,6 +50,13 @@ pub const FREE: &[c_long] = &[
     SYS_sched_getscheduler, SYS_sched_getattr, SYS_sched_get_priority_max, SYS_sched_get_priority_min,
     SYS_sched_rr_get_interval, SYS_getcpu, SYS_pidfd_open, SYS_uname, SYS_sysinfo, SYS_times, SYS_time,
     SYS_gettimeofday, SYS_clock_gettime, SYS_clock_getres, SYS_getrandom,
+];
+
+/// Other commands of `fcntl` fail with `EINVAL`. Some have signals sent to any process, or hold up other programs.
+#[rustfmt::skip]
+pub const FREE_FCNTLS: &[c_int] = &[
+    F_DUPFD, F_DUPFD_CLOEXEC, F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_GETLK, F_SETLK, F_SETLKW, F_OFD_GETLK,
+    F_OFD_SETLK, F_OFD_SETLKW, F_GETPIPE_SZ, F_SETPIPE_SZ, F_GET_SEALS, F_ADD_SEALS,
 ];
 
 const PIDFD_GET_INFO: Ioctl = 0xc040_ff0b;
@@ -114,6 +123,7 @@ pub enum ProcessCall {
     Kill,
     /// The first argument is a process or a thread, or 0 for the caller.
     ById,
+    Limit,
     /// The first argument says what kind of ID the second is. The field is the kind that means a process.
     ByKindAndId(u64),
     ByDescriptor,
@@ -218,11 +228,11 @@ fn process_call(number: c_long) -> Option<ProcessCall> {
     const IOPRIO_WHO_PROCESS: u64 = 1;
     Some(match number {
         SYS_kill => ProcessCall::Kill,
+        SYS_prlimit64 => ProcessCall::Limit,
         SYS_tkill
         | SYS_tgkill
         | SYS_rt_sigqueueinfo
         | SYS_rt_tgsigqueueinfo
-        | SYS_prlimit64
         | SYS_sched_setaffinity
         | SYS_sched_setparam
         | SYS_sched_setscheduler

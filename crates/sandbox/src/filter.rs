@@ -7,7 +7,7 @@ use libc::{
     SECCOMP_RET_TRACE, sock_filter,
 };
 
-use crate::calls::{self, FREE, FREE_IOCTLS};
+use crate::calls::{self, FREE, FREE_FCNTLS, FREE_IOCTLS};
 
 const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 /// Above every call that `calls` knows.
@@ -18,8 +18,8 @@ const ARCHITECTURE: u32 = 4;
 const ARGUMENTS: u32 = 16;
 
 /// Libraries take this error to mean an older kernel, and fall back to an older call.
-const UNKNOWN: u32 = SECCOMP_RET_ERRNO | libc::ENOSYS as u32;
-const FORBIDDEN: u32 = SECCOMP_RET_ERRNO | libc::EPERM as u32;
+const UNKNOWN: u32 = error(libc::ENOSYS);
+const FORBIDDEN: u32 = error(libc::EPERM);
 /// A child made with one of these would not be traced, or would see other files and addresses than the monitor.
 const ESCAPING_CLONES: i32 =
     libc::CLONE_UNTRACED | libc::CLONE_NEWNS | libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET;
@@ -43,11 +43,12 @@ fn program() -> Vec<sock_filter> {
     // These are `fstat` in some C libraries, and too frequent to stop for.
     rule(libc::SYS_newfstatat, by_flags(3, libc::AT_EMPTY_PATH, SECCOMP_RET_ALLOW, SECCOMP_RET_TRACE));
     rule(libc::SYS_statx, by_flags(2, libc::AT_EMPTY_PATH, SECCOMP_RET_ALLOW, SECCOMP_RET_TRACE));
-    let requests = FREE_IOCTLS
-        .iter()
-        .flat_map(|&request| when(BPF_JEQ, request as u32, vec![finish(SECCOMP_RET_ALLOW)]));
-    let unknown_request = finish(SECCOMP_RET_ERRNO | libc::ENOTTY as u32);
-    rule(libc::SYS_ioctl, [argument(1)].into_iter().chain(requests).chain([unknown_request]).collect());
+    let ioctls = FREE_IOCTLS.iter().map(|&request| request as u32);
+    rule(libc::SYS_ioctl, by_value(1, ioctls, SECCOMP_RET_ALLOW, error(libc::ENOTTY)));
+    let fcntls = FREE_FCNTLS.iter().map(|&command| command as u32);
+    rule(libc::SYS_fcntl, by_value(1, fcntls, SECCOMP_RET_ALLOW, error(libc::EINVAL)));
+    // The monitor could not read the paths of a process that is not dumpable, so that request does nothing.
+    rule(libc::SYS_prctl, by_value(0, [libc::PR_SET_DUMPABLE as u32], error(0), SECCOMP_RET_ALLOW));
     for &number in FREE {
         rule(number, vec![finish(SECCOMP_RET_ALLOW)]);
     }
@@ -57,6 +58,21 @@ fn program() -> Vec<sock_filter> {
     // The 32-bit calls have other numbers.
     let native = jump(BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0);
     [vec![load(ARCHITECTURE), native, finish(UNKNOWN)], program, vec![finish(UNKNOWN)]].concat()
+}
+
+/// Ends the filter with one of two actions, by whether an argument has one of the values.
+fn by_value(
+    index: u32,
+    values: impl IntoIterator<Item = u32>,
+    if_any: u32,
+    otherwise: u32,
+) -> Vec<sock_filter> {
+    let tests = values.into_iter().flat_map(|value| when(BPF_JEQ, value, vec![finish(if_any)]));
+    [argument(index)].into_iter().chain(tests).chain([finish(otherwise)]).collect()
+}
+
+const fn error(number: i32) -> u32 {
+    SECCOMP_RET_ERRNO | number as u32
 }
 
 /// Runs `body` if the loaded word passes the test. `body` must end the filter.

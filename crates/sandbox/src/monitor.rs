@@ -102,7 +102,7 @@ impl<'a> Monitor<'a> {
         let reply = match calls::checked(call.number) {
             Some(Checked::File(kind)) => self.files.check(kind, &mut call),
             Some(Checked::Socket(kind)) => self.sockets.check(kind, &mut call, &mut self.files),
-            Some(Checked::Process(kind)) => processes::check(kind, &call),
+            Some(Checked::Process(kind)) => processes::check(kind, &mut call),
             None => Err(io::Error::from_raw_os_error(libc::ENOSYS)),
         };
         let result = match reply {

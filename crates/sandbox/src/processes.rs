@@ -8,12 +8,19 @@ use rustix::io::Errno;
 use crate::calls::ProcessCall;
 use crate::tracee::{Call, Reply, Tracee};
 
-pub fn check(kind: ProcessCall, call: &Call) -> io::Result<Reply> {
+pub fn check(kind: ProcessCall, call: &mut Call) -> io::Result<Reply> {
     let target = match kind {
         // Signal 0 only asks whether the process exists.
         ProcessCall::Kill if call.int(1) == 0 => return Ok(Reply::Run),
         ProcessCall::Kill if call.int(0) <= 0 => return signal_group(call),
         ProcessCall::Kill | ProcessCall::ById => call.int(0),
+        ProcessCall::Limit => {
+            // The kernel would write a core dump outside the layer, so a new limit for those is ignored.
+            if call.int(1) == libc::RLIMIT_CORE as c_int {
+                call.arguments[2] = 0;
+            }
+            call.int(0)
+        }
         ProcessCall::ByKindAndId(process) if call.int(0) as u64 == process => call.int(1),
         ProcessCall::ByKindAndId(_) => return Err(Errno::PERM.into()),
         ProcessCall::ByDescriptor => {

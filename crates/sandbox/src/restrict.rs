@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use landlock::{ABI, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, path_beneath_rules};
+use landlock::{ABI, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, path_beneath_rules};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities, set_no_new_privs};
 
 use crate::{Policy, Writes};
@@ -44,20 +45,44 @@ pub fn apply(policy: &Policy, scratch: &Path) -> anyhow::Result<()> {
     sets.permitted &= KEPT;
     sets.inheritable &= KEPT;
     set_capabilities(None, sets)?;
+    // A limit of 1 also keeps the kernel from passing a dump to a program such as systemd-coredump.
+    let maximum = getrlimit(Resource::Core).maximum;
+    setrlimit(Resource::Core, Rlimit { current: Some(maximum.unwrap_or(1).min(1)), maximum })?;
     if policy.writes != Writes::Allow {
-        // Landlock is a second wall, which a kernel or a container may lack.
-        let _ = confine_writes(policy, scratch);
+        confine_writes(policy, scratch)?;
     }
     Ok(())
 }
 
-fn confine_writes(policy: &Policy, scratch: &Path) -> anyhow::Result<()> {
+/// Landlock is a second wall. Where a kernel or a container lacks it, this does nothing.
+fn confine_writes(policy: &Policy, scratch: &Path) -> anyhow::Result<RulesetStatus> {
     let allowed = policy.exceptions.iter().filter(|(_, writes)| *writes == Writes::Allow);
     let streams =
         ["/proc/self/fd/1", "/proc/self/fd/2"].into_iter().filter_map(|link| fs::canonicalize(link).ok());
     let writable = allowed.map(|(place, _)| place.clone()).chain(streams).chain(SPECIAL.map(PathBuf::from));
     let access = AccessFs::from_write(ABI::V3);
     let rules = Ruleset::default().handle_access(access)?.create()?;
-    rules.add_rules(path_beneath_rules(writable.chain([scratch.into()]), access))?.restrict_self()?;
-    Ok(())
+    let rules = rules.add_rules(path_beneath_rules(writable.chain([scratch.into()]), access))?;
+    Ok(rules.restrict_self()?.ruleset)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Network;
+
+    #[test]
+    fn landlock_leaves_only_the_scratch_folder_writable() {
+        let (scratch, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let policy = Policy { writes: Writes::Discard, exceptions: Vec::new(), network: Network::Deny };
+        // Landlock binds only the thread that asks.
+        std::thread::scope(|threads| {
+            threads.spawn(|| {
+                let is_enforced =
+                    confine_writes(&policy, scratch.path()).unwrap() != RulesetStatus::NotEnforced;
+                assert!(fs::write(scratch.path().join("file"), "").is_ok());
+                assert_eq!(fs::write(outside.path().join("file"), "").is_err(), is_enforced);
+            });
+        });
+    }
 }

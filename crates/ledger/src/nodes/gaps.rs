@@ -37,7 +37,8 @@ pub fn gaps(ledgers: &[Ledger]) -> Vec<String> {
     sentences
 }
 
-fn missing(ledgers: &[Ledger]) -> Option<String> {
+/// The sentence for the nodes and ranks that are not in the recording.
+pub fn missing(ledgers: &[Ledger]) -> Option<String> {
     let jobs = || ledgers.iter().filter_map(|ledger| ledger.job.as_ref());
     let absent = |count: u32, present: BTreeSet<u32>| -> Vec<u32> {
         (0..count.min(LARGEST_JOB)).filter(|number| !present.contains(number)).collect()

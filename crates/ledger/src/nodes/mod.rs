@@ -8,7 +8,7 @@ mod grouping;
 mod layout;
 
 use crate::Ledger;
-pub use gaps::gaps;
+pub use gaps::{gaps, missing};
 pub use grouping::{Conflict, JOB_VARIABLE, Mismatch, SLURM_STEP, check, conflict, runs};
 pub use layout::{Layout, sort};
 

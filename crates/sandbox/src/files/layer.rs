@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File, FileTimes, Metadata, Permissions};
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Access, CWD, RenameFlags, access, renameat_with};
+use rustix::fs::{Access, CWD, RenameFlags, SeekFrom, access, renameat_with, seek};
 use rustix::io::Errno;
 
 /// What a seen path stands for. A path with no entry follows its nearest ancestor that has one.
@@ -131,9 +131,9 @@ impl Layer {
         if !found.is_file() {
             return Err(Errno::PERM.into());
         }
-        let mut copy = File::create_new(&self.staging)?;
+        let copy = File::create_new(&self.staging)?;
         if keep_contents {
-            io::copy(&mut File::open(actual)?, &mut copy)?;
+            copy_sparse(&File::open(actual)?, &copy, found.len())?;
         }
         copy.set_times(FileTimes::new().set_accessed(found.accessed()?).set_modified(found.modified()?))?;
         copy.set_permissions(found.permissions())
@@ -241,6 +241,21 @@ impl Layer {
     fn attach(&mut self, entries: Vec<(OsString, Entry)>, from: &Path, to: &Path) {
         let moved = entries.into_iter().map(|(path, entry)| (rebased(path.as_ref(), from, to).into(), entry));
         self.entries.extend(moved);
+    }
+}
+
+/// Keeps the holes, since a database such as LMDB may be a terabyte long and nearly empty.
+fn copy_sparse(from: &File, mut to: &File, length: u64) -> io::Result<()> {
+    let mut end = 0;
+    loop {
+        let start = match seek(from, SeekFrom::Data(end)) {
+            Err(Errno::NXIO) => return to.set_len(length),
+            start => start?,
+        };
+        end = seek(from, SeekFrom::Hole(start))?;
+        seek(from, SeekFrom::Start(start))?;
+        seek(to, SeekFrom::Start(start))?;
+        io::copy(&mut from.take(end - start), &mut to)?;
     }
 }
 

@@ -3,17 +3,19 @@
 //! The job's own copy goes to the layer like any other file. What is kept here came from the hub and never passed
 //! through the job. Files are only added, and each appears whole.
 
+use std::collections::HashMap;
 use std::env;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Mutex;
 
 use percent_encoding::percent_decode_str;
 use tempfile::NamedTempFile;
 use ureq::http::{Method, Request, Response, StatusCode};
 
-use super::upstream::{COMMIT, LINKED_ETAG};
+use super::upstream::{COMMIT, LINKED_ETAG, LINKED_SIZE};
 use crate::files::layer::rebased;
 use crate::policy::canonical;
 use crate::scratch::{LAYER, PRIVATE};
@@ -34,48 +36,58 @@ pub fn cache_folder() -> Option<PathBuf> {
 pub struct Cache {
     folder: Option<PathBuf>,
     scratch: PathBuf,
+    /// By the request's path.
+    described: Mutex<HashMap<String, Description>>,
+}
+
+/// What the answer to HEAD says of a file. Clients name the file in their cache from that, and then GET it.
+struct Description {
+    commit: String,
+    etag: String,
+    bytes: u64,
 }
 
 pub struct Download {
     file: NamedTempFile,
-    missing_bytes: u64,
+    received_bytes: u64,
+    description: Description,
     repository: PathBuf,
     revision: String,
-    commit: String,
     name: PathBuf,
-    etag: String,
 }
 
 impl Cache {
     pub fn new(scratch: &Path) -> Cache {
-        Cache { folder: cache_folder().map(|folder| canonical(&folder)), scratch: scratch.into() }
+        let folder = cache_folder().map(|folder| canonical(&folder));
+        Cache { folder, scratch: scratch.into(), described: Mutex::default() }
     }
 
-    /// `None` unless the response is a whole file of a repository.
-    pub fn begin<A, B>(&self, request: &Request<A>, response: &Response<B>) -> Option<Download> {
+    /// Is shown every response. Gives a download if the body is a whole file of a repository.
+    pub fn observe<A, B>(&self, request: &Request<A>, response: &Response<B>) -> Option<Download> {
         let field = |name| response.headers().get(name)?.to_str().ok();
-        if request.method() != Method::GET || response.status() != StatusCode::OK {
+        let path = request.uri().path();
+        let (repository, revision, name) =
+            parse_path(path).filter(|_| response.status() == StatusCode::OK)?;
+        if request.method() == Method::HEAD {
+            let etag = field(LINKED_ETAG).or(field("etag"))?.trim_start_matches("W/").trim_matches('"');
+            let bytes = field(LINKED_SIZE).or(field("content-length"))?.parse().ok()?;
+            let description =
+                Description { commit: file_name(field(COMMIT)?)?, etag: file_name(etag)?, bytes };
+            self.described.lock().ok()?.insert(path.into(), description);
             return None;
         }
-        let (repository, revision, name) = parse_path(request.uri().path())?;
+        let description = self.described.lock().ok()?.remove(path)?;
+        let has_changed = field(COMMIT).is_some_and(|commit| commit != description.commit);
         let repository = self.folder.as_ref()?.join(repository);
         // A job that downloads to some other folder would never look in this cache.
         let is_in_use =
             rebased(&repository, Path::new("/"), &self.scratch.join(LAYER)).join("blobs").is_dir();
-        let etag = field(LINKED_ETAG).or(field("etag"))?.trim_start_matches("W/").trim_matches('"');
-        let commit = field(COMMIT)?;
-        if !is_in_use || !is_hash(etag) || !is_hash(commit) || field("content-encoding").is_some() {
+        if request.method() != Method::GET || has_changed || !is_in_use || field("content-encoding").is_some()
+        {
             return None;
         }
-        Some(Download {
-            file: readable_file_in(&self.scratch.join(PRIVATE)).ok()?,
-            missing_bytes: field("content-length")?.parse().ok()?,
-            repository,
-            revision,
-            commit: commit.into(),
-            name,
-            etag: etag.into(),
-        })
+        let file = readable_file_in(&self.scratch.join(PRIVATE)).ok()?;
+        Some(Download { file, received_bytes: 0, description, repository, revision, name })
     }
 }
 
@@ -83,8 +95,8 @@ impl Download {
     /// Gives the download back if more is to come. A failure only means that the file is not kept.
     pub fn add(mut self, bytes: &[u8]) -> Option<Download> {
         self.file.write_all(bytes).ok()?;
-        self.missing_bytes = self.missing_bytes.checked_sub(bytes.len() as u64)?;
-        if self.missing_bytes > 0 {
+        self.received_bytes += bytes.len() as u64;
+        if self.received_bytes != self.description.bytes {
             return Some(self);
         }
         let _ = self.keep();
@@ -92,23 +104,24 @@ impl Download {
     }
 
     fn keep(self) -> io::Result<()> {
+        let Description { commit, etag, .. } = &self.description;
         let blobs = self.repository.join("blobs");
-        let blob = blobs.join(&self.etag);
+        let blob = blobs.join(etag);
         fs::create_dir_all(&blobs)?;
         if fs::hard_link(&self.file, &blob).is_err() && !blob.exists() {
             let mut copy = readable_file_in(&blobs)?;
             io::copy(&mut File::open(&self.file)?, copy.as_file_mut())?;
             copy.persist_noclobber(&blob)?;
         }
-        let pointer = self.repository.join("snapshots").join(&self.commit).join(&self.name);
+        let pointer = self.repository.join("snapshots").join(commit).join(&self.name);
         let up: PathBuf = self.name.iter().map(|_| "..").chain([".."]).collect();
         pointer.parent().map_or(Ok(()), fs::create_dir_all)?;
-        symlink(up.join("blobs").join(&self.etag), pointer)?;
+        symlink(up.join("blobs").join(etag), pointer)?;
         // A branch that is already there stays, since the user's offline jobs may have all of its files.
-        if self.revision != self.commit {
+        if self.revision != *commit {
             let branch = self.repository.join("refs").join(&self.revision);
             branch.parent().map_or(Ok(()), fs::create_dir_all)?;
-            File::create_new(branch)?.write_all(self.commit.as_bytes())?;
+            File::create_new(branch)?.write_all(commit.as_bytes())?;
         }
         Ok(())
     }
@@ -119,8 +132,9 @@ fn readable_file_in(folder: &Path) -> io::Result<NamedTempFile> {
     tempfile::Builder::new().permissions(Permissions::from_mode(0o666)).tempfile_in(folder)
 }
 
-fn is_hash(text: &str) -> bool {
-    !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+/// The text, if it can only name a file in the folder that it is joined to.
+fn file_name(text: &str) -> Option<String> {
+    (Path::new(text).file_name()? == text).then(|| text.into())
 }
 
 /// The repository's folder in the cache, the revision and the file, from `/[KIND/]OWNER/NAME/resolve/REVISION/FILE`.

@@ -95,8 +95,8 @@ impl Proxy {
             return Ok(self.write_head(&mut client, &refusal.body(())?)?);
         }
         let response = self.upstream.send(&request)?;
+        let mut download = self.cache.observe(&request, &response);
         self.write_head(&mut client, &response)?;
-        let mut download = self.cache.begin(&request, &response);
         let (mut body, mut buffer) = (response.into_body().into_reader(), vec![0; 1 << 16]);
         while let length @ 1.. = body.read(&mut buffer)? {
             // The cache comes first, since the job may end as soon as it has the last byte.

@@ -15,7 +15,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The hub describes a file in its redirect to the file's storage, and clients need that description.
 pub const COMMIT: &str = "x-repo-commit";
 pub const LINKED_ETAG: &str = "x-linked-etag";
-const LINKED_SIZE: &str = "x-linked-size";
+pub const LINKED_SIZE: &str = "x-linked-size";
 
 pub struct Upstream {
     endpoint: String,
@@ -96,9 +96,11 @@ impl Upstream {
 }
 
 /// False for the headers that concern one connection, that offer Xet, or that would override the method.
+/// Nor is compression asked for, since the cache keeps the bytes as they come.
 pub fn is_passed_on(name: &HeaderName) -> bool {
     let name = name.as_str();
     !matches!(name, "host" | "connection" | "keep-alive" | "transfer-encoding" | "upgrade" | "expect" | "te")
+        && name != "accept-encoding"
         && !name.starts_with("x-xet-")
         && !name.contains("method")
 }
