@@ -8,16 +8,16 @@ mod cards;
 pub mod containment;
 mod environment;
 mod notes;
-mod processes;
 mod search;
 mod settling;
+mod signals;
 mod suggestion;
 mod trial;
 mod verdict;
 
 pub use cards::{Card, parse_size};
-pub use processes::interruption;
 pub use search::{Range, Search};
+pub use signals::interruption;
 pub use suggestion::suggest;
 pub use trial::{Plan, Scratch, Trial};
 pub use verdict::judge;

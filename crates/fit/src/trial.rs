@@ -8,13 +8,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use vramscope_monitor::process;
 use vramscope_report::Ending;
 use vramscope_sim_machine::{Board, Quirk, Settings, Usage, notes, setup};
 
 use crate::notes::{Notes, Reader};
-use crate::processes::Process;
 use crate::settling::{Progress, Settling};
-use crate::{Card, bytecode, environment, processes};
+use crate::{Card, bytecode, environment, signals};
 
 const POLL: Duration = Duration::from_millis(100);
 /// A job that uses under a fiftieth of a core for this long is waiting for something that will not come.
@@ -79,7 +79,7 @@ pub struct Trial {
 impl Trial {
     /// `recorder` makes the command that contains itself, and then records the job into the scratch folder.
     pub fn run(plan: &Plan, recorder: &dyn Fn(&Scratch) -> Command) -> anyhow::Result<Trial> {
-        processes::catch_interruptions();
+        signals::catch_interruptions();
         let folder = vramscope_sandbox::Scratch::new("vramscope-fit-")
             .context("cannot make a temporary folder: set TMPDIR to one that can be written")?;
         let mut trial = Trial {
@@ -138,35 +138,34 @@ impl Trial {
         if plan.is_quiet || io::stdin().is_terminal() {
             command.stdin(Stdio::null());
         }
-        let mut monitor = command.spawn().context("cannot start the sandbox")?;
-        let watched = self.watch(plan, &board, &mut reader, &mut monitor);
-        let ended = self.end_job(&mut reader, &mut monitor);
-        // After an error, the kernel ends the job along with the monitor.
-        let _ = monitor.kill().and_then(|()| monitor.wait());
+        let mut tracer = command.spawn().context("cannot start the sandbox")?;
+        let watched = self.watch(plan, &board, &mut reader, &mut tracer);
+        let ended = self.end_job(&mut reader, &mut tracer);
+        // After an error, the kernel ends the job along with the tracer.
+        let _ = tracer.kill().and_then(|()| tracer.wait());
         self.ending = ended.and(watched)?;
-        anyhow::ensure!(processes::interruption().is_none(), "interrupted");
+        anyhow::ensure!(signals::interruption().is_none(), "interrupted");
         reader.update(&mut self.notes)?;
         self.usage = (0..plan.gpus as usize).map(|gpu| board.usage(gpu)).collect();
         Ok(())
     }
 
-    /// Spares the recorder, which outlives the job to finish the recording. The monitor ends when the recorder does.
-    fn end_job(&mut self, reader: &mut Reader, monitor: &mut Child) -> io::Result<()> {
-        while monitor.try_wait()?.is_none() {
+    /// Spares the recorder, which outlives the job to finish the recording. The tracer ends when the recorder does.
+    fn end_job(&mut self, reader: &mut Reader, tracer: &mut Child) -> io::Result<()> {
+        while tracer.try_wait()?.is_none() {
             reader.update(&mut self.notes)?;
-            self.processes(monitor).iter().for_each(Process::kill);
+            self.processes(tracer).into_iter().for_each(signals::kill);
             thread::sleep(POLL);
         }
         Ok(())
     }
 
     /// Parents come first, so that a launcher that is killed does not live to report or restart its workers.
-    fn processes(&self, monitor: &Child) -> Vec<Process> {
+    fn processes(&self, tracer: &Child) -> Vec<u32> {
         let Some(recorder) = self.notes.recorder else { return Vec::new() };
-        processes::descendants(monitor.id())
-            .into_iter()
-            .filter(|process| process.pid as u32 != recorder)
-            .collect()
+        let mut job = process::descendants(tracer.id());
+        job.retain(|pid| ![tracer.id(), recorder].contains(pid));
+        job
     }
 
     fn watch(
@@ -174,11 +173,11 @@ impl Trial {
         plan: &Plan,
         board: &Board,
         reader: &mut Reader,
-        monitor: &mut Child,
+        tracer: &mut Child,
     ) -> io::Result<Result<Ending, Stall>> {
         let (began, mut settling) = (Instant::now(), Settling::default());
         let (mut polled, mut window) = (began, (began, 0));
-        while monitor.try_wait()?.is_none() && processes::interruption().is_none() {
+        while tracer.try_wait()?.is_none() && signals::interruption().is_none() {
             thread::sleep(POLL);
             reader.update(&mut self.notes)?;
             let tensors = |figure: usize| self.notes.tensors.values().map(|most| most[figure]).sum();
@@ -208,7 +207,8 @@ impl Trial {
                 return Ok(Err(Stall::Timeout));
             }
             if window.0.elapsed() >= IDLE {
-                let ticks: u64 = self.processes(monitor).iter().map(|process| process.ticks).sum();
+                let job = self.processes(tracer).into_iter().filter_map(process::stat);
+                let ticks: u64 = job.map(|process| process.cpu_ticks).sum();
                 // Before it has taken any memory, it may only be downloading slowly.
                 let has_begun = progress.levels[0] > 0 || !self.notes.folded.is_empty();
                 if has_begun && ticks.abs_diff(window.1) < 2 * IDLE.as_secs() {

@@ -26,6 +26,8 @@ pub struct Stat {
     pub process_group: u32,
     pub session: u32,
     pub minor_faults: u64,
+    /// Clock ticks of CPU time, with those of the children that it has waited for.
+    pub cpu_ticks: u64,
     /// Clock ticks since boot. With the PID it identifies a process.
     pub start_time: u64,
     pub rss_bytes: u64,
@@ -202,6 +204,7 @@ fn parse_stat(text: &str) -> Option<Stat> {
         process_group: number(5) as u32,
         session: number(6) as u32,
         minor_faults: number(10),
+        cpu_ticks: (14..=17).map(number).sum(),
         start_time: number(22),
         rss_bytes: number(24).saturating_mul(rustix::param::page_size() as u64),
         start_stack: number(28),

@@ -2,7 +2,7 @@
 //!
 //! `filter` adds the few that are free or not by their arguments, such as `clone` and `prctl`.
 //!
-//! Left out on purpose are those that would get round the monitor (`io_uring`, `openat2`, `clone3`, file handles,
+//! Left out on purpose are those that would get round the tracer (`io_uring`, `openat2`, `clone3`, file handles,
 //! `ptrace`, mounts and namespaces), and those whose objects are shared with other programs and outlast the job
 //! (System V IPC, message queues and keys).
 
@@ -73,7 +73,7 @@ pub const FREE_IOCTLS: &[Ioctl] = &[
     SIOCGIFHWADDR, SIOCGIFMTU,
 ];
 
-/// A call that waits for the monitor. Numbers in the variants are positions of arguments.
+/// A call that waits for the tracer. Numbers in the variants are positions of arguments.
 pub enum Checked {
     File(FileCall),
     Socket(SocketCall),

@@ -20,7 +20,7 @@ const ARGUMENTS: u32 = 16;
 /// Libraries take this error to mean an older kernel, and fall back to an older call.
 const UNKNOWN: u32 = error(libc::ENOSYS);
 const FORBIDDEN: u32 = error(libc::EPERM);
-/// A child made with one of these would not be traced, or would see other files and addresses than the monitor.
+/// A child made with one of these would not be traced, or would see other files and addresses than the tracer.
 const ESCAPING_CLONES: i32 =
     libc::CLONE_UNTRACED | libc::CLONE_NEWNS | libc::CLONE_NEWUSER | libc::CLONE_NEWPID | libc::CLONE_NEWNET;
 
@@ -47,7 +47,7 @@ fn program() -> Vec<sock_filter> {
     rule(libc::SYS_ioctl, by_value(1, ioctls, SECCOMP_RET_ALLOW, error(libc::ENOTTY)));
     let fcntls = FREE_FCNTLS.iter().map(|&command| command as u32);
     rule(libc::SYS_fcntl, by_value(1, fcntls, SECCOMP_RET_ALLOW, error(libc::EINVAL)));
-    // The monitor could not read the paths of a process that is not dumpable, so that request does nothing.
+    // The tracer could not read the paths of a process that is not dumpable, so that request does nothing.
     rule(libc::SYS_prctl, by_value(0, [libc::PR_SET_DUMPABLE as u32], error(0), SECCOMP_RET_ALLOW));
     for &number in FREE {
         rule(number, vec![finish(SECCOMP_RET_ALLOW)]);

@@ -1,7 +1,7 @@
 //! Runs a program so that it changes no file, and reaches no other program. It needs no privilege or namespace.
 //!
 //! [`enter`] splits the process in two. The child goes on as the job, under a seccomp filter. The parent becomes
-//! the monitor, which traces the job and all its descendants with ptrace.
+//! the tracer, which follows the job and all its descendants with ptrace.
 //!
 //! # Why nothing gets out
 //!
@@ -9,16 +9,16 @@
 //!
 //! 1. Every call is in one of three classes (`calls`). A call that acts only on the caller, or on a descriptor
 //!    in the mode that it was opened with, runs freely. A call that names a file, an address or a process waits
-//!    for the monitor. Every other call fails, so a call that a later kernel adds is refused too.
-//! 2. A call that changes a file runs only with a path that the monitor wrote, which is in the layer or in a place
+//!    for the tracer. Every other call fails, so a call that a later kernel adds is refused too.
+//! 2. A call that changes a file runs only with a path that the tracer wrote, which is in the layer or in a place
 //!    that the [`Policy`] allows (`files`). So the job never gets a writable descriptor of any other file.
 //! 3. A socket connects or sends only to a socket of the job's, or to the hub's proxy (`network`). The proxy
 //!    passes on reads and nothing else (`hub`).
 //! 4. Inherited descriptors are replaced where they would break 2 or 3 (`files::inherited`). The exceptions are
 //!    standard output, standard error and pipes, through which the user asked for the job's output.
-//! 5. Signals reach only traced processes (`processes`), and the kernel kills those when the monitor ends.
+//! 5. Signals reach only traced processes (`processes`), and the kernel kills those when the tracer ends.
 //!
-//! The monitor checks a call just before the kernel runs it. A program that means harm could change the arguments
+//! The tracer checks a call just before the kernel runs it. A program that means harm could change the arguments
 //! in between, from another thread. Landlock stops that for files' contents and names (`restrict`), but the
 //! sandbox is meant for programs that do not know of it.
 
@@ -26,7 +26,6 @@ mod calls;
 mod files;
 mod filter;
 mod hub;
-mod monitor;
 mod network;
 mod policy;
 mod processes;
@@ -34,6 +33,7 @@ mod restrict;
 mod scratch;
 mod start;
 mod tracee;
+mod tracer;
 
 pub use hub::cache_folder as hub_cache;
 pub use policy::{Network, Policy, Writes};

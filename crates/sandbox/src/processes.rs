@@ -39,7 +39,7 @@ pub fn check(kind: ProcessCall, call: &mut Call) -> io::Result<Reply> {
     if has_ended || is_traced(&status) { Ok(Reply::Run) } else { Err(Errno::PERM.into()) }
 }
 
-/// The job shares its process group with the shell's pipeline, so the monitor signals the members one by one.
+/// The job shares its process group with the shell's pipeline, so the tracer signals the members one by one.
 fn signal_group(call: &Call) -> io::Result<Reply> {
     // SAFETY: this only asks. The group of a kernel thread is 0, on which rustix would panic.
     let group_of = |pid| unsafe { libc::getpgid(pid) };
@@ -66,7 +66,7 @@ pub fn kill(thread: Tracee) {
 }
 
 fn send(pid: pid_t, signal: c_int) {
-    // SAFETY: this only sends a signal. The ID is not reused before the monitor has waited for it.
+    // SAFETY: this only sends a signal. The ID is not reused before the tracer has waited for it.
     unsafe { libc::kill(pid, signal) };
 }
 

@@ -1,4 +1,4 @@
-//! Limits that the kernel enforces by itself, whatever the monitor does.
+//! Limits that the kernel enforces by itself, whatever the tracer does.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -24,7 +24,7 @@ const KEPT: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SYS_NICE)
     .union(CapabilitySet::SYS_RESOURCE);
 
-/// Outside the layer, the monitor lets the job open some of what is in these for writing.
+/// Outside the layer, the tracer lets the job open some of what is in these for writing.
 const SPECIAL: [&str; 9] = [
     "/dev/full",
     "/dev/null",

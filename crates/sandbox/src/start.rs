@@ -1,4 +1,4 @@
-//! Splits a process into the job and its monitor.
+//! Splits a process into the job and its tracer.
 
 use std::io::{self, Read, Write};
 use std::path::Path;
@@ -9,17 +9,17 @@ use rustix::process::{Signal, getpid, getppid, set_child_subreaper, set_parent_p
 
 use crate::files::Files;
 use crate::hub::Proxy;
-use crate::monitor::Monitor;
 use crate::network::{self, Sockets};
 use crate::policy::canonical;
 use crate::scratch::PRIVATE;
 use crate::tracee::Tracee;
+use crate::tracer::Tracer;
 use crate::{Network, Policy, filter, restrict};
 
 /// Returns in a child process that is inside the sandbox, as is all that it starts.
 ///
-/// The calling process becomes the monitor. When the child ends, the monitor kills what is left of the job, and
-/// exits with the child's status. When the monitor's own parent ends, the kernel kills the monitor and the job.
+/// The calling process becomes the tracer. When the child ends, the tracer kills what is left of the job, and
+/// exits with the child's status. When the tracer's own parent ends, the kernel kills the tracer and the job.
 /// `scratch` is the path of a new [`Scratch`](crate::Scratch).
 ///
 /// # Safety
@@ -45,7 +45,7 @@ pub unsafe fn enter(mut policy: Policy, scratch: &Path) -> anyhow::Result<()> {
     }
     let proxy = Proxy::bind(policy.network, scratch).context("cannot listen on the loopback interface")?;
     let sockets = Sockets::new(policy.network, scratch, proxy.address())?;
-    let (mut wait_for_monitor, mut release_job) = io::pipe()?;
+    let (mut wait_for_tracer, mut release_job) = io::pipe()?;
 
     // SAFETY: the process has one thread, so the child can go on as the parent would have.
     let job = unsafe { libc::fork() };
@@ -56,7 +56,7 @@ pub unsafe fn enter(mut policy: Policy, scratch: &Path) -> anyhow::Result<()> {
             unsafe { env::set_var(name, value) };
         }
         drop((release_job, proxy, sockets));
-        if wait_for_monitor.read_exact(&mut [0]).is_err() {
+        if wait_for_tracer.read_exact(&mut [0]).is_err() {
             process::exit(1);
         }
         restrict::apply(&policy, scratch)?;
@@ -74,5 +74,5 @@ pub unsafe fn enter(mut policy: Policy, scratch: &Path) -> anyhow::Result<()> {
     )?;
     proxy.serve();
     release_job.write_all(&[0])?;
-    process::exit(Monitor::new(files, sockets).run(Tracee(job)))
+    process::exit(Tracer::new(files, sockets).run(Tracee(job)))
 }

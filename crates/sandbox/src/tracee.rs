@@ -9,7 +9,7 @@ use libc::{c_int, c_long, c_uint, c_void, iovec, pid_t, user_regs_struct};
 use rustix::io::Errno;
 
 const PAGE: u64 = 4096;
-/// Each thread has a buffer of this size for the arguments that the monitor writes. Few of its pages are touched.
+/// Each thread has a buffer of this size for the arguments that the tracer writes. Few of its pages are touched.
 pub const BUFFER_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -153,9 +153,9 @@ pub struct Call {
 /// What becomes of a call that does not fail.
 pub enum Reply {
     Run,
-    /// The monitor has done the work, and the call returns this without running.
+    /// The tracer has done the work, and the call returns this without running.
     Return(u64),
-    /// It runs, and the monitor then looks at its result.
+    /// It runs, and the tracer then looks at its result.
     RunAndReview,
 }
 

@@ -111,7 +111,7 @@ impl Layer {
             if !copy.is_dir() {
                 fs::create_dir(&copy)?;
             }
-            // The monitor must be able to add placeholders, so the permission to write is kept in the entry.
+            // The tracer must be able to add placeholders, so the permission to write is kept in the entry.
             fs::set_permissions(&copy, Permissions::from_mode(found.mode() | 0o700))?;
             Entry::Merged { is_writable: access(&actual, Access::WRITE_OK).is_ok(), origin: actual }
         } else {

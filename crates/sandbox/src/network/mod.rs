@@ -1,6 +1,6 @@
 //! Answers the calls that make sockets or name their peers.
 //!
-//! A socket gets an address only in `bind`, `listen`, `connect` or a send, so the monitor knows every socket of the
+//! A socket gets an address only in `bind`, `listen`, `connect` or a send, so the tracer knows every socket of the
 //! job's that can be reached. A destination is allowed if it is on this machine, and if all the sockets that the
 //! kernel lists for it are the job's. The hub's proxy is the one exception.
 
@@ -267,7 +267,7 @@ impl Message {
     }
 }
 
-/// Whether the monitor can tell where such a socket's messages go.
+/// Whether the tracer can tell where such a socket's messages go.
 fn is_checkable(family: c_int, kind: c_int, protocol: c_int) -> bool {
     match family {
         libc::AF_UNIX => true,

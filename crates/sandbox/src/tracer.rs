@@ -15,7 +15,7 @@ use crate::tracee::{BUFFER_BYTES, Call, Reply, Tracee, with_call};
 const CALL_RETURNED: c_int = libc::SIGTRAP | 0x80;
 const SYSCALL_INSTRUCTION_BYTES: u64 = 2;
 
-pub struct Monitor<'a> {
+pub struct Tracer<'a> {
     files: Files<'a>,
     sockets: Sockets,
     threads: HashMap<Tracee, Thread>,
@@ -23,7 +23,7 @@ pub struct Monitor<'a> {
 
 #[derive(Default)]
 struct Thread {
-    /// Where the monitor writes arguments. The stack will not do, since Go's stacks have no room to spare.
+    /// Where the tracer writes arguments. The stack will not do, since Go's stacks have no room to spare.
     buffer: Option<u64>,
     /// A descriptor that the thread must close before its next checked call.
     unwanted: Option<u64>,
@@ -35,14 +35,14 @@ enum Running {
     /// The thread's own call, with arguments that must be put back.
     Changed,
     Reviewed,
-    /// Calls of the monitor's, after which the thread makes its own call again.
+    /// Calls of the tracer's, after which the thread makes its own call again.
     MapBuffer,
     CloseUnwanted,
 }
 
-impl<'a> Monitor<'a> {
-    pub fn new(files: Files<'a>, sockets: Sockets) -> Monitor<'a> {
-        Monitor { files, sockets, threads: HashMap::new() }
+impl<'a> Tracer<'a> {
+    pub fn new(files: Files<'a>, sockets: Sockets) -> Tracer<'a> {
+        Tracer { files, sockets, threads: HashMap::new() }
     }
 
     /// Returns once `first` has ended and no other process is left, with the status that a shell would give.
