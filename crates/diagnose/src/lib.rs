@@ -26,6 +26,7 @@ mod libraries;
 mod lines;
 pub mod occupancy;
 mod paths;
+pub mod postmortem;
 mod retainer;
 mod rules;
 pub mod scene;

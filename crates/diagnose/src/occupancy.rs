@@ -3,7 +3,7 @@
 
 use crate::thresholds::{is_half_or_more, is_most};
 pub use vramscope_report::LARGEST_CONTEXT;
-use vramscope_report::{GIB, MIB};
+use vramscope_report::{GIB, Kind, MIB};
 
 /// A GiB figure with two decimals is good to half of this, so a difference of two is good to this.
 pub const ROUNDING: u64 = 11 * MIB;
@@ -44,6 +44,21 @@ pub enum Cause {
     RoomLeft,
     /// The evidence lacks a figure that would decide.
     TooFewFigures,
+}
+
+impl Cause {
+    pub fn kind(self) -> Kind {
+        match self {
+            Cause::GiantRequest => Kind::OomGiantRequest,
+            Cause::Capacity => Kind::OomCapacity,
+            Cause::Cap => Kind::OomMemoryCap,
+            Cause::Fragmentation | Cause::GraphPools => Kind::Fragmentation,
+            Cause::StrayContexts => Kind::StrayContext,
+            Cause::OtherProcesses | Cause::Foreign => Kind::OomOtherProcesses,
+            Cause::OutsideAllocator => Kind::OutsideAllocator,
+            Cause::RoomLeft | Cause::TooFewFigures => Kind::Undetermined,
+        }
+    }
 }
 
 /// Where a card's memory was when a request failed. What the evidence does not give is `None`, or 0.

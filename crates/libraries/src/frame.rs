@@ -47,6 +47,42 @@ pub enum Purpose {
     Operator,
     Autograd,
 
+    // What a program was doing when it failed.
+    /// Writing a checkpoint, or gathering the state for one.
+    Save,
+    Evaluation,
+    /// Joining every batch's results into one tensor.
+    GathersPredictions,
+    /// A function that is decorated with `no_grad` or `inference_mode`.
+    NoGrad,
+    /// An optimizer's step calls back into the whole of a training step.
+    Closure,
+    ImageGeneration,
+    ImageDecoding,
+    /// Attention that makes the whole matrix of scores.
+    EagerAttention,
+    FusedAttention,
+    /// A library's own sharding of the optimizer's state.
+    Zero,
+    PinsMemory,
+    StartsCuda,
+    SelectsDevice,
+    QueriesMemory,
+    /// Allocating from a pool of the library's own.
+    OwnPool,
+
+    // A serving engine, and its stages.
+    Serving,
+    LoadsServedWeights,
+    /// The trial run by which it measures its own need.
+    Profiles,
+    MakesKvCache,
+    /// Making the scratch memory for one batch.
+    ComputeBuffer,
+    CapturesGraphs,
+    Waking,
+    PromptLogprobs,
+
     // Files, processes and threads.
     /// Any part of `torch.save` and `torch.load`.
     Serialization,

@@ -6,6 +6,7 @@
 mod container;
 mod frame;
 mod installed;
+mod logs;
 mod setting;
 
 use std::sync::LazyLock;
@@ -13,6 +14,7 @@ use std::sync::LazyLock;
 pub use container::{Container, Cure, Intent, Sighting, Sign};
 pub use frame::{Class, Origin, Purpose, Purposes};
 pub use installed::{Finder, Installed};
+pub use logs::{InLogs, LoggedFrame};
 pub use setting::Setting;
 
 include!(concat!(env!("OUT_DIR"), "/known.rs"));
@@ -36,6 +38,7 @@ pub struct Library {
     /// How the user spells each setting that this library has.
     pub settings: &'static [(Setting, &'static str)],
     pub binaries: &'static [Binary],
+    pub logs: InLogs,
 }
 
 /// Where two libraries both match, the one that builds on the other is the better answer. It comes first.
@@ -72,6 +75,7 @@ impl Library {
         containers: &[],
         settings: &[],
         binaries: &[],
+        logs: InLogs::NONE,
     };
 
     /// In the order of their layers.

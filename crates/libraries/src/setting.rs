@@ -10,4 +10,13 @@ pub enum Setting {
     /// An instruction that makes it capture fewer CUDA graphs, or none.
     FewerGraphs,
     TensorParallelism,
+    ContextLength,
+    /// An assignment that keeps the KV cache in 8 bits.
+    QuantisedCache,
+    /// The size of the part of its cache that is on the host.
+    HostCacheSize,
+    /// The most that a library's own pool may take.
+    PoolLimit,
+    /// An instruction that makes that pool take less at the start.
+    SmallerPool,
 }

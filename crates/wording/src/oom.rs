@@ -1,22 +1,8 @@
-//! Each cause of a failed allocation has one kind and one message, whichever evidence showed it.
+//! Each cause of a failed allocation has one message, whichever evidence showed it.
 
 use std::fmt::Display;
 
 use vramscope_diagnose::occupancy::{Cause, Occupancy};
-use vramscope_report::Kind;
-
-pub fn kind(cause: Cause) -> Kind {
-    match cause {
-        Cause::GiantRequest => Kind::OomGiantRequest,
-        Cause::Capacity => Kind::OomCapacity,
-        Cause::Cap => Kind::OomMemoryCap,
-        Cause::Fragmentation | Cause::GraphPools => Kind::Fragmentation,
-        Cause::StrayContexts => Kind::StrayContext,
-        Cause::OtherProcesses | Cause::Foreign => Kind::OomOtherProcesses,
-        Cause::OutsideAllocator => Kind::OutsideAllocator,
-        Cause::RoomLeft | Cause::TooFewFigures => Kind::Undetermined,
-    }
-}
 
 /// What follows "rank 0 could not get 2 GiB on GPU 0: ". A log's sizes are written in the unit of its message.
 pub fn reason<S: Display>(cause: Cause, card: &Occupancy, size: fn(u64) -> S) -> String {

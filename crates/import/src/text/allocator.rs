@@ -25,7 +25,7 @@ pub(super) fn native(found: &Found) -> Option<Message> {
         device: device(found),
         requested: if overflowed { Some(EXBIBYTE) } else { requested },
         overflowed,
-        total: found.amount(regex!(r"{size}totalcapacity|totalcapaci?tyof{size}")),
+        total: found.amount(regex!(r"{size}totalcapacity|totalcapaci?tyof{size}|hastotal{size}")),
         free: found.amount(regex!(r";{size}free|ofwhich{size}isfree")),
         allocated,
         reserved: reserved.or(allocated.zip(idle).map(|(allocated, idle)| allocated + idle)),
@@ -36,11 +36,13 @@ pub(super) fn native(found: &Found) -> Option<Message> {
         this_process: found.amount(regex!(r"thisprocesshas{size}memory")),
         processes: neighbours(found),
         hint: regex!(r"ifreserved(?:memory|butunallocated)").is_match(found.text),
+        expandable: found.text.contains("expandable_segmentsisenabled"),
+        custom_pool: found.text.contains("backingthismempoolreturnednullptr"),
         old_wording: found.text.contains("alreadyallocated"),
     };
     // Other libraries say "tried to allocate" too, and people and programs write about the error in prose.
     let is_message = if found.matched == "triedtoallocate" {
-        requested.is_some() && allocation.total.is_some()
+        requested.is_some() && (allocation.total.is_some() || found.lead.ends_with("outofmemoryerror:"))
     } else {
         let is_quoted =
             found.lead.is_empty() || regex!(r#"(?:error|exception)[:("']+$"#).is_match(found.lead);
@@ -56,7 +58,7 @@ fn device(found: &Found) -> Option<u32> {
     // Pagers show the raw byte of PyTorch 2.3 as ^A.
     let raw_byte =
         || Some(u32::from(found.capture(regex!(r"gpu\^([a-o])hasatotal"))?.as_bytes()[0] - b'a') + 1);
-    found.number(regex!(r"\(gpu([0-9]+);|gpu#?([0-9]+)hasatotal")).or_else(raw_byte)
+    found.number(regex!(r"\(gpu([0-9]+);|gpu#?([0-9]+)hasa?total")).or_else(raw_byte)
 }
 
 fn neighbours(found: &Found) -> Vec<Neighbour> {

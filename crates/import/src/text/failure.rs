@@ -1,6 +1,8 @@
 //! What a log says went wrong.
 
-use crate::text::{Engine, PoolFailure, Refusal, Setting};
+use vramscope_libraries::Library;
+
+use crate::text::{PoolFailure, Refusal, Setting, pools};
 
 /// One message, with what surrounds it.
 #[derive(Clone, Debug, PartialEq)]
@@ -39,7 +41,17 @@ pub enum Message {
     Pool(PoolFailure),
     /// XLA found no room for compiled code, which lies outside its pool.
     OutsidePool,
-    Server(Engine, Refusal),
+    Server(&'static Library, Refusal),
+    /// One tensor is larger than Metal's largest buffer.
+    MetalBuffer {
+        requested: Option<u64>,
+    },
+    /// No virtual addresses were left for another expandable segment.
+    AddressSpace,
+    /// The allocator behind a `MemPool` refused, and the rest of the message is missing.
+    CustomPool,
+    /// C++ code threw `bad_alloc` for memory on the device, as Thrust does.
+    NativeAllocation,
     /// transformers or accelerate would have had to put weights on the CPU or the disk, and refused to.
     WeightsOffloaded,
     /// A Triton or Pallas kernel needs more of a multiprocessor than it has.
@@ -60,12 +72,22 @@ pub enum Message {
     /// cuBLAS, cuDNN or the like failed in a way that a lack of memory can cause.
     Library {
         name: &'static str,
-        status: String,
+        /// Absent where no algorithm could be used.
+        status: Option<String>,
     },
     /// An allocation of host memory failed.
     Host {
         requested: Option<u64>,
         pinned: bool,
+    },
+    /// A program's own check says that a model does not fit in the host's memory.
+    HostTooSmall {
+        needed: u64,
+        available: u64,
+    },
+    /// `mmap` of a file failed for lack of memory.
+    Mapping {
+        bytes: Option<u64>,
     },
     /// Windows would commit no more memory.
     PagingFile,
@@ -75,13 +97,15 @@ pub enum Message {
     },
     /// The kernel, Slurm, Kubernetes or Ray says that it killed for lack of memory.
     OomKill {
-        by: &'static str,
+        by: Killer,
         victim: Option<Victim>,
     },
     /// A process got SIGKILL, from a sender that is not named.
     Killed {
         loader_worker: bool,
     },
+    /// A cluster has lost a worker process, and only lists what may have ended it.
+    RemoteWorkerDied,
     /// A DataLoader worker is gone, and the message does not say why.
     WorkerExited,
     /// A DataLoader worker died of a fault in its own code, such as a segmentation fault.
@@ -99,6 +123,33 @@ pub enum Message {
     Exception {
         class: String,
     },
+    /// An error that speaks of a lack of memory, in no wording that is known.
+    Unrecognised {
+        quote: String,
+    },
+}
+
+impl Message {
+    /// The libraries that print this wording. Others may have copied it, so it names none of them.
+    pub fn possible_authors(&self) -> Vec<&'static Library> {
+        match self {
+            Message::Pool(failure) => failure.authors.to_vec(),
+            Message::OutsidePool => pools::XLA.to_vec(),
+            Message::Server(engine, _) => vec![engine],
+            _ => Vec::new(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Killer {
+    Kernel,
+    /// The kernel, at a cgroup's limit.
+    Cgroup,
+    Scheduler,
+    Container,
+    /// A cluster's own watch on each node's memory.
+    MemoryMonitor,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -139,6 +190,10 @@ pub struct Allocation {
     pub processes: Vec<Neighbour>,
     /// It carries the stock advice about fragmentation.
     pub hint: bool,
+    /// It says that expandable segments are on.
+    pub expandable: bool,
+    /// It says that the allocator behind a `MemPool` refused.
+    pub custom_pool: bool,
     /// It is worded as before PyTorch 2.1, which brought expandable segments.
     pub old_wording: bool,
 }

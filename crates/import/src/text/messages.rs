@@ -10,13 +10,15 @@ use regex_automata::{Input, Match};
 
 use crate::text::lines::{Excerpt, Line};
 use crate::text::wordings::WORDINGS;
-use crate::text::{Failure, Message, setting, size, traceback};
+use crate::text::{Failure, Message, setting, size, traceback, unrecognised};
 
 /// Room for a list of a hundred processes.
 const LONGEST_MESSAGE: usize = 4096;
 /// Other ranks' lines may come between those of one message.
 const MOST_LINES_OF_A_MESSAGE: usize = 128;
 const LEAD_BYTES: usize = 200;
+/// A program that goes on with less says so within this many lines.
+const LINES_TO_A_RETRY: usize = 5;
 /// Of each wording in one excerpt, this many are read, and the last.
 const MOST_REPEATS: usize = 128;
 
@@ -115,13 +117,18 @@ pub(super) fn read(excerpt: &Excerpt) -> Vec<Failure> {
     let mut matches = matches.concat();
     matches.sort_by_key(Match::start);
 
+    let mentioned: Vec<usize> = matches.iter().map(|found| squeezed.line_at(found.start())).collect();
     let handler_words = regex!(r"warn(?:ing)?[^/]|retry|skipping|fallingback|recover");
     let mut failures: Vec<(usize, Failure)> = Vec::new();
     for found in matches {
         let index = squeezed.line_at(found.start());
         let Some(message) = squeezed.message(found) else { continue };
         let lead = squeezed.lead(found);
-        let handled = handler_words.is_match(lead) && !lead.contains("ncclwarn");
+        let is_retried = excerpt.lines[index..]
+            .iter()
+            .take(LINES_TO_A_RETRY)
+            .any(|line| line.text.contains("failed, retrying"));
+        let handled = is_retried || (handler_words.is_match(lead) && !lead.contains("ncclwarn"));
         failures.push((index, Failure { handled, ..failure(excerpt, index, message) }));
     }
     let recognised: Vec<usize> = failures.iter().map(|&(index, _)| index).collect();
@@ -130,11 +137,17 @@ pub(super) fn read(excerpt: &Excerpt) -> Vec<Failure> {
     };
     let others = excerpt.own.clone().filter(|index| !recognised.contains(index)).filter_map(|index| {
         let line = &excerpt.lines[index];
-        let message = match traceback::exception_class(&line.text) {
-            Some("MemoryError") => Message::Host { requested: None, pinned: false },
-            Some(class) => Message::Exception { class: class.to_owned() },
-            None if line.joint.is_none() && bare(line) => Message::Killed { loader_worker: false },
-            None => return None,
+        let class = traceback::exception_class(&line.text);
+        // A known wording that its reader has turned down is a look-alike, unless it was raised.
+        let may_be_new = class.is_some() || !mentioned.contains(&index);
+        let message = match (class, unrecognised::read(&line.text, class.is_some()).filter(|_| may_be_new)) {
+            (Some("MemoryError"), _) if !regex!(r"(?i)cuda|gpu|device").is_match(&line.text) => {
+                Message::Host { requested: None, pinned: false }
+            }
+            (_, Some(message)) => message,
+            (Some(class), None) => Message::Exception { class: class.to_owned() },
+            (None, None) if line.joint.is_none() && bare(line) => Message::Killed { loader_worker: false },
+            (None, None) => return None,
         };
         Some((index, message))
     });
@@ -152,6 +165,6 @@ fn failure(excerpt: &Excerpt, index: usize, message: Message) -> Failure {
     let line = &excerpt.lines[index];
     let traceback = traceback::ending_at(&excerpt.lines[..=index]);
     let rank = line.writer.rank.or(traceback.spawned_process);
-    let setting = setting::of(&traceback.frames, &excerpt.lines[..=index]);
+    let setting = setting::of(&message, &traceback.frames, &excerpt.lines, index);
     Failure { message, line: line.number, rank, frames: traceback.frames, handled: false, setting }
 }

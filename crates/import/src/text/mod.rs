@@ -29,15 +29,16 @@ mod smi;
 mod summary;
 mod time;
 mod traceback;
+mod unrecognised;
 mod wordings;
 
 use std::io::{self, Read};
 use std::mem::discriminant;
 
-pub use failure::{Allocation, Backend, Failure, Frame, Message, Neighbour, Victim};
-pub use pools::{Pool, PoolFailure};
-pub use servers::{Engine, Refusal};
-pub use setting::{Program, Setting, Stage, System};
+pub use failure::{Allocation, Backend, Failure, Frame, Killer, Message, Neighbour, Victim};
+pub use pools::PoolFailure;
+pub use servers::Refusal;
+pub use setting::{Setting, System};
 pub use smi::{Point, Samples, Series, Smi, SmiGpu, SmiProcess, Subject};
 pub use summary::{Summary, Usage};
 

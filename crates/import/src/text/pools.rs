@@ -1,27 +1,26 @@
 //! The out-of-memory messages of other libraries that keep a pool of their own.
 
+use vramscope_libraries::{Library, cupy, faiss, jax, llama_cpp, ollama, onnxruntime, rapids, tensorflow};
+
 use crate::text::messages::Found;
 use crate::text::{Message, size};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pool {
-    Jax,
-    TensorFlow,
-    /// The allocator that those two share, where the message does not say whose it is.
-    Xla,
-    /// JAX's, or another front end of XLA's, on a TPU.
-    Tpu,
-    CuPy,
-    OnnxRuntime,
-    /// That of cuDF, cuML and the rest of RAPIDS.
-    Rmm,
-    Faiss,
-}
+/// The libraries that print a wording. One that is built on another comes first, as its log names both.
+type Authors = &'static [&'static Library];
+
+pub(super) static XLA: Authors = &[&jax::LIBRARY, &tensorflow::LIBRARY];
+static TENSORFLOW: Authors = &[&tensorflow::LIBRARY];
+static GGML: Authors = &[&ollama::LIBRARY, &llama_cpp::LIBRARY];
+static CUPY: Authors = &[&cupy::LIBRARY];
+static ONNX_RUNTIME: Authors = &[&onnxruntime::LIBRARY];
+static RMM: Authors = &[&rapids::LIBRARY];
+static FAISS: Authors = &[&faiss::LIBRARY];
 
 /// In bytes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PoolFailure {
-    pub pool: Pool,
+    pub authors: Authors,
+    pub on_tpu: bool,
     pub device: Option<u32>,
     pub requested: Option<u64>,
     /// Such as `float[64, 1024]`.
@@ -33,9 +32,10 @@ pub struct PoolFailure {
     pub program: Option<u64>,
 }
 
-fn failure(pool: Pool) -> PoolFailure {
+fn failure(authors: Authors) -> PoolFailure {
     PoolFailure {
-        pool,
+        authors,
+        on_tpu: false,
         device: None,
         requested: None,
         shape: None,
@@ -46,18 +46,13 @@ fn failure(pool: Pool) -> PoolFailure {
 }
 
 pub(super) fn xla(found: &Found) -> Option<Message> {
-    let pool = match () {
-        _ if regex!(r"jax|xlaruntimeerror").is_match(found.lead) => Pool::Jax,
-        _ if regex!(r"tensorflow|resourceexhaustederror").is_match(found.lead) => Pool::TensorFlow,
-        _ => Pool::Xla,
-    };
     Some(Message::Pool(PoolFailure {
         device: found.number(regex!(r"^[^:]{0,80}ondeviceordinal([0-9]+)")),
         requested: found
             .request(regex!(r"^[a-z]*[0-9.]+[a-z]+\(([0-9]+b)\)"))
             .or_else(|| found.request(regex!(r"^[a-z]*{size}"))),
         program: found.amount(regex!(r"totalallocation:{size}")),
-        ..failure(pool)
+        ..failure(XLA)
     }))
 }
 
@@ -66,7 +61,7 @@ pub(super) fn xla_async(found: &Found) -> Option<Message> {
     Some(Message::Pool(PoolFailure {
         device: regex!(r"gpu_async_([0-9]+)$").captures(found.lead).and_then(|index| index[1].parse().ok()),
         requested: found.request(regex!(r"^[a-z]*{size}")),
-        ..failure(Pool::Xla)
+        ..failure(XLA)
     }))
 }
 
@@ -76,13 +71,14 @@ pub(super) fn tpu(found: &Found) -> Option<Message> {
     Some(Message::Pool(PoolFailure {
         requested: bytes(regex!(r"^attempting[a-z]*([0-9.]+[kmg])")),
         program: bytes(regex!(r"^[a-z]*\.used([0-9.]+[kmg])of")),
-        ..failure(Pool::Tpu)
+        on_tpu: true,
+        ..failure(XLA)
     }))
 }
 
 pub(super) fn rmm(found: &Found) -> Option<Message> {
     let requested = found.request(regex!(r"^[^(]{0,300}\(failedtoallocate{size}"));
-    Some(Message::Pool(PoolFailure { requested, ..failure(Pool::Rmm) }))
+    Some(Message::Pool(PoolFailure { requested, ..failure(RMM) }))
 }
 
 pub(super) fn faiss(found: &Found) -> Option<Message> {
@@ -90,7 +86,7 @@ pub(super) fn faiss(found: &Found) -> Option<Message> {
     let message = PoolFailure {
         device: found.number(regex!(r"^[a-z0-9:]{0,100}?(?:ondevice|dev)([0-9]+)(?:\(|space)")),
         requested: found.request(regex!(r"^[a-z0-9:]{0,160}?(?:cudamalloc|size)([0-9]+bytes)")),
-        ..failure(Pool::Faiss)
+        ..failure(FAISS)
     };
     Some(if is_faiss { Message::Pool(message) } else { Message::Driver })
 }
@@ -105,8 +101,7 @@ pub(super) fn bfc(found: &Found) -> Option<Message> {
     let Some(device) = found.number(regex!(r"^allocator\(gpu_([0-9]+)_bfc")) else {
         return Some(Message::Host { requested, pinned: found.matched.contains("host") });
     };
-    let pool = if found.lead.contains("tensorflow") { Pool::TensorFlow } else { Pool::Xla };
-    Some(Message::Pool(PoolFailure { device: Some(device), requested, ..failure(pool) }))
+    Some(Message::Pool(PoolFailure { device: Some(device), requested, ..failure(XLA) }))
 }
 
 pub(super) fn tensorflow(found: &Found) -> Option<Message> {
@@ -137,12 +132,12 @@ pub(super) fn tensorflow(found: &Found) -> Option<Message> {
         device: found.number(regex!(r"^[^/]*/[a-z0-9:/]*device:gpu:([0-9]+)")),
         requested: bytes(),
         shape: sizes.map(|sizes| format!("{}[{}]", dtype.unwrap_or(""), sizes.replace(',', ", "))),
-        ..failure(Pool::TensorFlow)
+        ..failure(TENSORFLOW)
     }))
 }
 
 pub(super) fn tensorflow_without_figures(_: &Found) -> Option<Message> {
-    Some(Message::Pool(failure(Pool::TensorFlow)))
+    Some(Message::Pool(failure(TENSORFLOW)))
 }
 
 /// That allocator asks for most of the card at once, and for less each time that the driver refuses.
@@ -154,7 +149,7 @@ pub(super) fn smaller(found: &Found) -> Option<Message> {
 pub(super) fn onnx(found: &Found) -> Option<Message> {
     let bytes = found.capture(regex!(r"^[a-z]*([0-9]+)"));
     let requested = bytes.and_then(|bytes| size::request(&format!("{bytes}b")));
-    Some(Message::Pool(PoolFailure { requested, ..failure(Pool::OnnxRuntime) }))
+    Some(Message::Pool(PoolFailure { requested, ..failure(ONNX_RUNTIME) }))
 }
 
 pub(super) fn cupy(found: &Found) -> Option<Message> {
@@ -171,6 +166,21 @@ pub(super) fn cupy(found: &Found) -> Option<Message> {
         requested,
         reserved: reserved.or_else(|| with_request?.checked_sub(requested?)),
         limit: bytes(regex!(r"limitsetto:([0-9,]+)bytes")).and_then(|bytes| size::amount(&bytes)),
-        ..failure(Pool::CuPy)
+        ..failure(CUPY)
     }))
+}
+
+/// On CUDA, ROCm and Vulkan.
+pub(super) fn ggml(found: &Found) -> Option<Message> {
+    let exact =
+        found.capture(regex!(r"^[a-z_:]*size([0-9]+)")).and_then(|bytes| size::request(&format!("{bytes}b")));
+    Some(Message::Pool(PoolFailure {
+        device: found.number(regex!(r"^[a-z0-9.]*ondevice([0-9]+):")),
+        requested: exact.or_else(|| found.request(regex!(r"^allocating{size}"))),
+        ..failure(GGML)
+    }))
+}
+
+pub(super) fn direct_ml(found: &Found) -> Option<Message> {
+    Some(Message::Pool(PoolFailure { requested: found.request(regex!(r"^[a-z]*{size}")), ..failure(&[]) }))
 }

@@ -5,8 +5,9 @@ use std::sync::LazyLock;
 
 use regex_automata::meta::Regex;
 use regex_automata::{Anchored, Input};
+use vramscope_libraries::{Library, sglang, vllm};
 
-use crate::text::{Engine, time};
+use crate::text::time;
 
 const MOST_PREFIXES: usize = 12;
 
@@ -16,7 +17,7 @@ pub(super) struct Writer {
     /// The same for all lines of one process, and 0 where nothing tells processes apart.
     pub id: u64,
     pub rank: Option<u32>,
-    pub engine: Option<Engine>,
+    pub engine: Option<&'static Library>,
     pub seconds: Option<f64>,
 }
 
@@ -26,6 +27,8 @@ enum Tells {
     Time,
     /// SGLang's has the time, and may have ranks. Only the first line of a message has it.
     Sglang,
+    /// vLLM's has a level, a date without its year, and a place in its source.
+    Vllm,
     Writer,
     /// The last number in it is a rank within one node, or a task that may start several ranks.
     LocalRank,
@@ -55,7 +58,7 @@ const PREFIXES: [(Tells, &str); 16] = [
         r"\[?[0-9]{4}[-/][0-9]{2}[-/][0-9]{2}[T ][0-9:]{8}(?:[.,][0-9]+)?(?:Z|[+-][0-9:]{4,5})?\]?:?",
     ),
     (Tells::Nothing, r"std(?:out|err) [FP](?: |$)"),
-    (Tells::Nothing, r"(?:ERROR|WARNING|INFO|CRITICAL) [0-9-]{5} [0-9:.]{8,} \[?[^ \]]*\]"),
+    (Tells::Vllm, r"(?:ERROR|WARNING|INFO|CRITICAL) [0-9-]{5} [0-9:.]{8,} \[?[^ \]]*\]"),
     (Tells::Nothing, r"[EWIF][0-9]{4} [0-9:.]{8,} +[0-9]+ [^ \]]*\]"),
     (Tells::Nothing, r"\| (?:ERROR|WARNING|INFO) +\| [^ ]+ [|-]"),
     (Tells::Nothing, r"(?:- [^ ]+ )?- (?:ERROR|WARNING|INFO) -|\[(?:ERROR|WARNING|INFO)\]"),
@@ -83,13 +86,14 @@ pub(super) fn split(mut line: &str) -> (Writer, &str) {
             Tells::Writer => {
                 regex!(r"rank=[0-9]+").find(prefix).map_or(writer.rank, |rank| last_number(rank.as_str()))
             }
-            Tells::Nothing | Tells::Time | Tells::Sglang => writer.rank,
+            Tells::Nothing | Tells::Time | Tells::Sglang | Tells::Vllm => writer.rank,
         };
         match tells {
             Tells::Time => writer.seconds = time::find(prefix),
-            Tells::Sglang => writer.engine = Some(Engine::Sglang),
+            Tells::Sglang => writer.engine = Some(&sglang::LIBRARY),
+            Tells::Vllm => writer.engine = Some(&vllm::LIBRARY),
             Tells::Writer if regex!(r"^\((?:Vllm|EngineCore|Worker_[A-Z]P)").is_match(prefix) => {
-                writer.engine = Some(Engine::Vllm)
+                writer.engine = Some(&vllm::LIBRARY)
             }
             _ => (),
         }

@@ -24,7 +24,7 @@ const ANCHORS: &[&str] = &[
     "Device limit",
     "MemoryError",
     "MemoryAllocation",
-    "OutOfMemory",
+    "OutOf",
     "OUT_OF_MEMORY",
     "_STATUS_",
     "CUFFT_",
@@ -74,6 +74,12 @@ const ANCHORS: &[&str] = &[
     " MB |",
     "FB Memory",
     "# gpu",
+    "nvalid buffer size",
+    "system memory",
+    "video memory",
+    "SYSTEM_ERROR",
+    "SegmentVA",
+    "MemPool",
 ];
 
 const _: () = assert!(ANCHORS.len() <= 64);

@@ -1,13 +1,9 @@
 //! The refusals of serving engines, which do their own arithmetic before PyTorch would run out.
 
+use vramscope_libraries as libraries;
+
 use crate::text::messages::Found;
 use crate::text::{Message, size};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Engine {
-    Vllm,
-    Sglang,
-}
 
 /// Sizes are in bytes, and lengths in tokens. A share is of the card's memory.
 #[derive(Clone, Debug, PartialEq)]
@@ -35,11 +31,11 @@ pub enum Refusal {
 }
 
 pub(super) fn vllm(refusal: Refusal) -> Option<Message> {
-    Some(Message::Server(Engine::Vllm, refusal))
+    Some(Message::Server(&libraries::vllm::LIBRARY, refusal))
 }
 
 pub(super) fn sglang(refusal: Refusal) -> Option<Message> {
-    Some(Message::Server(Engine::Sglang, refusal))
+    Some(Message::Server(&libraries::sglang::LIBRARY, refusal))
 }
 
 fn gibibytes(found: &Found, pattern: &regex::Regex) -> Option<u64> {

@@ -1,10 +1,20 @@
-//! What a log shows of the machine and the program that a failure happened in.
+//! What the lines around a failure show of the machine and the program.
+
+use std::sync::LazyLock;
+
+use aho_corasick::AhoCorasick;
+use vramscope_libraries::{Library, Purpose};
 
 use crate::text::lines::Line;
-use crate::text::{Engine, Frame, size};
+use crate::text::{Frame, Message, size};
 
 /// This many lines before a failure are searched. A launcher's summary comes long after the cause.
 const LINES_BACK: usize = 400;
+/// A library's own account of a failure lies within this many lines of it.
+const LINES_JUST_BEFORE: usize = 2;
+const LINES_JUST_AFTER: usize = 4;
+/// The traceback that names a library may come after its native code's message.
+const LINES_AHEAD: usize = 100;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum System {
@@ -15,116 +25,88 @@ pub enum System {
     Mac,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Program {
-    #[default]
-    Unknown,
-    Server(Engine),
-    /// ComfyUI, a Stable Diffusion web UI or a diffusers pipeline.
-    ImageGenerator,
-    /// `generate`, of transformers, or a server whose flags are not known.
-    TextGenerator,
-}
-
-/// What a serving engine was doing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    LoadingWeights,
-    Profiling,
-    CapturingGraphs,
-    Waking,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Setting {
     pub system: System,
-    pub program: Program,
-    pub stage: Option<Stage>,
+    /// The libraries that the log names nearby. They are looked for only if the message may be a library's own.
+    pub named: Vec<&'static Library>,
+    /// What libraries' own words, or their prefix on the failure's line, show them to be doing.
+    pub signs: Vec<(&'static Library, Purpose)>,
     /// What a serving engine last said that its weights take.
     pub weights: Option<u64>,
-    /// vLLM was given the size of its KV cache, and so ignores its share of the GPU.
+    /// A serving engine was given the size of its KV cache, and so ignores its share of the GPU.
     pub has_fixed_cache: bool,
-    /// What DeepSpeed last said of the host's memory, in percent.
+    /// The last report of the host's memory in use, in percent.
     pub host_use: Option<f64>,
 }
 
-/// By a part of a frame's file.
-const PROGRAMS: [(&str, Program); 10] = [
-    ("sglang/", Program::Server(Engine::Sglang)),
-    ("vllm/", Program::Server(Engine::Vllm)),
-    ("/comfy/", Program::ImageGenerator),
-    ("ComfyUI/", Program::ImageGenerator),
-    ("webui/modules/", Program::ImageGenerator),
-    ("diffusers/pipelines/", Program::ImageGenerator),
-    ("transformers/generation/", Program::TextGenerator),
-    ("text_generation_server/", Program::TextGenerator),
-    ("tensorrt_llm/", Program::TextGenerator),
-    ("lmdeploy/", Program::TextGenerator),
-];
-
-/// By the words in which an engine quotes an error, on a line that may have no traceback of its own.
-const QUOTES: [(&str, Engine, Stage); 2] = [
-    ("Failed to load model - not enough GPU memory", Engine::Vllm, Stage::LoadingWeights),
-    ("cuda graph failed", Engine::Sglang, Stage::CapturingGraphs),
-];
-
-/// By a frame's function.
-const STAGES: [(&str, Stage); 12] = [
-    ("wake_up", Stage::Waking),
-    ("resume_memory_occupation", Stage::Waking),
-    ("capture_model", Stage::CapturingGraphs),
-    ("capture_one_batch_size", Stage::CapturingGraphs),
-    ("capture_one_shape", Stage::CapturingGraphs),
-    ("capture_cuda_graphs", Stage::CapturingGraphs),
-    ("init_cuda_graphs", Stage::CapturingGraphs),
-    ("init_device_graphs", Stage::CapturingGraphs),
-    ("profile_run", Stage::Profiling),
-    ("load_model", Stage::LoadingWeights),
-    ("load_weights", Stage::LoadingWeights),
-    ("create_weights", Stage::LoadingWeights),
-];
-
-/// `lines` end with the failure's own.
-pub(super) fn of(frames: &[Frame], lines: &[Line]) -> Setting {
-    let recent = || lines.iter().rev().take(LINES_BACK).map(|line| line.text.as_str());
-    let files: Vec<String> = frames.iter().map(|frame| frame.file.replace('\\', "/")).collect();
-    let in_frames = PROGRAMS.iter().find(|(part, _)| files.iter().any(|file| file.contains(part)));
-    // A trainer may have a server beside it, so other lines count only where there is no traceback.
-    let by_writer = || {
-        let engine = lines.last().filter(|_| frames.is_empty())?.writer.engine?;
-        Some(Program::Server(engine))
-    };
-    let is_windows = regex!(r#"(?:^|["' ])[A-Za-z]:[\\/][A-Za-z]|\[WinError |\(os error 1455\)"#);
-    let system = match () {
-        _ if frames
+/// The failure starts on the line at `index`.
+pub(super) fn of(message: &Message, frames: &[Frame], lines: &[Line], index: usize) -> Setting {
+    let around = |before, after: usize| {
+        lines[index.saturating_sub(before)..lines.len().min(index + after + 1)]
             .iter()
-            .map(|frame| frame.file.as_str())
-            .chain(recent().take(1))
-            .any(|text| is_windows.is_match(text)) =>
-        {
-            System::Windows
-        }
-        _ if files.iter().any(|file| file.starts_with("/Users/") || file.starts_with("/opt/homebrew/")) => {
-            System::Mac
-        }
-        _ => System::Linux,
+            .map(|line| line.text.as_str())
     };
-    let quote = QUOTES.iter().find(|(words, ..)| recent().take(2).any(|line| line.contains(words)));
-    let quoting = quote.map(|&(_, engine, _)| Program::Server(engine));
-    let program = in_frames.map(|&(_, program)| program).or(quoting).or_else(by_writer).unwrap_or_default();
-    let functions = || frames.iter().filter_map(|frame| frame.function.as_deref());
-    let stage = STAGES.iter().find(|(name, _)| functions().any(|function| function == *name));
-    let stage = stage.map(|&(_, stage)| stage).or(quote.map(|&(.., stage)| stage));
+    let recent = || around(LINES_BACK, 0).rev();
     let last = |pattern: &regex::Regex| recent().find_map(|line| Some(pattern.captures(line)?[1].to_owned()));
     let weights =
         regex!(r"(?:odel (?:loading|weights) t[a-z]+|Load weight end.*mem usage=) ?([0-9.]+ ?Gi?B)");
+
+    let mut signs: Vec<_> =
+        lines[index].writer.engine.map(|engine| (engine, Purpose::Serving)).into_iter().collect();
+    for &library in Library::all() {
+        let is_near =
+            |words: &str| around(LINES_JUST_BEFORE, LINES_JUST_AFTER).any(|line| line.contains(words));
+        let printed = library.logs.lines.iter().filter(|(words, _)| is_near(words));
+        signs.extend(printed.map(|&(_, purpose)| (library, purpose)));
+    }
     Setting {
-        system,
-        program,
-        stage: stage.filter(|_| matches!(program, Program::Server(_))),
+        system: system(frames, around(LINES_JUST_BEFORE, LINES_JUST_AFTER)),
+        named: if message.possible_authors().is_empty() {
+            Vec::new()
+        } else {
+            named(around(LINES_BACK, LINES_AHEAD))
+        },
+        signs,
         weights: last(weights).and_then(|weights| size::amount(&weights)),
         has_fixed_cache: recent().any(|line| line.contains("as specified by kv_cache_memory")),
         host_use: last(regex!(r"CPU Virtual Memory: .*percent = ([0-9.]+)%"))
             .and_then(|used| used.parse().ok()),
     }
+}
+
+fn system<'a>(frames: &'a [Frame], near: impl Iterator<Item = &'a str>) -> System {
+    let files = || frames.iter().map(|frame| frame.file.as_str());
+    let of_windows =
+        regex!(r#"(?:^|["' ])[A-Za-z]:[\\/][A-Za-z]|\[WinError |\(os error 1455\)|GPU video memory"#);
+    let of_mac = regex!(r"^/Users/|^/opt/homebrew/|kIOGPUCommandBuffer");
+    let texts: Vec<&str> = files().chain(near).collect();
+    if texts.iter().any(|text| of_windows.is_match(text)) {
+        System::Windows
+    } else if texts.iter().any(|text| of_mac.is_match(text)) {
+        System::Mac
+    } else {
+        System::Linux
+    }
+}
+
+fn named<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<&'static Library> {
+    static NAMES: LazyLock<(AhoCorasick, Vec<&Library>)> = LazyLock::new(|| {
+        let all = Library::all()
+            .iter()
+            .flat_map(|&library| library.logs.names.iter().map(move |name| (name, library)));
+        let (names, libraries): (Vec<&&str>, _) = all.unzip();
+        (
+            AhoCorasick::builder().ascii_case_insensitive(true).build(names).expect("a few short names"),
+            libraries,
+        )
+    });
+    let (searcher, libraries) = &*NAMES;
+    let mut named = Vec::new();
+    for found in lines.flat_map(|line| searcher.find_overlapping_iter(line)) {
+        if !named.contains(&libraries[found.pattern()]) {
+            named.push(libraries[found.pattern()]);
+        }
+    }
+    named
 }

@@ -4,7 +4,7 @@
 
 use crate::text::messages::Found;
 use crate::text::servers::{self, Refusal};
-use crate::text::{Message, Victim, allocator, pools, size};
+use crate::text::{Killer, Message, Victim, allocator, pools, size};
 
 type Reader = fn(&Found) -> Option<Message>;
 
@@ -68,8 +68,36 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
     ),
     (r"outofmemory(?:allocating|toallocate)[0-9,]+bytes\(?(?:allocatedsofar|total)?", pools::cupy),
     (r"failedtoallocatememoryforrequestedbufferofsize", pools::onnx),
-    // This is on the GPU, though it begins as the host's does.
-    (r"std::bad_alloc:(?:out_of_memory|rmmfailure|cudaerror)", pools::rmm),
+    // These two are on the GPU, though they begin as the host's does.
+    (
+        r"std::bad_alloc:(?:out_of_memory|rmmfailure|cudaerrorat)(?:[^()]{0,300}?cudaerrormemoryallocation)?",
+        pools::rmm,
+    ),
+    (r"std::bad_alloc:(?:cudaerrormemoryallocation|hiperroroutofmemory)", |_| {
+        Some(Message::NativeAllocation)
+    }),
+    (
+        r"allocating[0-9.]+mibondevice[0-9]+:(?:cuda|hip)mallocfailed:outofmemory|ggml_vulkan:devicememoryallocationofsize[0-9]+failed",
+        pools::ggml,
+    ),
+    (r"couldnotallocatetensorwith[0-9]+bytes\.thereisnotenoughgpu", pools::direct_ml),
+    (r"error:invalidbuffersize:[0-9]|\[metal::malloc\]attemptingtoallocate[0-9]", |found| {
+        Some(Message::MetalBuffer { requested: found.request(regex!(r"^[^0-9]*{size}")) })
+    }),
+    (r"\[expandablesegmentva\]failedtoreserve", |_| Some(Message::AddressSpace)),
+    // It usually ends the allocator's own message, which is read with it.
+    (r"backingthismempoolreturnednullptr", |found| {
+        (!found.lead.contains("pytorch")).then_some(Message::CustomPool)
+    }),
+    (r"modelrequiresmoresystemmemory\(", |found| {
+        let (needed, available) =
+            (found.amount(regex!(r"^[a-z]*\({size}"))?, found.amount(regex!(r"available\({size}"))?);
+        Some(Message::HostTooSmall { needed, available })
+    }),
+    (r"unabletommap[0-9]+bytesfromfile<[^>]{0,400}>:cannotallocatememory", |found| {
+        Some(Message::Mapping { bytes: found.request(regex!(r"^[a-z]*{size}")) })
+    }),
+    (r"workerunexpectedlyexitswithaconnectionerror", |_| Some(Message::RemoteWorkerDied)),
     (
         r"failedtocudamalloc[0-9]+bytes|standardgpuresources:(?:allocfail|faissdeviceallocatorfail)",
         pools::faiss,
@@ -90,7 +118,8 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
             r"|error=?2:outofmemory|\[(?:cuda|hip)\]:outofmemory",
             r"|(?:cuda|hip)mallocfailed:outofmemory|cuda(?:runtime|errorin[a-z]{1,30}:2)\(outofmemory\)",
             r"|cudaerrormemoryallocation|errorcode2:outofmemory|hiperroroutofmemory",
-            r"|cuda_error_out_of_memory|ur_result_error_out_of_device_memory"
+            r"|cuda_error_out_of_memory|ur_result_error_out_of_device_memory|cudaerror2,outofmemory",
+            r"|cudaerror2at[a-z0-9_./:-]{1,200}:outofmemory|kiogpucommandbuffercallbackerroroutofmemory"
         ),
         |_| Some(Message::Driver),
     ),
@@ -102,7 +131,7 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
         library_status,
     ),
     (r"unabletofindavalidcudnnalgorithm|unabletofindanenginetoexecute", |_| {
-        Some(Message::Library { name: "cuDNN", status: "no usable algorithm".into() })
+        Some(Message::Library { name: "cuDNN", status: None })
     }),
     (r"(?:can'?tallocatememory|notenoughmemory):youtriedtoallocate|memoryerror:unabletoallocate", |found| {
         let requested = found.request(regex!(r"^[a-z':]*toallocate{size}"));
@@ -128,9 +157,11 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
     ),
     (r"errorwhilecreatingsharedmemorysegment", |_| Some(Message::SharedMemory { certain: false })),
     (r"(?:memorycgroup)?outofmemory:kill(?:ed)?process[0-9]+", kernel_kill),
-    (r"detected[0-9]+oom[-_]killevent|task[0-9]+:outofmemory", |_| oom_kill("Slurm")),
-    (r#"(?:reason"?:"?|[0-9]/[0-9])oomkilled|oomkilled"?:true"#, |_| oom_kill("the container runtime")),
-    (r"killedduetothenoderunninglowonmemory|killedduetomemorypressure\(oom\)", |_| oom_kill("Ray")),
+    (r"detected[0-9]+oom[-_]killevent|task[0-9]+:outofmemory", |_| oom_kill(Killer::Scheduler)),
+    (r#"(?:reason"?:"?|[0-9]/[0-9])oomkilled|oomkilled"?:true"#, |_| oom_kill(Killer::Container)),
+    (r"killedduetothenoderunninglowonmemory|killedduetomemorypressure\(oom\)", |_| {
+        oom_kill(Killer::MemoryMonitor)
+    }),
     (
         r"iskilledbysignal:killed|signal9\(sigkill\)|exitcode:-9|withsignalsigkill|<signals\.sigkill:9>|exitswithreturncode=(?:-9|137)|onsignal9\(killed\)|withexitcode137",
         |found| Some(Message::Killed { loader_worker: found.matched.starts_with("iskilled") }),
@@ -188,10 +219,10 @@ fn nccl(found: &Found) -> Option<Message> {
 fn library_status(found: &Found) -> Option<Message> {
     let names = ["cuBLAS", "hipBLAS", "cuDNN", "cuSOLVER", "cuSPARSE", "cuFFT"];
     let name = names.into_iter().find(|name| found.matched.starts_with(&name.to_ascii_lowercase()))?;
-    Some(Message::Library { name, status: found.matched.to_ascii_uppercase() })
+    Some(Message::Library { name, status: Some(found.matched.to_ascii_uppercase()) })
 }
 
-fn oom_kill(by: &'static str) -> Option<Message> {
+fn oom_kill(by: Killer) -> Option<Message> {
     Some(Message::OomKill { by, victim: None })
 }
 
@@ -201,10 +232,6 @@ fn kernel_kill(found: &Found) -> Option<Message> {
         name: found.capture(regex!(r"^[a-z:]*[0-9]+\(([^)]{1,16})\)")).unwrap_or("unnamed").to_owned(),
         resident: found.amount(regex!(r"anon-rss:{size}")),
     });
-    let by = if found.matched.starts_with("memorycgroup") {
-        "the kernel, at a cgroup's limit,"
-    } else {
-        "the kernel"
-    };
+    let by = if found.matched.starts_with("memorycgroup") { Killer::Cgroup } else { Killer::Kernel };
     Some(Message::OomKill { by, victim })
 }

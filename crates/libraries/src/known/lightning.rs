@@ -5,8 +5,14 @@ pub static LIBRARY: Library = Library {
     layer: Layer::Application,
     packages: &["lightning", "pytorch_lightning"],
     landmark: Some("lightning/pytorch/trainer/trainer.py"),
-    frames: &[("lightning/pytorch/", "", Purpose::Trainer), ("pytorch_lightning/", "", Purpose::Trainer)],
-    module_classes: &["LightningModule"],
+    frames: &[("lightning/pytorch/", "", Purpose::Trainer), ("pytorch_lightning/", "", Purpose::Trainer),
+("lightning/pytorch/loops/evaluation_loop.py", "", Purpose::Evaluation),
+("lightning/pytorch/loops/prediction_loop.py", "", Purpose::Evaluation),
+("pytorch_lightning/loops/evaluation_loop.py", "", Purpose::Evaluation),
+("pytorch_lightning/loops/prediction_loop.py", "", Purpose::Evaluation),
+("lightning/pytorch/loops/optimization/", "closure", Purpose::Closure),
+("pytorch_lightning/loops/optimization/", "closure", Purpose::Closure),
+],
     containers: CONTAINERS,
     ..Library::EMPTY
 };

@@ -1,4 +1,4 @@
-use crate::{Container, Cure, Library, Purpose, Sign};
+use crate::{Container, Cure, InLogs, Library, Purpose, Sign};
 
 pub static LIBRARY: Library = Library {
     name: "PEFT",
@@ -10,6 +10,12 @@ pub static LIBRARY: Library = Library {
         ("peft/", "prepare_model_for_kbit_training", Purpose::QuantisedPreparation),
     ],
     containers: CONTAINERS,
+    logs: InLogs {
+remedies: &[(&[Purpose::QuantisedPreparation], "prepare_model_for_kbit_training casts every weight that is not quantised to float32: \
+                 leave it out, and call the model's gradient_checkpointing_enable() and \
+                 enable_input_require_grads() yourself"),
+],
+..InLogs::NONE },
     ..Library::EMPTY
 };
 

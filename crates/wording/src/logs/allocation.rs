@@ -1,305 +1,260 @@
-//! The finding for an out-of-memory message of one of PyTorch's device allocators.
+//! An out-of-memory message from one of PyTorch's device allocators.
 
-use vramscope_import::text::{Allocation, Backend, Failure, Program, Setting, System};
-use vramscope_report::{Device, Figures, Finding, Kind};
-
-use crate::advice::{CHECK_SHAPES, ONE_GPU_EACH, WORKERS_OFF_GPU};
-use crate::advice::{RAISE_CAP, SET_EXPANDABLE};
-use crate::logs::advice::Advice;
-use crate::logs::card::Card;
-use crate::logs::evidence::{arithmetic, contributors, foreign_parts, hint_verdict};
-use crate::logs::words::{Size, error, gib, listed, who};
-use crate::oom;
 use vramscope_diagnose::occupancy::{Cause, Occupancy};
+use vramscope_diagnose::postmortem::allocation::{Request, Shortage};
+use vramscope_diagnose::postmortem::card::Card;
+use vramscope_diagnose::postmortem::explained::Explained;
+use vramscope_import::text::{Allocation, Backend, System};
+use vramscope_libraries::Purpose;
+use vramscope_report::{Device, Figures, Finding};
 
-/// A request of one part in this many of the card may come from a wrong shape.
-const LARGE_REQUEST: u64 = 4;
-/// A neighbour is named if it holds one part in this many of what all of them do.
-const WORTH_NAMING: u64 = 10;
+use super::phrases::{Size, monitor, numbered, record, when, who, worded};
+use super::remedies::{self, MAP_TO_CPU, REBUILD};
+use super::{arithmetic, messages, servers};
+use crate::advice::{CHECK_SHAPES, ONE_GPU_EACH, RAISE_CAP, REUSE_BLOCKS, SET_EXPANDABLE, WORKERS_OFF_GPU};
+use crate::oom;
 
-pub(super) fn finding(failure: &Failure, message: &Allocation) -> Finding {
+pub fn finding(explained: &Explained, message: &Allocation, shortage: &Shortage) -> Finding {
     let place = match (message.backend, message.device) {
         (Backend::Mps, _) => "the Apple GPU".into(),
         (_, Some(index)) => Device::Gpu(index).to_string(),
         (_, None) => "a GPU".into(),
     };
-    let opening = match message.requested {
-        Some(request) if !message.overflowed => {
-            format!("{} could not get {} on {place}", who(failure), Size(request))
-        }
-        _ => format!("{} ran out of memory on {place}", who(failure)),
-    };
-    let system = if message.backend == Backend::Mps { System::Mac } else { failure.setting.system };
-    let advice = Advice(Setting { system, ..failure.setting });
-    let verdict = match Card::new(message) {
-        Some(card) => from_card(&card, message, failure.rank, advice),
-        None if message.backend == Backend::Mps => {
-            mps(message, advice).unwrap_or_else(|| without_figures(message, advice))
-        }
-        None => without_figures(message, advice),
-    };
+    let requested = message.requested.filter(|_| !message.overflowed);
+    let failed =
+        requested.map_or("ran out of memory".into(), |bytes| format!("could not get {}", Size(bytes)));
+    let summary =
+        format!("{} {failed} on {place}{}: {}", who(explained), when(explained), reason(message, shortage));
+
+    let mut details = arithmetic::figures(message, shortage);
+    details.extend(doubt(explained, message, shortage));
+    details.extend(message.custom_pool.then(|| messages::CUSTOM_POOL.into()));
+    details.extend(arithmetic::other_ways(shortage));
+    let bytes = bytes(message, shortage);
     Finding {
-        summary: format!("{opening}: {}", verdict.summary),
+        details,
+        bytes,
+        saves_bytes: bytes.filter(|_| shortage.cause == Cause::StrayContexts),
+        pids: match (shortage.cause, &shortage.card) {
+            (Cause::StrayContexts, Some(card)) => {
+                card.bare_contexts().iter().map(|context| context.pid).collect()
+            }
+            (Cause::OtherProcesses, _) => shortage.large_neighbours.clone(),
+            _ => Vec::new(),
+        },
         device: message.device.map(Device::Gpu),
         figures: Some(Figures {
-            requested_bytes: message.requested.filter(|_| !message.overflowed),
+            requested_bytes: requested,
             total_bytes: message.total,
             allocated_bytes: message.allocated,
             reserved_bytes: message.reserved,
             free_bytes: message.free,
             limit_bytes: message.limit,
         }),
-        ..verdict
+        ..worded(summary, fix(explained, message, shortage))
     }
 }
 
-fn verdict(bytes: Option<u64>, fix: impl Into<String>) -> Finding {
-    Finding { bytes, ..error(Kind::Undetermined, "", fix) }
-}
-
-fn with_cause(cause: Cause, card: &Occupancy, finding: Finding) -> Finding {
-    Finding { kind: oom::kind(cause), summary: oom::reason(cause, card, Size), ..finding }
-}
-
-fn with_reason(kind: Kind, bytes: Option<u64>, reason: impl Into<String>, fix: impl Into<String>) -> Finding {
-    Finding { bytes, ..error(kind, reason, fix) }
-}
-
-fn from_card(card: &Card, message: &Allocation, rank: Option<u32>, advice: Advice) -> Finding {
-    let cause = card.occupancy().cause();
-    let mut finding = with_cause(cause, &card.occupancy(), cure(cause, card, message, rank, advice));
-    let mut details = vec![arithmetic(card)];
-    if let Some(free) = message.free.filter(|_| card.free.is_none()) {
-        details.push(format!(
-            "the message's {} of free memory is more than the card, so it is not believed",
-            Size(free)
-        ));
+fn reason(message: &Allocation, shortage: &Shortage) -> String {
+    if let Some(card) = &shortage.card {
+        return oom::reason(shortage.cause, &card.occupancy(), Size);
     }
-    details.extend(foreign_parts(card));
-    details.append(&mut finding.details);
-    details.extend(contributors(cause, card));
-    details.extend(message.hint.then(|| hint_verdict(cause, card)).flatten());
-    Finding { details, ..finding }
-}
-
-fn cure(cause: Cause, card: &Card, message: &Allocation, rank: Option<u32>, advice: Advice) -> Finding {
-    let idle = card.idle.unwrap_or(0);
-    match cause {
-        Cause::GiantRequest => verdict(Some(card.request), CHECK_SHAPES),
-        Cause::Capacity => capacity(card, advice),
-        Cause::Cap => verdict(card.limit, RAISE_CAP),
-        Cause::Fragmentation => verdict(Some(idle), defragment(message, advice)),
-        Cause::GraphPools => verdict(
-            Some(card.graph_pools),
-            "capture fewer graphs. Those that always replay in the order of their capture, and never at once, can share \
-             one pool: torch.cuda.graph(graph, pool=first.pool()). In any other order one overwrites another's output",
-        ),
-        Cause::StrayContexts => stray_contexts(card, message.device),
-        Cause::OtherProcesses => other_processes(card, message.device, rank, advice),
+    let size = |bytes: Option<u64>| Size(bytes.unwrap_or(0));
+    match shortage.cause {
+        Cause::GiantRequest if message.overflowed => "it asked for more than an exbibyte".into(),
+        Cause::TooFewFigures => "the message lacks the figures that would say why".into(),
         Cause::OutsideAllocator => {
-            let outside = card.own_outside.unwrap_or(0);
-            let fix = match advice.0.program {
-                Program::Server(engine) => advice.for_server(engine),
-                _ => format!(
-                    "look for a second allocator in the process (TensorFlow and JAX take most of a card when \
-                     they start; also CuPy, DALI, cuFFT plans and NCCL communicators), or {}",
-                    advice.record(", which names the library")
-                ),
-            };
-            verdict(Some(outside), fix)
+            format!("Metal holds {} for it outside PyTorch's allocator", size(message.other_allocations))
         }
-        Cause::Foreign => Finding {
-            details: vec![
-                "that is more than a context takes. It is most likely other processes', but this message \
-                 cannot rule out a library within this one"
-                    .into(),
-            ],
-            ..verdict(
-                Some(card.unaccounted),
-                format!(
-                    "look in {} while the job runs; stop or move what else is on this GPU, be it another job \
-                     or this job's own workers",
-                    advice.monitor()
-                ),
+        Cause::Capacity => {
+            format!(
+                "its own allocations take {} of the {} allowed",
+                size(message.allocated),
+                size(message.limit)
             )
-        },
-        Cause::RoomLeft => room_left(card, advice),
-        Cause::TooFewFigures => {
-            let fix = match message.backend {
-                Backend::CudaMallocAsync => {
-                    "run once with the native allocator (unset backend:cudaMallocAsync), whose message says \
-                     more, and see nvidia-smi for other processes"
-                }
-                _ => "see what else is on the device while the job runs",
-            };
-            verdict(None, fix)
+        }
+        cause => {
+            let Allocation { total, free, limit, .. } = *message;
+            let request = message.requested.unwrap_or(0);
+            oom::reason(cause, &Occupancy { request, total, free, limit, ..Occupancy::default() }, Size)
         }
     }
 }
 
-fn capacity(card: &Card, advice: Advice) -> Finding {
-    let Card { live, request, total, .. } = *card;
-    let (is_server, need_less) = (matches!(advice.0.program, Program::Server(_)), advice.need_less());
-    let fix = match request >= total / LARGE_REQUEST && advice.0.program == Program::Unknown {
-        true => format!(
-            "this one request is {}% of the card: {CHECK_SHAPES}. Otherwise {need_less}",
-            request * 100 / total.max(1)
-        ),
-        false => need_less,
-    };
-    let leak = || {
-        format!(
-            "one message cannot tell a large step from a leak. If earlier steps fitted, {}",
-            advice.record("")
+/// What is in the way.
+fn bytes(message: &Allocation, shortage: &Shortage) -> Option<u64> {
+    let card = shortage.card.as_ref().map(Card::occupancy);
+    match shortage.cause {
+        Cause::GiantRequest => message.requested.filter(|_| !message.overflowed),
+        Cause::Capacity => card.map_or(message.allocated, |card| Some(card.live)),
+        Cause::Cap => card.map_or(message.limit, |card| card.limit),
+        Cause::OutsideAllocator => card.map_or(message.other_allocations, |card| card.outside),
+        Cause::Fragmentation => card?.idle,
+        Cause::GraphPools => Some(card?.graph_pools),
+        Cause::StrayContexts => Some(card?.bare_contexts),
+        Cause::OtherProcesses => Some(card?.others),
+        Cause::Foreign => Some(card?.unowned),
+        Cause::RoomLeft | Cause::TooFewFigures => None,
+    }
+}
+
+/// What the message leaves open.
+fn doubt(explained: &Explained, message: &Allocation, shortage: &Shortage) -> Option<String> {
+    let context = &explained.context;
+    let may_be_in_a_loop = matches!(
+        context.activity,
+        None | Some(
+            Purpose::Trainer | Purpose::Backward | Purpose::ActivationCheckpointing | Purpose::NoGrad
         )
-    };
-    Finding { details: (!is_server).then(leak).into_iter().collect(), ..verdict(Some(live), fix) }
-}
-
-fn defragment(message: &Allocation, advice: Advice) -> String {
-    if let Program::Server(engine) = advice.0.program {
-        return advice.for_server(engine);
-    }
-    match message.backend {
-        backend if backend == Backend::Xpu || !advice.has_expandable_segments() => {
-            "keep tensor sizes the same from step to step, or run the largest batch first".into()
+    );
+    Some(match shortage.cause {
+        Cause::Capacity if may_be_in_a_loop && shortage.card.is_some() => format!(
+            "one message cannot tell a large step from a leak. If earlier steps fitted, {}",
+            record(context.system, "")
+        ),
+        Cause::StrayContexts => {
+            "processes of one small size are usually this job's other ranks or workers".into()
         }
-        _ if message.old_wording => {
-            "run the largest batch first, or pad to a few sizes. From PyTorch 1.10, try \
-             PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128; from 2.1, expandable_segments:True is the \
-             better cure"
+        Cause::Foreign => {
+            "that is more than a context takes. It is most likely other processes', but this message \
+                           cannot rule out a library within this one"
                 .into()
         }
-        _ => {
+        Cause::RoomLeft if !message.custom_pool => {
+            let cap = "a cap that this version does not print (set_per_process_memory_fraction); ";
             format!(
-                "{SET_EXPANDABLE}. If that is on already, or is not supported, run the largest \
-             batch first or pad to a few sizes"
+                "it may be {}a limit of WSL, Windows, MPS or a vGPU; a driver's limit on one allocation; or a \
+                 neighbour that freed its memory just afterwards",
+                if message.limit.is_some() { "" } else { cap }
             )
         }
-    }
+        Cause::TooFewFigures if message.backend == Backend::CudaMallocAsync => {
+            "this is the cudaMallocAsync backend, which prints fewer figures than PyTorch's own allocator"
+                .into()
+        }
+        _ => return None,
+    })
 }
 
-fn stray_contexts(card: &Card, device: Option<u32>) -> Finding {
-    let contexts = card.bare_contexts();
-    let bytes = contexts.iter().map(|context| context.bytes).sum();
-    let detail = "processes of one small size are usually this job's other ranks or workers".into();
-    let fix = match device {
-        Some(0) | None => {
+fn fix(explained: &Explained, message: &Allocation, shortage: &Shortage) -> String {
+    let (context, system) = (&explained.context, explained.context.system);
+    let for_server = servers::need_less(explained);
+    let fix = match shortage.cause {
+        Cause::GiantRequest => smaller_request(explained, message, shortage),
+        Cause::Capacity => return need_less(explained, shortage),
+        Cause::Cap => RAISE_CAP.into(),
+        Cause::Fragmentation => for_server.unwrap_or_else(|| defragment(message, system)),
+        Cause::GraphPools => for_server.unwrap_or(SHARE_GRAPH_POOLS.into()),
+        Cause::StrayContexts if message.device.is_none_or(|device| device == 0) => {
             format!("if they are ranks, {ONE_GPU_EACH}. If they are workers, {WORKERS_OFF_GPU}")
         }
-        Some(_) => format!("{WORKERS_OFF_GPU}. If they are ranks, {ONE_GPU_EACH}"),
-    };
-    Finding {
-        details: vec![detail],
-        pids: contexts.iter().map(|context| context.pid).collect(),
-        saves_bytes: Some(bytes),
-        ..verdict(Some(bytes), fix)
-    }
-}
-
-fn other_processes(card: &Card, device: Option<u32>, rank: Option<u32>, advice: Advice) -> Finding {
-    let bytes = card.others_bytes();
-    let large =
-        card.neighbours.iter().filter(|other| other.bytes * WORTH_NAMING >= bytes).map(|other| other.pid);
-    let pids: Vec<u32> = large.collect();
-    let mut fix = match pids.is_empty() {
-        true => format!("see them in {}, on the host; stop them, or use another GPU", advice.monitor()),
-        false => format!(
-            "see what runs as {} in {}; stop it, or use another GPU",
-            listed("PID", pids.iter().copied()),
-            advice.monitor()
+        Cause::StrayContexts => format!("{WORKERS_OFF_GPU}. If they are ranks, {ONE_GPU_EACH}"),
+        Cause::OtherProcesses => stop_neighbours(explained, message, &shortage.large_neighbours),
+        Cause::OutsideAllocator if message.backend == Backend::Mps => {
+            "keep input shapes the same, as compiled graphs are cached for each, and call torch.mps.empty_cache()".into()
+        }
+        Cause::OutsideAllocator => for_server.unwrap_or_else(|| {
+            format!(
+                "look for a second allocator in the process, such as another framework that it imports, or {}",
+                record(system, ", which names the library")
+            )
+        }),
+        Cause::Foreign => format!(
+            "look in {} while the job runs; stop or move what else is on this GPU, be it another job or this job's \
+             own workers",
+            monitor(system)
         ),
+        Cause::RoomLeft if message.custom_pool => messages::SEE_POOLS_WARNINGS.into(),
+        Cause::RoomLeft if system == System::Windows => {
+            "Windows backs GPU memory with the host's: close other programs or enlarge the paging file".into()
+        }
+        Cause::RoomLeft => format!(
+            "look for such a limit, and {}",
+            record(system, ", which sees the card at the moment of the failure")
+        ),
+        Cause::TooFewFigures => {
+            return format!("{}. To rule out other processes, look in {}", need_less(explained, shortage), monitor(system));
+        }
     };
-    if device == Some(0) && (rank.is_some_and(|rank| rank > 0) || pids.len() > 1) {
-        fix += &format!(". If they are this job's ranks, all on GPU 0, {ONE_GPU_EACH}");
+    // A checkpoint goes to the GPU that it was saved from, which may be somebody else's.
+    let is_misplaced = matches!(shortage.cause, Cause::OtherProcesses | Cause::Foreign);
+    match context.activity {
+        Some(Purpose::TorchLoad) if is_misplaced => {
+            format!("{MAP_TO_CPU}. If this GPU is the one that you meant, {fix}")
+        }
+        _ => fix,
     }
-    Finding { pids, ..verdict(Some(bytes), fix) }
 }
 
-fn room_left(card: &Card, advice: Advice) -> Finding {
-    let unprinted = if card.limit.is_some() {
-        ""
-    } else {
-        "a cap that this version does not print (set_per_process_memory_fraction); "
-    };
-    let detail = format!(
-        "it may be {unprinted}a limit of WSL, Windows, MPS or a vGPU; a driver's limit on one allocation; \
-         or a neighbour that freed its memory just afterwards"
-    );
-    let fix = format!(
-        "look for such a limit, and {}",
-        advice.record(", which sees the card at the moment of the failure")
-    );
-    Finding { details: vec![detail], ..verdict(None, fix) }
+const SHARE_GRAPH_POOLS: &str = "capture fewer graphs. Those that always replay in the order of their capture, and \
+                                 never at once, can share one pool: torch.cuda.graph(graph, pool=first.pool()). In any \
+                                 other order one overwrites another's output";
+
+fn need_less(explained: &Explained, shortage: &Shortage) -> String {
+    let in_general = remedies::need_less(explained);
+    match remedies::for_operation(explained).filter(|_| shortage.request >= Request::Large) {
+        Some(cure) => format!("{cure}. Otherwise {in_general}"),
+        None if shortage.request >= Request::Dominant && explained.context.activity.is_none() => {
+            format!("this one request is very large: {CHECK_SHAPES}. Otherwise {in_general}")
+        }
+        None => in_general,
+    }
 }
 
-/// Apple's memory is unified, and the limit is a multiple of what Metal recommends, not a card's size.
-fn mps(message: &Allocation, advice: Advice) -> Option<Finding> {
-    let (request, live, other, limit) =
-        (message.requested?, message.allocated?, message.other_allocations?, message.limit?);
-    let finding = if request > limit {
-        with_reason(
-            Kind::OomGiantRequest,
-            Some(request),
-            format!("that is more than all {} allowed", Size(limit)),
-            CHECK_SHAPES,
-        )
-    } else if other > live.max(request) {
-        let reason = format!("Metal holds {} for it outside PyTorch's allocator", Size(other));
-        let fix = "keep input shapes the same, as compiled graphs are cached for each, and call \
-                   torch.mps.empty_cache()";
-        with_reason(Kind::OutsideAllocator, Some(other), reason, fix)
-    } else {
-        let reason = format!("its own allocations take {} of the {} allowed", Size(live), Size(limit));
-        with_reason(Kind::OomCapacity, Some(live), reason, advice.need_less())
-    };
-    let details = vec![
+fn smaller_request(explained: &Explained, message: &Allocation, shortage: &Shortage) -> String {
+    let context = &explained.context;
+    let is_absurd = shortage.request == Request::Absurd;
+    // Whoever runs a ready-made program chooses the size of its input, and not its tensors' shapes.
+    let is_ready_made = context.engine.is_some()
+        || matches!(
+            context.activity,
+            Some(Purpose::ImageGeneration | Purpose::ImageDecoding | Purpose::Generation)
+        );
+    match remedies::for_operation(explained) {
+        _ if is_absurd && context.is_in_unknown_package => {
+            format!("{REBUILD}. Otherwise check the sizes that it is given")
+        }
+        _ if message.overflowed => {
+            "look for a negative, overflowed or uninitialised size on this line".into()
+        }
+        Some(cure) => cure.into(),
+        None if is_ready_made => {
+            "make the input much smaller, such as its resolution, length or number of frames. No \
+                                  offloading makes room for one tensor of this size"
+                .into()
+        }
+        None if is_absurd => format!("{CHECK_SHAPES}. If the line calls an extension: {REBUILD}"),
+        None => format!("{CHECK_SHAPES} (for attention, with scaled_dot_product_attention)"),
+    }
+}
+
+fn defragment(message: &Allocation, system: System) -> String {
+    if message.expandable {
+        format!("expandable segments are on already: {REUSE_BLOCKS}")
+    } else if message.backend == Backend::Xpu || system != System::Linux {
+        REUSE_BLOCKS.into()
+    } else if message.old_wording {
         format!(
-            "of {:.2} GiB allowed: {:.2} in PyTorch's allocator, {:.2} outside it",
-            gib(limit),
-            gib(live),
-            gib(other)
-        ),
-        "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 lifts the limit but adds no memory, so the machine may swap \
-         or stall"
-            .into(),
-    ];
-    Some(Finding { details, ..finding })
+            "{REUSE_BLOCKS}. From PyTorch 1.10, try PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:128; from 2.1, \
+             expandable_segments:True is the better cure"
+        )
+    } else {
+        format!("{SET_EXPANDABLE}. If that is on already, or is not supported, {REUSE_BLOCKS}")
+    }
 }
 
-fn without_figures(message: &Allocation, advice: Advice) -> Finding {
-    if message.overflowed {
-        let fix = "look for a negative, overflowed or uninitialised size on this line";
-        return with_reason(Kind::OomGiantRequest, None, "it asked for more than an exbibyte", fix);
-    }
-    let card = Occupancy {
-        request: message.requested.unwrap_or(0),
-        total: message.total,
-        free: message.free,
-        limit: message.limit,
-        ..Occupancy::default()
+fn stop_neighbours(explained: &Explained, message: &Allocation, pids: &[u32]) -> String {
+    let monitor = monitor(explained.context.system);
+    let stop = match pids {
+        [] => format!("see them in {monitor}, on the host; stop them, or use another GPU"),
+        _ => format!(
+            "see what runs as {} in {monitor}; stop it, or use another GPU",
+            numbered("PID", pids.iter().copied())
+        ),
     };
-    if message.refused_by_limit {
-        return with_cause(Cause::Cap, &card, verdict(message.limit, RAISE_CAP));
+    let may_be_ranks = explained.failure.rank.is_some_and(|rank| rank > 0) || pids.len() > 1;
+    if message.device == Some(0) && may_be_ranks && explained.context.engine.is_none() {
+        return format!("{stop}. If they are this job's ranks, all on GPU 0, {ONE_GPU_EACH}");
     }
-    if message.total.is_some_and(|total| card.request > total) {
-        return with_cause(Cause::GiantRequest, &card, verdict(message.requested, CHECK_SHAPES));
-    }
-    let detail = match (message.backend, message.requested, message.device) {
-        (Backend::CudaMallocAsync, None, None) => {
-            Some("from PyTorch 2.3, a bug cuts cudaMallocAsync's message short on device 0")
-        }
-        (Backend::Cuda | Backend::Rocm, Some(_), None) => {
-            Some("PyTorch 2.3 cuts this message short on device 0; 2.4 prints it whole")
-        }
-        _ => None,
-    };
-    let fix = match advice.0.program {
-        Program::Server(engine) => advice.for_server(engine),
-        _ => format!("get the whole message, or {}", advice.record("")),
-    };
-    Finding {
-        details: detail.map(str::to_owned).into_iter().collect(),
-        ..with_reason(Kind::Undetermined, None, "the message lacks the figures that would say why", fix)
-    }
+    stop
 }

@@ -1,95 +1,54 @@
-//! The findings for other libraries' own allocators.
+//! Other libraries' own allocators.
 
-use vramscope_import::text::{Failure, Pool, PoolFailure};
-use vramscope_report::{Device, Figures, Finding, GIB, Kind};
+use vramscope_diagnose::postmortem::explained::Explained;
+use vramscope_import::text::PoolFailure;
+use vramscope_libraries::{Purpose, Setting};
+use vramscope_report::{Device, Figures, Finding, Kind};
 
+use super::phrases::{Size, detailed, monitor, when, who, worded};
 use crate::advice::CHECK_SHAPES;
-use crate::logs::advice::Advice;
-use crate::logs::words::{Size, error};
 
-/// No GPU has this much.
-const LARGER_THAN_ANY_CARD: u64 = 512 * GIB;
-
-/// A library's name, how its pool takes memory, and its own way to make room.
-fn words(pool: Pool) -> (&'static str, &'static str, &'static str) {
-    match pool {
-        Pool::Jax => (
-            "JAX",
-            "JAX takes 75% of the card as it starts, and by default no more",
-            "use a smaller batch or jax.checkpoint. If the rest of the card is free, raise XLA_PYTHON_CLIENT_MEM_FRACTION",
-        ),
-        Pool::TensorFlow => (
-            "TensorFlow",
-            "TensorFlow takes nearly all that is free as it starts",
-            "use a smaller batch or mixed precision",
-        ),
-        Pool::Xla => (
-            "the allocator of JAX or TensorFlow",
-            "this allocator takes its part of the card as the program starts",
-            "use a smaller batch. In JAX, raise XLA_PYTHON_CLIENT_MEM_FRACTION if the rest of the card is free",
-        ),
-        Pool::Tpu => (
-            "XLA",
-            "each core has its own memory, and an array that is not sharded must fit in one",
-            "use a smaller batch or rematerialisation (jax.checkpoint), or shard the arrays over more cores",
-        ),
-        Pool::Rmm => (
-            "RAPIDS' allocator",
-            "it cannot use the memory that PyTorch has cached, nor pass its own maximum_pool_size",
-            "work on smaller partitions, or spill to the host with rmm.reinitialize(managed_memory=True). Beside \
-             PyTorch, call torch.cuda.empty_cache() first",
-        ),
-        Pool::Faiss => (
-            "Faiss",
-            "each StandardGpuResources takes up to 1.5 GiB of scratch memory, and cannot use what PyTorch has cached",
-            "make one StandardGpuResources and reuse it, lower its setTempMemory(), or use a compressed index. Beside \
-             PyTorch, call torch.cuda.empty_cache() first",
-        ),
-        Pool::OnnxRuntime => (
-            "ONNX Runtime",
-            "its arena doubles as it grows, and keeps what it has taken. With the CPU provider this is the host's memory",
-            "use a smaller batch or input. Give the CUDA provider arena_extend_strategy=kSameAsRequested, and check \
-             its gpu_mem_limit",
-        ),
-        Pool::CuPy => (
-            "CuPy",
-            "CuPy gives back its idle blocks before it fails, but cannot use those that PyTorch has cached",
-            "delete arrays that are done with, or work in chunks. Beside PyTorch, call torch.cuda.empty_cache() first",
-        ),
-    }
-}
-
-pub(super) fn finding(failure: &Failure, message: &PoolFailure) -> Finding {
-    let &PoolFailure { pool, device, requested, reserved, limit, program, .. } = message;
-    let (name, habit, cure) = words(pool);
-    let somewhere = if pool == Pool::Tpu { "a TPU" } else { "the GPU" };
-    let place = device.map_or(somewhere.into(), |index| Device::Gpu(index).to_string());
-    let shape = message.shape.as_ref().map_or(String::new(), |shape| format!(" for {shape}"));
-    let opening = match requested {
-        Some(bytes) => format!("{name} could not get {}{shape} on {place}", Size(bytes)),
-        None => format!("{name} ran out of memory on {place}"),
+pub fn finding(explained: &Explained, message: &PoolFailure) -> Finding {
+    let &PoolFailure { device, requested, reserved, limit, program, on_tpu, .. } = message;
+    let author = explained.context.author;
+    let place = match device {
+        _ if on_tpu => "a TPU".into(),
+        Some(index) => Device::Gpu(index).to_string(),
+        None => "the GPU".into(),
     };
-    let needed = reserved.unwrap_or(0).saturating_add(requested.unwrap_or(0));
-    let finding = if requested >= Some(LARGER_THAN_ANY_CARD) {
-        Finding {
-            bytes: requested,
-            ..error(Kind::OomGiantRequest, format!("{opening}: no card has that much"), CHECK_SHAPES)
+    let shape = message.shape.as_ref().map_or(String::new(), |shape| format!(" for {shape}"));
+    let failed =
+        requested.map_or("ran out of memory".into(), |bytes| format!("could not get {}{shape}", Size(bytes)));
+    let opening = format!("{} {failed} on {place}{}", subject(explained), when(explained));
+    let finding = match (explained.kind, limit) {
+        (Kind::OomGiantRequest, _) => {
+            Finding { bytes: requested, ..worded(format!("{opening}: no card has that much"), CHECK_SHAPES) }
         }
-    } else if let Some(limit) = limit.filter(|&limit| needed > limit) {
-        let summary = format!("{opening}: that would take its pool past its limit of {}", Size(limit));
-        let fix = "raise or remove the limit: CUPY_GPU_MEMORY_LIMIT, or the pool's set_limit()";
-        Finding { bytes: Some(limit), ..error(Kind::OomMemoryCap, summary, fix) }
-    } else {
-        let held = reserved.map_or(String::new(), |bytes| format!(", when it held {}", Size(bytes)));
-        let program =
-            program.map(|bytes| format!("the function that it was running needs {} in all", Size(bytes)));
-        let doubt = format!(
-            "the message does not give the card's size, so another process may have left it too little; {} shows that",
-            Advice(failure.setting).monitor()
-        );
-        let details =
-            program.into_iter().chain([habit.into()]).chain((pool != Pool::Tpu).then_some(doubt)).collect();
-        Finding { details, ..error(Kind::OomCapacity, opening + &held, cure) }
+        (Kind::OomMemoryCap, Some(limit)) => {
+            let summary = format!("{opening}: that would take its pool past its limit of {}", Size(limit));
+            let setting = author
+                .and_then(|author| author.setting(Setting::PoolLimit))
+                .unwrap_or("the pool's own setting");
+            Finding { bytes: Some(limit), ..worded(summary, format!("raise or remove the limit: {setting}")) }
+        }
+        _ => {
+            let held = reserved.map_or(String::new(), |bytes| format!(", when it held {}", Size(bytes)));
+            let program =
+                program.map(|bytes| format!("the function that it was running needs {} in all", Size(bytes)));
+            let mut details: Vec<String> = program.into_iter().collect();
+            if on_tpu {
+                details.push(
+                    "each core has its own memory, and an array that is not sharded must fit in one".into(),
+                );
+            } else {
+                details.extend(author.and_then(|author| author.logs.pool_habit).map(String::from));
+                details.push(format!(
+                    "the message does not give the card's size, so another process may have left it too little; {} shows that",
+                    monitor(explained.context.system)
+                ));
+            }
+            Finding { details, ..worded(opening + &held, cure(explained, on_tpu)) }
+        }
     };
     let figures = Figures {
         requested_bytes: requested,
@@ -98,4 +57,32 @@ pub(super) fn finding(failure: &Failure, message: &PoolFailure) -> Finding {
         ..Figures::default()
     };
     Finding { device: device.map(Device::Gpu), figures: Some(figures), ..finding }
+}
+
+/// Compiled code lies outside the pool.
+pub fn outside_pool(explained: &Explained) -> Finding {
+    let setting = explained.context.author.and_then(|author| author.setting(Setting::SmallerPool));
+    detailed(
+        format!("{} found no room on the GPU for its compiled code", subject(explained)),
+        "that lies outside its pool, which takes most of the card as the program starts",
+        format!(
+            "leave more outside the pool{}. See what else is on the card in {}",
+            setting.map_or(String::new(), |setting| format!(": {setting}")),
+            monitor(explained.context.system)
+        ),
+    )
+}
+
+fn subject(explained: &Explained) -> String {
+    explained.context.author.map_or_else(|| who(explained), |author| author.name.into())
+}
+
+fn cure(explained: &Explained, on_tpu: bool) -> &'static str {
+    if on_tpu {
+        return "use a smaller batch or rematerialisation, or shard the arrays over more cores";
+    }
+    let context = &explained.context;
+    let own = |purpose| context.author?.logs.remedies.iter().find(|(purposes, _)| purposes == &[purpose]);
+    let row = context.activity.and_then(own).or_else(|| own(Purpose::OwnPool));
+    row.map_or("use a smaller batch, input or model", |&(_, remedy)| remedy)
 }

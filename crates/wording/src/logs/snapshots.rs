@@ -1,53 +1,18 @@
-//! Snapshots get the findings of recordings. This adds only what a snapshot cannot show, and who its ranks are.
+//! Snapshots get the findings of recordings. This adds only what a snapshot cannot show.
 
-use std::collections::BTreeSet;
-
-use vramscope_import::snapshot::Snapshot;
+use vramscope_diagnose::postmortem::Replayed;
+use vramscope_diagnose::postmortem::snapshots::assign_ranks;
+use vramscope_import::text::System;
 use vramscope_ledger::Ledger;
 use vramscope_report::{Bytes, Finding, Kind, Report};
 
-use crate::logs::words::RECORD;
+use super::phrases::record;
+use crate::advice::REUSE_BLOCKS;
 
-const EVENTS_PER_UPDATE: u64 = 1 << 16;
-/// A larger number in a file's name is a PID or a time.
-const HIGHEST_UNLABELLED_RANK: u32 = 1023;
-
-/// A snapshot that has been through the ledger, which is far smaller than it.
-pub struct Replayed {
-    name: String,
-    ledger: Ledger,
-    has_history: bool,
-}
-
-impl Replayed {
-    /// `advance` is told now and then how many more events are done.
-    pub fn new(name: String, snapshot: &Snapshot, mut advance: impl FnMut(u64)) -> Replayed {
-        let (mut ledger, mut applied) = (Ledger::default(), 0u64);
-        snapshot.replay(|entry| {
-            ledger.apply(entry);
-            applied += 1;
-            if applied.is_multiple_of(EVENTS_PER_UPDATE) {
-                advance(EVENTS_PER_UPDATE);
-            }
-        });
-        ledger.processes.iter_mut().for_each(|process| process.allocator.is_expandable = snapshot.expandable);
-        Replayed { name, ledger, has_history: snapshot.events() > 0 }
-    }
-}
-
-pub(super) fn report(mut snapshots: Vec<Replayed>) -> Report {
+pub fn report(mut snapshots: Vec<Replayed>) -> Report {
     let mut notices = Vec::new();
-    let names: Vec<String> = snapshots.iter().map(|snapshot| snapshot.name.clone()).collect();
-    let ranks = match ranks(&names) {
-        Ranks::Named(ranks) => ranks,
-        Ranks::None => Vec::new(),
-        Ranks::InOrder => {
-            notices.push("the snapshots are taken for ranks 0, 1 and so on, in the order given.".into());
-            (0..).take(names.len()).collect()
-        }
-    };
-    for (snapshot, rank) in snapshots.iter_mut().zip(ranks) {
-        snapshot.ledger.processes[0].identity.rank = Some(rank);
+    if assign_ranks(&mut snapshots) {
+        notices.push("the snapshots are taken for ranks 0, 1 and so on, in the order given.".into());
     }
     for Replayed { name, ledger, has_history, .. } in &snapshots {
         if ledger.devices.is_empty() {
@@ -55,11 +20,14 @@ pub(super) fn report(mut snapshots: Vec<Replayed>) -> Report {
         } else if !has_history {
             notices.push(format!(
                 "{name} has no history, so growth and earlier peaks cannot be seen. Call \
-                 torch.cuda.memory._record_memory_history() early, or {RECORD}."
+                 torch.cuda.memory._record_memory_history() early, or {}.",
+                record(System::Linux, "")
             ));
         }
     }
-    let ledgers: Vec<Ledger> = snapshots.into_iter().map(|snapshot| snapshot.ledger).collect();
+    let expandable = snapshots.iter().all(|snapshot| snapshot.expandable);
+    let (names, ledgers): (Vec<String>, Vec<Ledger>) =
+        snapshots.into_iter().map(|it| (it.name, it.ledger)).unzip();
     let mut report = crate::verdict::report(&ledgers);
     if names.len() > 1 {
         let used = |ledger: &Ledger| ledger.devices.iter().filter(|device| device.was_used()).count();
@@ -67,82 +35,22 @@ pub(super) fn report(mut snapshots: Vec<Replayed>) -> Report {
             names.iter().zip(&ledgers).flat_map(|(name, ledger)| std::iter::repeat_n(name, used(ledger)));
         report.devices.iter_mut().zip(sources).for_each(|(device, name)| device.source = Some(name.clone()));
     }
-    report.findings.iter_mut().for_each(qualify);
+    report.findings.iter_mut().for_each(|finding| qualify(finding, expandable));
     report.notices.extend(notices);
     report
 }
 
-fn qualify(finding: &mut Finding) {
+fn qualify(finding: &mut Finding, expandable: bool) {
+    if finding.kind == Kind::Fragmentation && expandable {
+        finding.fix = Some(format!("expandable segments are on already: {REUSE_BLOCKS}"));
+    }
     let within_reach =
         finding.figures.as_ref().and_then(|figures| Some(figures.reserved_bytes? + figures.free_bytes?));
     if let Some(bytes) = within_reach.filter(|_| finding.kind == Kind::OomCapacity) {
         finding.details.push(format!(
-            "the allocator had {} within reach. A snapshot does not show the card's size: if that is much \
-             more, something else held the rest, and the log's message says what",
+            "the allocator had {} within reach. A snapshot does not show the card's size: if that is much more, \
+             something else held the rest, and the log's message says what",
             Bytes(bytes)
         ));
-    }
-}
-
-#[derive(Debug, PartialEq)]
-enum Ranks {
-    Named(Vec<u32>),
-    InOrder,
-    /// One process, perhaps at several times.
-    None,
-}
-
-fn ranks(names: &[String]) -> Ranks {
-    let numbers: Vec<Vec<(String, u32)>> = names.iter().map(|name| labelled_numbers(name)).collect();
-    let all_differ = |ranks: &Vec<u32>| ranks.iter().collect::<BTreeSet<_>>().len() == names.len();
-    let after_rank =
-        |own: &Vec<(String, u32)>| Some(own.iter().rfind(|(label, _)| label.ends_with("rank"))?.1);
-    if let Some(ranks) = numbers.iter().map(after_rank).collect::<Option<Vec<u32>>>() {
-        return if all_differ(&ranks) { Ranks::Named(ranks) } else { Ranks::None };
-    }
-    if names.len() < 2 {
-        return Ranks::None;
-    }
-    let mut guess = Ranks::InOrder;
-    for (position, (label, _)) in numbers[0].iter().enumerate().rev() {
-        let column: Option<Vec<u32>> = numbers.iter().map(|own| Some(own.get(position)?.1)).collect();
-        let Some(column) = column.filter(all_differ) else { continue };
-        if ["step", "iter", "epoch"].iter().any(|word| label.contains(word)) {
-            guess = Ranks::None;
-        } else if column.iter().all(|&rank| rank <= HIGHEST_UNLABELLED_RANK) {
-            return Ranks::Named(column);
-        }
-    }
-    guess
-}
-
-/// Each number in a name, with the word before it.
-fn labelled_numbers(name: &str) -> Vec<(String, u32)> {
-    let (mut numbers, mut label) = (Vec::new(), String::new());
-    let class = |byte: &u8| (byte.is_ascii_digit(), byte.is_ascii_alphabetic());
-    for run in name.as_bytes().chunk_by(|one, next| class(one) == class(next)) {
-        let text = String::from_utf8_lossy(run);
-        match class(&run[0]) {
-            (true, _) => numbers.push((std::mem::take(&mut label), text.parse().unwrap_or(u32::MAX))),
-            (_, true) => label = text.to_ascii_lowercase(),
-            _ => {}
-        }
-    }
-    numbers
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn ranks_come_from_names() {
-        let of = |names: &[&str]| ranks(&names.iter().map(|&name| name.into()).collect::<Vec<_>>());
-        assert_eq!(of(&["step9/rank_12.pickle", "step9/rank_3.pickle"]), Ranks::Named(vec![12, 3]));
-        assert_eq!(of(&["run7/mem-1.pickle", "run7/mem-0.pickle"]), Ranks::Named(vec![1, 0]));
-        assert_eq!(of(&["pid-40417.pickle", "pid-40418.pickle"]), Ranks::InOrder);
-        assert_eq!(of(&["step10.pickle", "step20.pickle"]), Ranks::None);
-        assert_eq!(of(&["rank0-a.pickle", "rank0-b.pickle"]), Ranks::None);
-        assert_eq!(of(&["v2.pickle"]), Ranks::None);
     }
 }

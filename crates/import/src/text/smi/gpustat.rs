@@ -55,6 +55,10 @@ fn row(line: &str) -> Option<(SmiGpu, Option<Vec<SmiProcess>>)> {
         }
     };
     let listed = |list: regex::Match| {
+        // It prints this for a process that NVML lists, and that is gone or cannot be seen.
+        if list.as_str().trim() == "(null)" {
+            return vec![SmiProcess { gpu: Some(index), computes: true, ..SmiProcess::default() }];
+        }
         regex!(r"([^ (]*?)(?:/([0-9]+))?\(([0-9]+|\?)M\)")
             .captures_iter(list.as_str())
             .take(MOST_ROWS)

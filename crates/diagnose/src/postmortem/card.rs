@@ -3,17 +3,17 @@
 use vramscope_import::text::{Allocation, Neighbour};
 use vramscope_report::GIB;
 
-use vramscope_diagnose::occupancy::{IMPRECISION, LARGEST_CONTEXT, Occupancy, ROUNDING, SMALLEST_CONTEXT};
+use crate::occupancy::{IMPRECISION, LARGEST_CONTEXT, Occupancy, ROUNDING, SMALLEST_CONTEXT};
 
-/// A bare context is at most one part in this many of the process that failed.
-const SMALL_NEIGHBOUR: u64 = 4;
+/// A bare context is at most this share of the process that failed.
+const SMALL_NEIGHBOUR_PERCENT: u64 = 25;
 /// The least that a process with gigabytes of tensors holds beside them.
 const CONTEXT_AND_LIBRARIES: u64 = GIB / 2;
-/// Sizes are alike within one part in this many.
-const ALIKE: u64 = 25;
+/// Sizes that differ by no more than this are alike.
+const ALIKE_PERCENT: u64 = 4;
 
-#[derive(Debug)]
-pub(super) struct Card {
+#[derive(Clone, Debug)]
+pub struct Card {
     pub request: u64,
     pub total: u64,
     pub free: Option<u64>,
@@ -97,7 +97,11 @@ impl Card {
     pub fn bare_contexts(&self) -> Vec<Neighbour> {
         let own = self.reserved() + self.own_outside.unwrap_or(0);
         // Copies of a job that share a card are alike too, but as large as the one that failed.
-        let small = self.neighbours.iter().filter(|other| other.bytes <= own / SMALL_NEIGHBOUR).copied();
+        let small = self
+            .neighbours
+            .iter()
+            .filter(|other| other.bytes <= own * SMALL_NEIGHBOUR_PERCENT / 100)
+            .copied();
         like_sized_contexts(&small.collect::<Vec<_>>())
     }
 
@@ -108,13 +112,13 @@ impl Card {
             free: self.free,
             live: self.live,
             idle: self.idle,
-            bare_context_count: self.bare_contexts().len(),
             graph_pools: self.graph_pools,
             limit: self.limit,
             was_capped: self.was_capped.then_some(true),
             outside: self.own_outside,
             others: self.others_bytes(),
             bare_contexts: self.bare_contexts().iter().map(|context| context.bytes).sum(),
+            bare_context_count: self.bare_contexts().len(),
             unowned: self.unaccounted,
             overcommitted: self.overcommitted,
             ..Occupancy::default()
@@ -145,7 +149,7 @@ fn likely_self(listed: &[Neighbour], reserved: u64, used: u64) -> Option<usize> 
 
 /// Contexts of one program differ by the few kernels that each has loaded.
 pub(super) fn are_alike(model: u64, other: u64) -> bool {
-    other.abs_diff(model) <= model / ALIKE
+    other.abs_diff(model) <= model * ALIKE_PERCENT / 100
 }
 
 /// The largest group of two or more processes that are of one size, and no larger than a context.

@@ -1,10 +1,9 @@
 //! A series of samples that climbs.
 
 use vramscope_import::text::{Point, Series, Smi, Subject, Text};
-use vramscope_report::{Bytes, Count, Device, Finding, Growth, Kind, MIB, Severity};
+use vramscope_report::MIB;
 
-use crate::logs::advice::Advice;
-use vramscope_diagnose::thresholds::is_half_or_more;
+use crate::thresholds::is_half_or_more;
 
 /// A series is cut into this many parts. The first may be start-up, and each later one must stay above the last.
 const PARTS: usize = 5;
@@ -13,7 +12,18 @@ const LEAST_RISE: u64 = 64 * MIB;
 /// The last rise must be at least this part of the largest. Otherwise the series is levelling off.
 const LEAST_LAST_RISE: f64 = 0.25;
 
-pub(super) fn finding(text: &Text, table: &Smi) -> Option<Finding> {
+pub struct Climb {
+    pub subject: Subject,
+    pub from: u64,
+    pub to: u64,
+    pub samples: u64,
+    pub bytes_per_second: Option<f64>,
+    /// Absent where samples were passed over, and so cannot be counted.
+    pub bytes_per_sample: Option<u64>,
+    pub seconds_until_full: Option<f64>,
+}
+
+pub(super) fn find(text: &Text, table: &Smi) -> Option<Climb> {
     let climbs =
         text.samples.0.iter().filter_map(|(&subject, series)| Some((subject, series, climb(series)?)));
     // A process says more than its GPU does.
@@ -22,36 +32,17 @@ pub(super) fn finding(text: &Text, table: &Smi) -> Option<Finding> {
     let rise = to.bytes - from.bytes;
     let seconds = to.seconds.zip(from.seconds).map(|(to, from)| to - from).filter(|&seconds| seconds > 0.0);
     let per_second = seconds.map(|seconds| rise as f64 / seconds);
-    let rate = match per_second {
-        Some(rate) if rate * 60.0 >= MIB as f64 => format!(", {} a minute", Bytes((rate * 60.0) as u64)),
-        Some(rate) => format!(", {} an hour", Bytes((rate * 3600.0) as u64)),
-        // Samples that were passed over cannot be counted.
-        None if text.skimmed => String::new(),
-        None => format!(", {} a sample", Bytes(rise / (to.sample - from.sample))),
-    };
     let gpu = table.gpus.iter().find(|gpu| Some(gpu.index) == subject.gpu);
     let room = gpu.and_then(|gpu| gpu.total?.checked_sub(gpu.used?));
     let seconds_until_full = room.zip(per_second).map(|(room, rate)| room as f64 / rate);
-    let summary =
-        format!("{} grows steadily from {} to {}{rate}", name(subject), Bytes(from.bytes), Bytes(to.bytes));
-    let details = [
-        Some(format!(
-            "over {} samples, of which the first fifth is left out as start-up",
-            Count(series.count)
-        )),
-        seconds_until_full.map(|seconds| {
-            format!("at that rate the card is full in about {:.0} minutes", (seconds / 60.0).ceil())
-        }),
-        Some("a monitor cannot tell tensors that leak from a cache that grows".into()),
-    ];
-    Some(Finding {
-        device: subject.gpu.map(Device::Gpu),
-        bytes: Some(rise),
-        pids: subject.pid.into_iter().collect(),
-        growth: Some(Growth { bytes_per_second: per_second, seconds_until_full, ..Growth::default() }),
-        details: details.into_iter().flatten().collect(),
-        fix: Some(Advice(super::setting(table)).record(", which names what grows and its line")),
-        ..Finding::new(Kind::Undetermined, Severity::Warning, summary)
+    Some(Climb {
+        subject,
+        from: from.bytes,
+        to: to.bytes,
+        samples: series.count,
+        bytes_per_second: per_second,
+        bytes_per_sample: (!text.skimmed).then(|| rise / (to.sample - from.sample)),
+        seconds_until_full,
     })
 }
 
@@ -77,14 +68,4 @@ fn climb(series: &Series) -> Option<(Point, Point)> {
     let total: u64 = rises.iter().sum();
     let goes_on = *rises.last()? as f64 >= LEAST_LAST_RISE * *rises.iter().max()? as f64;
     (total >= LEAST_RISE && goes_on).then(|| (floors[0], floors[floors.len() - 1]))
-}
-
-fn name(Subject { gpu, pid }: Subject) -> String {
-    match (pid, gpu.map(Device::Gpu)) {
-        (Some(pid), Some(gpu)) => format!("the memory of PID {pid} on {gpu}"),
-        (Some(pid), None) => format!("the GPU memory of PID {pid}"),
-        (None, gpu) => {
-            format!("the memory in use on {}", gpu.map_or("the GPU".into(), |gpu| gpu.to_string()))
-        }
-    }
 }

@@ -1,18 +1,16 @@
 //! Stray contexts in a list without PIDs, where a process's rows on two GPUs cannot be matched.
 
 use vramscope_import::text::Smi;
-use vramscope_report::{Bytes, Device, Finding, Kind, Severity};
 
-use crate::advice::{ONE_GPU_EACH, WORKERS_OFF_GPU};
-use crate::logs::card::are_alike;
-use crate::logs::smi::processes::working;
-use crate::logs::smi::stray::PLAINLY_SMALLER;
-use vramscope_diagnose::occupancy::{LARGEST_CONTEXT, SMALLEST_CONTEXT};
+use super::processes::working;
+use super::stray::{Evidence, PLAINLY_SMALLER, Strays};
+use crate::occupancy::{LARGEST_CONTEXT, SMALLEST_CONTEXT};
+use crate::postmortem::card::are_alike;
 
 /// Many more than any machine has would make the search slow.
 const MOST_ROWS: usize = 256;
 
-pub(super) fn finding(table: &Smi) -> Option<Finding> {
+pub(super) fn find(table: &Smi) -> Option<Strays> {
     let rows = || working(table).filter(|(process, _)| process.pid.is_none());
     let candidates =
         rows().take(MOST_ROWS).filter(|&(_, bytes)| bytes >= SMALLEST_CONTEXT).filter_map(|(small, size)| {
@@ -35,25 +33,6 @@ pub(super) fn finding(table: &Smi) -> Option<Finding> {
             ))
         });
     let (gpu, sizes, matches_ranks) = candidates.max_by_key(|(_, sizes, _)| sizes.iter().sum::<u64>())?;
-    let (device, bytes) = (Device::Gpu(gpu), sizes.iter().sum());
-    let who = if sizes.len() == 1 {
-        "a small process holds".into()
-    } else {
-        format!("{} small processes of one size hold", sizes.len())
-    };
-    let (guess, fix) = match matches_ranks {
-        true => (
-            "there is one for each large process of the same owner on the other GPUs, so they are probably those ranks",
-            ONE_GPU_EACH,
-        ),
-        false => ("they look like workers of the large process beside them", WORKERS_OFF_GPU),
-    };
-    Some(Finding {
-        device: Some(device),
-        bytes: Some(bytes),
-        saves_bytes: Some(bytes),
-        details: vec![guess.into(), "`gpustat -p` or nvidia-smi gives the PIDs that would confirm it".into()],
-        fix: Some(fix.into()),
-        ..Finding::new(Kind::StrayContext, Severity::Warning, format!("{who} {} on {device}", Bytes(bytes)))
-    })
+    let evidence = Evidence::Unnumbered { count: sizes.len(), are_ranks: matches_ranks };
+    Some(Strays { gpu: Some(gpu), bytes: sizes.iter().sum(), pids: Vec::new(), evidence })
 }

@@ -1,11 +1,31 @@
 //! The sentences that show a failed allocation's arithmetic, whatever its cause.
 
-use crate::logs::card::Card;
-use crate::logs::words::{Size, gib, listed};
-use vramscope_diagnose::occupancy::{Cause, IMPRECISION, LARGEST_CONTEXT, MUCH_IDLE};
+use vramscope_diagnose::occupancy::{Cause, IMPRECISION};
+use vramscope_diagnose::postmortem::allocation::{Hint, Shortage};
+use vramscope_diagnose::postmortem::card::Card;
+use vramscope_import::text::Allocation;
+
+use super::phrases::{Size, gib, numbered};
+
+/// Where the memory was.
+pub fn figures(message: &Allocation, shortage: &Shortage) -> Vec<String> {
+    let Some(card) = &shortage.card else { return on_apple_gpu(message).unwrap_or_default() };
+    let disbelieved = message.free.filter(|_| card.free.is_none()).map(|free| {
+        format!("the message's {} of free memory is more than the card, so it is not believed", Size(free))
+    });
+    [parts(card)].into_iter().chain(disbelieved).chain(foreign_parts(card)).collect()
+}
+
+fn on_apple_gpu(message: &Allocation) -> Option<Vec<String>> {
+    let [limit, live, other] = [message.limit?, message.allocated?, message.other_allocations?].map(gib);
+    Some(vec![
+        format!("of {limit:.2} GiB allowed: {live:.2} in PyTorch's allocator, {other:.2} outside it"),
+        "PYTORCH_MPS_HIGH_WATERMARK_RATIO=0.0 lifts the limit but adds no memory, so the machine may swap or stall".into(),
+    ])
+}
 
 /// "of 23.65 GiB: 10.33 live, 1.07 idle cache, 12.21 not this allocator's, 0.04 free"
-pub(super) fn arithmetic(card: &Card) -> String {
+fn parts(card: &Card) -> String {
     let rest = match (card.idle, card.free) {
         (Some(_), Some(_)) => "not this allocator's",
         (None, _) => "idle cache or not this allocator's",
@@ -27,7 +47,7 @@ pub(super) fn arithmetic(card: &Card) -> String {
     format!("of {:.2} GiB: {}", gib(card.total), parts.join(", "))
 }
 
-pub(super) fn foreign_parts(card: &Card) -> Vec<String> {
+fn foreign_parts(card: &Card) -> Vec<String> {
     let mut details = Vec::new();
     if card.overcommitted {
         details.push(
@@ -43,7 +63,7 @@ pub(super) fn foreign_parts(card: &Card) -> Vec<String> {
             .map(|own| format!("{} in this process's context and libraries", Size(own))),
     );
     if !card.neighbours.is_empty() {
-        let pids = listed("PID", card.neighbours.iter().map(|other| other.pid));
+        let pids = numbered("PID", card.neighbours.iter().map(|other| other.pid));
         parts.push(format!("{} in {pids}", Size(card.neighbours_bytes())));
     }
     if !parts.is_empty() {
@@ -62,13 +82,9 @@ pub(super) fn foreign_parts(card: &Card) -> Vec<String> {
     details
 }
 
-/// What else would have made room.
-pub(super) fn contributors(cause: Cause, card: &Card) -> Vec<String> {
-    if matches!(cause, Cause::Cap | Cause::RoomLeft | Cause::TooFewFigures)
-        || card.live + card.request > card.total
-    {
-        return Vec::new();
-    }
+/// What else would have made room, and what would not.
+pub fn other_ways(shortage: &Shortage) -> Vec<String> {
+    let Some(card) = &shortage.card else { return Vec::new() };
     let name = |obstacle| match obstacle {
         Cause::Fragmentation => "idle cache",
         Cause::GraphPools => "idle graph pools",
@@ -76,43 +92,36 @@ pub(super) fn contributors(cause: Cause, card: &Card) -> Vec<String> {
         Cause::OtherProcesses => "other processes' memory",
         _ => "memory outside this allocator",
     };
-    let others = card.occupancy().obstacles().into_iter().filter(|&(obstacle, _)| obstacle != cause);
-    let mut details: Vec<String> = others
-        .map(|(obstacle, bytes)| format!("{} of {} is in the way too", Size(bytes), name(obstacle)))
-        .collect();
-    let spare = card.neighbours_bytes().max(card.foreign().saturating_sub(LARGEST_CONTEXT));
-    if cause == Cause::Capacity
-        && card.free.is_some()
-        && card.idle.is_some()
-        && spare > card.shortfall().max(card.total / IMPRECISION)
-    {
+    let in_the_way = |&(obstacle, bytes): &(Cause, u64)| {
+        format!("{} of {} is in the way too", Size(bytes), name(obstacle))
+    };
+    let mut details: Vec<String> = shortage.obstacles.iter().map(in_the_way).collect();
+    if shortage.would_pass_alone {
         details.push(
             "clearing the card of all else would let this request through, but leave little room".into(),
         );
     }
-    details.extend(card.limit.map(|limit| format!("the process is also capped at {}", Size(limit))));
+    let other_cap = card.limit.filter(|_| shortage.cause != Cause::Cap);
+    details.extend(other_cap.map(|limit| format!("the process is also capped at {}", Size(limit))));
+    details.extend(
+        shortage.hint.map(|hint| format!("PyTorch's hint about fragmentation {}", worth(hint, card))),
+    );
     details
 }
 
-pub(super) fn hint_verdict(cause: Cause, card: &Card) -> Option<String> {
-    let idle = card.idle?;
-    let why = match cause {
-        Cause::Fragmentation => return Some("PyTorch's hint about fragmentation does apply here".into()),
-        Cause::GiantRequest => "no layout makes the request fit".into(),
-        Cause::RoomLeft | Cause::Cap if idle < card.request => format!("only {} is idle", Size(idle)),
-        _ if card.live + card.request > card.total => {
-            "live tensors and the request alone exceed the card".into()
+fn worth(hint: Hint, card: &Card) -> String {
+    match hint {
+        Hint::Applies => "does apply here".into(),
+        Hint::MayHelp { idle } => {
+            format!("may get this request through, but wins back {} at most", Size(idle))
         }
-        _ if idle < card.total / MUCH_IDLE => {
-            format!("only {} is idle, {:.1}% of the card", Size(idle), gib(idle) * 100.0 / gib(card.total))
+        Hint::NoLayoutFits => "does not apply: live tensors and the request alone exceed the card".into(),
+        Hint::TooLittleIdle { idle } => {
+            format!(
+                "does not apply: only {} is idle, {:.1}% of the card",
+                Size(idle),
+                gib(idle) * 100.0 / gib(card.total)
+            )
         }
-        _ if idle < card.shortfall() => format!("all {} of idle cache would not make room", Size(idle)),
-        _ => {
-            return Some(format!(
-                "PyTorch's hint about fragmentation is not the main cure: it could win back {} at most",
-                Size(idle)
-            ));
-        }
-    };
-    Some(format!("PyTorch's hint about fragmentation does not apply: {why}"))
+    }
 }

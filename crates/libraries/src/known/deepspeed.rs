@@ -1,0 +1,22 @@
+use crate::{InLogs, Layer, Library, Purpose};
+
+pub static LIBRARY: Library = Library {
+    name: "DeepSpeed",
+    layer: Layer::Support,
+    packages: &["deepspeed"],
+    frames: &[
+("deepspeed/runtime/", "", Purpose::Zero),
+],
+    logs: InLogs {
+calls: &[("deepspeed/runtime/", "_configure_optimizer(", Purpose::MakesOptimizerState),
+("deepspeed/runtime/", "_take_model_step(", Purpose::OptimizerStep),
+],
+remedies: &[(&[Purpose::MakesOptimizerState, Purpose::Zero], SHARD_MORE),
+(&[Purpose::OptimizerStep, Purpose::Zero], SHARD_MORE),
+],
+..InLogs::NONE },
+    ..Library::EMPTY
+};
+
+const SHARD_MORE: &str = "set offload_optimizer to the CPU in zero_optimization, raise its stage, or use more GPUs. \
+                          A smaller batch frees little at this point";
