@@ -108,7 +108,7 @@ CASES = {
         f"sglang-wakes-{index}": (
             f"[torch_memory_saver.cpp] {error} file=csrc/core.cpp func=resume line=1\n",
             {"kind": "undetermined"},
-            "SGLang|lower --mem-fraction-static",
+            "the server|lower --mem-fraction-static",
         )
         for index, error in enumerate(["CUresult error result=2", "cudaError error: 2 (out of memory)"])
     },
@@ -160,7 +160,7 @@ CASES = {
     "another-server": (
         raised(oom(), ("/env/site-packages/text_generation_server/server.py", "warmup")),
         {"kind": "oom-capacity"},
-        "shorter prompts",
+        "--max-batch-prefill-tokens",
     ),
     "offloaded-weights": (
         in_script("ValueError: Some modules are dispatched on the CPU or the disk."),
@@ -188,6 +188,7 @@ CASES = {
     "rapids": (
         in_script(
             "MemoryError: std::bad_alloc: out_of_memory: CUDA error (failed to allocate 1048576 bytes)"
+            " at: /include/rmm/mr/device/cuda_memory_resource.hpp"
         ),
         {"kind": "oom-capacity", "requested_bytes": MIB},
         "RAPIDS",
@@ -243,7 +244,10 @@ CASES = {
         "CuPy",
     ),
     "onnx-runtime": (
-        in_script("RuntimeException: Failed to allocate memory for requested buffer of size 2147483648"),
+        in_script(
+            "RuntimeException: [ONNXRuntimeError] Failed to allocate memory for requested buffer of size"
+            " 2147483648"
+        ),
         {"kind": "oom-capacity", "requested_bytes": 2 * GIB},
         "arena_extend_strategy",
     ),
@@ -321,8 +325,9 @@ def test_windows_is_not_sent_to_linux_tools(message):
 
 def test_asking_for_free_memory_is_not_called_opening_a_context():
     finding = alarm(
-        raised("RuntimeError: CUDA error: out of memory", ("/env/torch/memory.py", "mem_get_info"))
+        raised("RuntimeError: CUDA error: out of memory", ("/env/torch/cuda/memory.py", "mem_get_info"))
     )
+    assert "only asks for figures" in words(finding)
     assert "context" not in words(finding)
 
 

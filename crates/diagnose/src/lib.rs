@@ -13,6 +13,7 @@
 //! | `kinds` | One file for each kind, with its check, its evidence and its manual page. |
 //! | `failure`, `rules` | The order in which the rules run, and which of them explains a failure. |
 //! | `verdict` | One finding for each cause, across the job's machines. |
+//! | `postmortem` | The rules for logs, monitors' tables and snapshots. |
 
 mod case;
 pub mod edits;

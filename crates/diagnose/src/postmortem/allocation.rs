@@ -13,6 +13,7 @@ const DOMINANT_PERCENT: u64 = 25;
 const ABSURD_PERCENT: u64 = 10_000;
 /// Where the message does not give the card's size, requests are measured against a large card.
 const LARGE_CARD: u64 = 80 * GIB;
+const NEARLY_FULL_PERCENT: u64 = 75;
 /// A neighbour is named if it holds this share of what all neighbours hold.
 const WORTH_NAMING_PERCENT: u64 = 10;
 
@@ -26,6 +27,8 @@ pub struct Shortage {
     pub obstacles: Vec<(Cause, u64)>,
     /// The job's own tensors are the cause, but with the card to itself it would have got this one request.
     pub would_pass_alone: bool,
+    /// Live tensors take so much of the card that curing another cause may not be enough.
+    pub is_nearly_full: bool,
     /// The neighbours that hold the most.
     pub large_neighbours: Vec<u32>,
     pub hint: Option<Hint>,
@@ -73,6 +76,7 @@ impl Shortage {
             request,
             obstacles: Vec::new(),
             would_pass_alone: false,
+            is_nearly_full: false,
             large_neighbours: Vec::new(),
             hint: None,
         };
@@ -87,6 +91,7 @@ impl Shortage {
         let is_large = |bytes: u64| bytes * 100 >= card.others_bytes() * WORTH_NAMING_PERCENT;
         Shortage {
             cause,
+            is_nearly_full: card.live.saturating_add(card.request) >= card.total * NEARLY_FULL_PERCENT / 100,
             obstacles: obstacles.collect(),
             would_pass_alone: cause == Cause::Capacity
                 && has_obstacles
@@ -135,6 +140,7 @@ fn hint(cause: Cause, card: &Card, idle: u64) -> Hint {
     let would_make_room = !had_room && idle >= card.total / MUCH_IDLE && idle >= card.shortfall();
     match cause {
         Cause::Fragmentation => Hint::Applies,
+        _ if card.live > card.total => Hint::NoLayoutFits,
         _ if card.live.saturating_add(card.request) > card.total && idle < card.request => Hint::NoLayoutFits,
         _ if idle >= card.request || would_make_room => Hint::MayHelp { idle },
         _ => Hint::TooLittleIdle { idle },

@@ -69,6 +69,8 @@ pub struct Context {
     pub engine: Option<&'static Library>,
     /// The innermost frame is of a package of which nothing is known, as a compiled extension's wrapper is.
     pub is_in_unknown_package: bool,
+    /// The innermost frame is PyTorch's, so one of its own operators failed.
+    pub is_in_pytorch: bool,
     /// The user's frames, innermost first.
     pub users_frames: Vec<Frame>,
     signs: Vec<Sign>,
@@ -98,6 +100,7 @@ impl Context {
             engine: signs.iter().find(|sign| sign.purpose == Purpose::Serving).map(|sign| sign.library),
             is_in_unknown_package: (classes.first())
                 .is_some_and(|class| class.origin == Origin::Package && class.library.is_none()),
+            is_in_pytorch: classes.first().is_some_and(|class| class.origin == Origin::PyTorch),
             users_frames: users.map(|(frame, _)| frame.clone()).collect(),
             signs,
         }

@@ -163,7 +163,10 @@ pub(super) fn read(excerpt: &Excerpt) -> Vec<Failure> {
 
 fn failure(excerpt: &Excerpt, index: usize, message: Message) -> Failure {
     let line = &excerpt.lines[index];
-    let traceback = traceback::ending_at(&excerpt.lines[..=index]);
+    let mut traceback = traceback::ending_at(&excerpt.lines[..=index]);
+    if traceback.frames.is_empty() && matches!(message, Message::Allocator(_) | Message::Driver) {
+        traceback = traceback::pasted_after(&excerpt.lines[index + 1..]).unwrap_or(traceback);
+    }
     let rank = line.writer.rank.or(traceback.spawned_process);
     let setting = setting::of(&message, &traceback.frames, &excerpt.lines, index);
     Failure { message, line: line.number, rank, frames: traceback.frames, handled: false, setting }

@@ -184,3 +184,13 @@ pub(super) fn ggml(found: &Found) -> Option<Message> {
 pub(super) fn direct_ml(found: &Found) -> Option<Message> {
     Some(Message::Pool(PoolFailure { requested: found.request(regex!(r"^[a-z]*{size}")), ..failure(&[]) }))
 }
+
+/// PaddlePaddle's wording.
+pub(super) fn with_device(found: &Found) -> Option<Message> {
+    Some(Message::Pool(PoolFailure {
+        device: found.number(regex!(r"^[a-z]*([0-9]+)")),
+        requested: found.request(regex!(r"cannotallocate{size}")),
+        reserved: found.amount(regex!(r"{size}memoryhasbeenallocated")),
+        ..failure(&[])
+    }))
+}

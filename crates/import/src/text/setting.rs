@@ -78,7 +78,7 @@ pub(super) fn of(message: &Message, frames: &[Frame], lines: &[Line], index: usi
 fn system<'a>(frames: &'a [Frame], near: impl Iterator<Item = &'a str>) -> System {
     let files = || frames.iter().map(|frame| frame.file.as_str());
     let of_windows =
-        regex!(r#"(?:^|["' ])[A-Za-z]:[\\/][A-Za-z]|\[WinError |\(os error 1455\)|GPU video memory"#);
+        regex!(r#"(?:^|["' ])[A-Za-z]:[\\/][A-Za-z]|\[WinError |\(os error 1455\)|GPU video memory|\\c10\\"#);
     let of_mac = regex!(r"^/Users/|^/opt/homebrew/|kIOGPUCommandBuffer");
     let texts: Vec<&str> = files().chain(near).collect();
     if texts.iter().any(|text| of_windows.is_match(text)) {

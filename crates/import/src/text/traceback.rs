@@ -7,6 +7,7 @@ use crate::text::lines::Line;
 const MOST_LINES_BACK: usize = 4000;
 /// Of one writer's lines, at most this many lie between two frames: context, carets and local variables.
 const LONGEST_GAP: usize = 24;
+const LINES_TO_A_PASTE: usize = 5;
 const MOST_FRAMES: usize = 200;
 const LONGEST_TEXT: usize = 400;
 
@@ -30,9 +31,21 @@ pub(super) fn exception_class(line: &str) -> Option<&str> {
 
 /// The traceback of the message on the last of `lines`.
 pub(super) fn ending_at(lines: &[Line]) -> Traceback {
-    let mut traceback = Traceback::default();
     let mut upwards = unwrapped_upwards(lines);
     let is_raised = upwards.next().is_some_and(|message| exception_class(&message).is_some());
+    read(upwards, is_raised)
+}
+
+/// People often paste the message first, and then its traceback without the last line. `lines` follow the message.
+pub(super) fn pasted_after(lines: &[Line]) -> Option<Traceback> {
+    let starts_soon = lines.iter().take(LINES_TO_A_PASTE).any(|line| line.text.contains("File \""));
+    let is_open =
+        lines.len() < MOST_LINES_BACK && lines.iter().all(|line| exception_class(&line.text).is_none());
+    (starts_soon && is_open).then(|| read(unwrapped_upwards(lines), true))
+}
+
+fn read(mut upwards: impl Iterator<Item = String>, is_raised: bool) -> Traceback {
+    let mut traceback = Traceback::default();
     // The lines under the frame that comes next, the nearest last.
     let mut below: Vec<String> = Vec::new();
     while let Some(line) = upwards.next() {

@@ -15,10 +15,12 @@ pub(super) fn read(line: &str, is_raised: bool) -> Option<Message> {
     // People write about errors too, and a traceback shows the source that handles them.
     let is_reported =
         regex!(r"(?-u)\b(?:ERROR|FATAL)\b|(?:[Ee]rror|[Ff]atal|panic):").is_match(&line[..lack.start()]);
+    let is_whole_line =
+        line[..lack.start()].trim().is_empty() && line.trim_start().starts_with(char::is_uppercase);
     let is_source =
         regex!(r"^\s*(?:[-> ]*[0-9]+ +)?(?:(?:if|elif|except|raise|print|assert)[ (]|#|logg)").is_match(line);
     let is_survived = regex!(r"(?i-u)warn|retry|ignoring|skipping|falling back").is_match(line);
     let quote = || line.trim().chars().take(LONGEST_QUOTE).collect();
-    ((is_raised || is_reported) && !is_source && !is_survived)
+    ((is_raised || is_reported || is_whole_line) && !is_source && !is_survived)
         .then(|| Message::Unrecognised { quote: quote() })
 }

@@ -80,6 +80,10 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
         r"allocating[0-9.]+mibondevice[0-9]+:(?:cuda|hip)mallocfailed:outofmemory|ggml_vulkan:devicememoryallocationofsize[0-9]+failed",
         pools::ggml,
     ),
+    (r"outofmemoryerrorongpu[0-9]+\.cannotallocate[0-9]", pools::with_device),
+    (r"failedtoalloc(?:ate)?[0-9]+bytesonhost:[a-z_:]{0,30}out_of_memory(?::outofmemory)?", |found| {
+        Some(Message::Host { requested: found.request(regex!(r"^[a-z]*{size}")), pinned: true })
+    }),
     (r"couldnotallocatetensorwith[0-9]+bytes\.thereisnotenoughgpu", pools::direct_ml),
     (r"error:invalidbuffersize:[0-9]|\[metal::malloc\]attemptingtoallocate[0-9]", |found| {
         Some(Message::MetalBuffer { requested: found.request(regex!(r"^[^0-9]*{size}")) })
@@ -119,7 +123,8 @@ pub(super) const WORDINGS: &[(&str, Reader)] = &[
             r"|(?:cuda|hip)mallocfailed:outofmemory|cuda(?:runtime|errorin[a-z]{1,30}:2)\(outofmemory\)",
             r"|cudaerrormemoryallocation|errorcode2:outofmemory|hiperroroutofmemory",
             r"|cuda_error_out_of_memory|ur_result_error_out_of_device_memory|cudaerror2,outofmemory",
-            r"|cudaerror2at[a-z0-9_./:-]{1,200}:outofmemory|kiogpucommandbuffercallbackerroroutofmemory"
+            r"|cudaerror2at[a-z0-9_./:-]{1,200}:outofmemory|kiogpucommandbuffercallbackerroroutofmemory",
+            r"|cudafailedwitherroroutofmemory"
         ),
         |_| Some(Message::Driver),
     ),

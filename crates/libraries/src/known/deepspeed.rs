@@ -4,17 +4,18 @@ pub static LIBRARY: Library = Library {
     name: "DeepSpeed",
     layer: Layer::Support,
     packages: &["deepspeed"],
-    frames: &[
-("deepspeed/runtime/", "", Purpose::Zero),
-],
+    frames: &[("deepspeed/runtime/", "", Purpose::Zero)],
     logs: InLogs {
-calls: &[("deepspeed/runtime/", "_configure_optimizer(", Purpose::MakesOptimizerState),
-("deepspeed/runtime/", "_take_model_step(", Purpose::OptimizerStep),
-],
-remedies: &[(&[Purpose::MakesOptimizerState, Purpose::Zero], SHARD_MORE),
-(&[Purpose::OptimizerStep, Purpose::Zero], SHARD_MORE),
-],
-..InLogs::NONE },
+        calls: &[
+            ("deepspeed/runtime/", "_configure_optimizer(", Purpose::MakesOptimizerState),
+            ("deepspeed/runtime/", "_take_model_step(", Purpose::OptimizerStep),
+        ],
+        remedies: &[
+            (&[Purpose::MakesOptimizerState, Purpose::Zero], SHARD_MORE),
+            (&[Purpose::OptimizerStep, Purpose::Zero], SHARD_MORE),
+        ],
+        ..InLogs::NONE
+    },
     ..Library::EMPTY
 };
 

@@ -11,11 +11,14 @@ pub static LIBRARY: Library = Library {
     ],
     containers: CONTAINERS,
     logs: InLogs {
-remedies: &[(&[Purpose::QuantisedPreparation], "prepare_model_for_kbit_training casts every weight that is not quantised to float32: \
+        remedies: &[(
+            &[Purpose::QuantisedPreparation],
+            "prepare_model_for_kbit_training casts every weight that is not quantised to float32: \
                  leave it out, and call the model's gradient_checkpointing_enable() and \
-                 enable_input_require_grads() yourself"),
-],
-..InLogs::NONE },
+                 enable_input_require_grads() yourself",
+        )],
+        ..InLogs::NONE
+    },
     ..Library::EMPTY
 };
 

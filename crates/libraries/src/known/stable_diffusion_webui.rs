@@ -6,13 +6,14 @@ pub static LIBRARY: Library = Library {
     name: "Stable Diffusion web UI",
     layer: Layer::Application,
     frames: &[
-("modules/processing.py", "", Purpose::ImageGeneration),
-("modules/call_queue.py", "", Purpose::ImageGeneration),
-("modules/sd_", "", Purpose::ImageGeneration),
-("modules_forge/", "", Purpose::ImageGeneration),
-],
+        ("modules/processing.py", "", Purpose::ImageGeneration),
+        ("modules/call_queue.py", "", Purpose::ImageGeneration),
+        ("modules/sd_", "", Purpose::ImageGeneration),
+        ("modules_forge/", "", Purpose::ImageGeneration),
+    ],
     logs: InLogs {
-source_folders: &["modules/processing.py", "modules/call_queue.py", "modules/sd_", "modules_forge/"],
-..InLogs::NONE },
+        source_folders: &["modules/processing.py", "modules/call_queue.py", "modules/sd_", "modules_forge/"],
+        ..InLogs::NONE
+    },
     ..Library::EMPTY
 };

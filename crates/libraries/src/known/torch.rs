@@ -58,50 +58,67 @@ pub static LIBRARY: Library = Library {
         ("torch/multiprocessing/spawn.py", "_wrap", Purpose::RunsRank),
         ("torch/distributed/", "", Purpose::Distributed),
         ("torch/utils/data/_utils/worker.py", "_worker_loop", Purpose::LoaderWorker),
-("torch/serialization.py", "save", Purpose::Save),
-("torch/nn/modules/module.py", "state_dict", Purpose::Save),
-("torch/distributed/checkpoint/state_dict_saver.py", "", Purpose::Save),
-("torch/distributed/checkpoint/state_dict.py", "_get_model_state_dict", Purpose::Save),
-("torch/distributed/fsdp/", "_optim_state_dict", Purpose::Save),
-("torch/utils/_contextlib.py", "decorate_context", Purpose::NoGrad),
-("torch/autograd/grad_mode.py", "decorate_context", Purpose::NoGrad),
-("torch/utils/data/_utils/pin_memory.py", "", Purpose::PinsMemory),
-("torch/cuda/__init__.py", "_lazy_init", Purpose::StartsCuda),
-("torch/cuda/__init__.py", "set_device", Purpose::SelectsDevice),
-("torch/cuda/memory.py", "mem_get_info", Purpose::QueriesMemory),
-("torch/cuda/graphs.py", "", Purpose::CapturesGraphs),
+        ("torch/serialization.py", "save", Purpose::Save),
+        ("torch/nn/modules/module.py", "state_dict", Purpose::Save),
+        ("torch/distributed/checkpoint/state_dict_saver.py", "", Purpose::Save),
+        ("torch/distributed/checkpoint/state_dict.py", "_get_model_state_dict", Purpose::Save),
+        ("torch/distributed/fsdp/", "_optim_state_dict", Purpose::Save),
+        ("torch/utils/_contextlib.py", "decorate_context", Purpose::NoGrad),
+        ("torch/autograd/grad_mode.py", "decorate_context", Purpose::NoGrad),
+        ("torch/utils/data/_utils/pin_memory.py", "", Purpose::PinsMemory),
+        ("torch/cuda/__init__.py", "_lazy_init", Purpose::StartsCuda),
+        ("torch/cuda/__init__.py", "set_device", Purpose::SelectsDevice),
+        ("torch/cuda/memory.py", "mem_get_info", Purpose::QueriesMemory),
+        ("torch/cuda/graphs.py", "", Purpose::CapturesGraphs),
     ],
     module_classes: &["Module", "Sequential", "ModuleList", "ModuleDict"],
     containers: CONTAINERS,
     logs: InLogs {
-lines: &[("Failed to clone() tensor with name", Purpose::Save),
-("Failed to clone() tensor with name", Purpose::Fsdp),
-],
-calls: &[("", ".backward(", Purpose::Backward),
-("torch/optim/", "closure()", Purpose::Closure),
-("", "torch.load(", Purpose::TorchLoad),
-("", "torch.save(", Purpose::Save),
-("", ".pin_memory(", Purpose::PinsMemory),
-("", "pin_memory=True", Purpose::PinsMemory),
-("", "cuda.set_device(", Purpose::SelectsDevice),
-("", "init_process_group(", Purpose::SelectsDevice),
-("", "mem_get_info(", Purpose::QueriesMemory),
-("", "cuda.graph(", Purpose::CapturesGraphs),
-("", "scaled_dot_product_attention(", Purpose::FusedAttention),
-("torch/nn/functional.py", "attn_output_weights", Purpose::EagerAttention),
-("", "cross_entropy", Purpose::Loss),
-],
-remedies: &[(&[Purpose::Save, Purpose::Fsdp], "gather the state dict on the CPU, with FullStateDictConfig(offload_to_cpu=True, \
+        lines: &[
+            ("Failed to clone() tensor with name", Purpose::Save),
+            ("Failed to clone() tensor with name", Purpose::Fsdp),
+        ],
+        calls: &[
+            ("", ".backward(", Purpose::Backward),
+            ("torch/nn/modules/module.py", "self._apply(", Purpose::Build),
+            ("torch/optim/", "closure()", Purpose::Closure),
+            ("", "torch.load(", Purpose::TorchLoad),
+            ("", "torch.save(", Purpose::Save),
+            ("", ".pin_memory(", Purpose::PinsMemory),
+            ("", "pin_memory=True", Purpose::PinsMemory),
+            ("", "cuda.set_device(", Purpose::SelectsDevice),
+            ("", "init_process_group(", Purpose::SelectsDevice),
+            ("", "mem_get_info(", Purpose::QueriesMemory),
+            ("", "cuda.graph(", Purpose::CapturesGraphs),
+            ("", "scaled_dot_product_attention(", Purpose::FusedAttention),
+            ("torch/nn/functional.py", "attn_output_weights", Purpose::EagerAttention),
+            ("", "cross_entropy", Purpose::Loss),
+        ],
+        remedies: &[
+            (
+                &[Purpose::Save, Purpose::Fsdp],
+                "gather the state dict on the CPU, with FullStateDictConfig(offload_to_cpu=True, \
                  rank0_only=True) or StateDictOptions(full_state_dict=True, cpu_offload=True). Or save it \
-                 sharded, with torch.distributed.checkpoint"),
-(&[Purpose::Build, Purpose::Fsdp], "wrap the model block by block, and build it on the meta device or the CPU, so that it is \
-                 never whole on one GPU"),
-(&[Purpose::Build, Purpose::Ddp], "DDP gives each GPU the whole model, and as much again for its gradients: set \
-                 gradient_as_bucket_view=True, train fewer weights, or shard the model with FSDP"),
-(&[Purpose::EagerAttention, Purpose::MultiheadAttention], "pass need_weights=False, so that the matrix of scores is never made, or use a shorter \
-                 input"),
-],
-..InLogs::NONE },
+                 sharded, with torch.distributed.checkpoint",
+            ),
+            (
+                &[Purpose::Build, Purpose::Fsdp],
+                "wrap the model block by block, and build it on the meta device or the CPU, so that it is \
+                 never whole on one GPU",
+            ),
+            (
+                &[Purpose::Build, Purpose::Ddp],
+                "DDP gives each GPU the whole model, and as much again for its gradients: set \
+                 gradient_as_bucket_view=True, train fewer weights, or shard the model with FSDP",
+            ),
+            (
+                &[Purpose::EagerAttention, Purpose::MultiheadAttention],
+                "pass need_weights=False, so that the matrix of scores is never made, or use a shorter \
+                 input",
+            ),
+        ],
+        ..InLogs::NONE
+    },
     ..Library::EMPTY
 };
 

@@ -13,43 +13,66 @@ pub static LIBRARY: Library = Library {
         ("transformers/loss/", "", Purpose::Loss),
         ("transformers/generation/", "", Purpose::Generation),
         ("transformers/cache_utils.py", "", Purpose::KvCache),
-("transformers/modeling_utils.py", "save_pretrained", Purpose::Save),
-("transformers/trainer.py", "save_model", Purpose::Save),
-("transformers/trainer.py", "_save_checkpoint", Purpose::Save),
-("transformers/trainer.py", "evaluation_loop", Purpose::Evaluation),
-("transformers/trainer.py", "prediction_loop", Purpose::Evaluation),
-("transformers/trainer.py", "prediction_step", Purpose::Evaluation),
-("transformers/trainer_pt_utils.py", "nested_concat", Purpose::GathersPredictions),
-("transformers/trainer_pt_utils.py", "torch_pad_and_concatenate", Purpose::GathersPredictions),
-("transformers/models/", "eager_attention_forward", Purpose::EagerAttention),
+        ("transformers/modeling_utils.py", "save_pretrained", Purpose::Save),
+        ("transformers/trainer.py", "save_model", Purpose::Save),
+        ("transformers/trainer.py", "_save_checkpoint", Purpose::Save),
+        ("transformers/trainer.py", "evaluation_loop", Purpose::Evaluation),
+        ("transformers/trainer.py", "prediction_loop", Purpose::Evaluation),
+        ("transformers/trainer.py", "prediction_step", Purpose::Evaluation),
+        ("transformers/trainer_pt_utils.py", "nested_concat", Purpose::GathersPredictions),
+        ("transformers/trainer_pt_utils.py", "torch_pad_and_concatenate", Purpose::GathersPredictions),
+        ("transformers/models/", "eager_attention_forward", Purpose::EagerAttention),
     ],
     module_classes: &["PreTrainedModel"],
     containers: CONTAINERS,
     logs: InLogs {
-source_folders: &["transformers/models/", "transformers/generation/", "transformers/trainer", "transformers/modeling_utils.py"],
-calls: &[("transformers/models/", "attn_weights", Purpose::EagerAttention),
-("transformers/models/", "attention_scores", Purpose::EagerAttention),
-("transformers/models/", "lm_head(", Purpose::Loss),
-("transformers/models/", "logits.float()", Purpose::Loss),
-("transformers/models/", "shift_logits", Purpose::Loss),
-("transformers/trainer.py", "model.to(", Purpose::Build),
-],
-remedies: &[(&[Purpose::Load], "give from_pretrained a dtype of torch.bfloat16 or torch.float16, a quantization_config, \
+        source_folders: &[
+            "transformers/models/",
+            "transformers/generation/",
+            "transformers/trainer",
+            "transformers/modeling_utils.py",
+        ],
+        calls: &[
+            ("transformers/models/", "attn_weights", Purpose::EagerAttention),
+            ("transformers/models/", "attention_scores", Purpose::EagerAttention),
+            ("transformers/models/", "lm_head(", Purpose::Loss),
+            ("transformers/models/", "logits.float()", Purpose::Loss),
+            ("transformers/models/", "shift_logits", Purpose::Loss),
+            ("transformers/trainer.py", "model.to(", Purpose::Build),
+        ],
+        remedies: &[
+            (
+                &[Purpose::Load],
+                "give from_pretrained a dtype of torch.bfloat16 or torch.float16, a quantization_config, \
                  or device_map=\"auto\", which offloads what does not fit. A smaller batch will not help. \
-                 If the process has loaded a model before, delete that one first"),
-(&[Purpose::Generation], "use fewer or shorter prompts at once, lower max_new_tokens or num_beams, or quantise the \
-                 weights"),
-(&[Purpose::GathersPredictions], GATHER_LESS),
-(&[Purpose::Evaluation], "lower per_device_eval_batch_size, and set eval_accumulation_steps so that predictions \
-                 are gathered on the CPU"),
-(&[Purpose::Trainer], "lower per_device_train_batch_size and raise gradient_accumulation_steps to match, or \
+                 If the process has loaded a model before, delete that one first",
+            ),
+            (
+                &[Purpose::Generation],
+                "use fewer or shorter prompts at once, lower max_new_tokens or num_beams, or quantise the \
+                 weights",
+            ),
+            (&[Purpose::GathersPredictions], GATHER_LESS),
+            (
+                &[Purpose::Evaluation],
+                "lower per_device_eval_batch_size, and set eval_accumulation_steps so that predictions \
+                 are gathered on the CPU",
+            ),
+            (
+                &[Purpose::Trainer],
+                "lower per_device_train_batch_size and raise gradient_accumulation_steps to match, or \
                  turn on gradient_checkpointing if the model supports it. If a batch of 1 does not fit, \
-                 shorten the inputs, train fewer weights or shard the model"),
-(&[Purpose::EagerAttention, Purpose::Model], "eager attention makes a whole matrix of scores: load the model with \
+                 shorten the inputs, train fewer weights or shard the model",
+            ),
+            (
+                &[Purpose::EagerAttention, Purpose::Model],
+                "eager attention makes a whole matrix of scores: load the model with \
                  attn_implementation=\"sdpa\" or \"flash_attention_2\" if it supports them, or use a \
-                 shorter input or a smaller image"),
-],
-..InLogs::NONE },
+                 shorter input or a smaller image",
+            ),
+        ],
+        ..InLogs::NONE
+    },
     ..Library::EMPTY
 };
 

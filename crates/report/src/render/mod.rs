@@ -50,7 +50,9 @@ pub fn tally(report: &Report) -> String {
     let (accepted, open): (Vec<_>, Vec<_>) = alarms.partition(|finding| finding.accepted);
     let failure = report.job.as_ref().and_then(Job::failure);
     let found = match open.len() {
-        0 if report.log_shows_crash => "the log shows a failure, but no sign that memory ran out".into(),
+        0 if report.log_shows_crash => {
+            "the log shows a failure, which was not recognised as a lack of memory".into()
+        }
         0 if report.findings.is_empty() && report.processes.is_empty() && report.devices.is_empty() => {
             "nothing to diagnose".into()
         }

@@ -178,9 +178,17 @@ fn fix(explained: &Explained, message: &Allocation, shortage: &Shortage) -> Stri
     };
     // A checkpoint goes to the GPU that it was saved from, which may be somebody else's.
     let is_misplaced = matches!(shortage.cause, Cause::OtherProcesses | Cause::Foreign);
+    let may_not_be_enough =
+        shortage.is_nearly_full && context.engine.is_none() && shortage.cause != Cause::GiantRequest;
     match context.activity {
         Some(Purpose::TorchLoad) if is_misplaced => {
             format!("{MAP_TO_CPU}. If this GPU is the one that you meant, {fix}")
+        }
+        _ if may_not_be_enough => {
+            format!(
+                "{fix}. The card is nearly full even so; if that is not enough, {}",
+                remedies::need_less(explained)
+            )
         }
         _ => fix,
     }
@@ -223,7 +231,9 @@ fn smaller_request(explained: &Explained, message: &Allocation, shortage: &Short
                                   offloading makes room for one tensor of this size"
                 .into()
         }
-        None if is_absurd => format!("{CHECK_SHAPES}. If the line calls an extension: {REBUILD}"),
+        None if is_absurd && !context.is_in_pytorch => {
+            format!("{CHECK_SHAPES}. If the line calls an extension: {REBUILD}")
+        }
         None => format!("{CHECK_SHAPES} (for attention, with scaled_dot_product_attention)"),
     }
 }

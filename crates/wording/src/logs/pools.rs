@@ -3,10 +3,14 @@
 use vramscope_diagnose::postmortem::explained::Explained;
 use vramscope_import::text::PoolFailure;
 use vramscope_libraries::{Purpose, Setting};
-use vramscope_report::{Device, Figures, Finding, Kind};
+use vramscope_report::{Device, Figures, Finding, Kind, MIB};
 
 use super::phrases::{Size, detailed, monitor, when, who, worded};
+use super::remedies;
 use crate::advice::CHECK_SHAPES;
+
+/// Any card has room for a compiled function that needs less than this.
+const SMALL_FUNCTION: u64 = 256 * MIB;
 
 pub fn finding(explained: &Explained, message: &PoolFailure) -> Finding {
     let &PoolFailure { device, requested, reserved, limit, program, on_tpu, .. } = message;
@@ -47,7 +51,7 @@ pub fn finding(explained: &Explained, message: &PoolFailure) -> Finding {
                     monitor(explained.context.system)
                 ));
             }
-            Finding { details, ..worded(opening + &held, cure(explained, on_tpu)) }
+            Finding { details, ..worded(opening + &held, cure(explained, message)) }
         }
     };
     let figures = Figures {
@@ -77,12 +81,25 @@ fn subject(explained: &Explained) -> String {
     explained.context.author.map_or_else(|| who(explained), |author| author.name.into())
 }
 
-fn cure(explained: &Explained, on_tpu: bool) -> &'static str {
-    if on_tpu {
-        return "use a smaller batch or rematerialisation, or shard the arrays over more cores";
+fn cure(explained: &Explained, message: &PoolFailure) -> String {
+    if message.on_tpu {
+        return "use a smaller batch or rematerialisation, or shard the arrays over more cores".into();
     }
     let context = &explained.context;
     let own = |purpose| context.author?.logs.remedies.iter().find(|(purposes, _)| purposes == &[purpose]);
-    let row = context.activity.and_then(own).or_else(|| own(Purpose::OwnPool));
-    row.map_or("use a smaller batch, input or model", |&(_, remedy)| remedy)
+    let cure = match (context.activity.and_then(own).or_else(|| own(Purpose::OwnPool)), context.activity) {
+        (Some(&(_, remedy)), _) => remedy.into(),
+        (None, Some(Purpose::ComputeBuffer | Purpose::MakesKvCache)) => {
+            "use a smaller batch, context or image".into()
+        }
+        (None, Some(_)) => remedies::need_less(explained),
+        (None, None) => "use a smaller batch, input or model".into(),
+    };
+    if message.program.is_some_and(|bytes| bytes < SMALL_FUNCTION) {
+        return format!(
+            "the card was full before this small function ran: look for another process on it, or a second \
+             framework in this one. Otherwise {cure}"
+        );
+    }
+    cure
 }
