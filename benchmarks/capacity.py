@@ -195,14 +195,11 @@ def job(name: str, changes: dict[str, int]) -> None:
     print("peak", torch.cuda.max_memory_allocated())
 
 
-def first_choice(fix: str) -> tuple[dict[str, int], float]:
-    """The changes that a fix asks for before any "Or", and the peak that it promises, in GiB."""
-    choice = fix.split(". Or ")[0]
-    changes = {name: 1 for name, words in ADVICE.items() if re.search(words, choice)}
-    parts = re.search(r"1/(\d+) of|(\d+) times|half|twice", choice)
-    changes["parts"] = int(parts[1] or parts[2] or 2) if parts else 1
-    peak, unit = re.findall(r"a peak of (?:about )?([\d.]+) (.)iB", choice)[0]
-    return changes, float(peak) / (1024 if unit == "M" else 1)
+def changes_in(how: str) -> dict[str, int]:
+    changes = {name: 1 for name, words in ADVICE.items() if re.search(words, how)}
+    parts = re.search(r"1/(\d+) of|accumulation_steps=(\d+)|(\d+) times|half|twice", how)
+    changes["parts"] = int(parts[1] or parts[2] or parts[3] or 2) if parts else 1
+    return changes
 
 
 def trial(name: str) -> str:
@@ -211,8 +208,10 @@ def trial(name: str) -> str:
         report = Path(folder, "report.json")
         recorder = ["vramscope", "run", "--output", f"capacity-{name}", "--json", str(report), "--"]
         subprocess.run([*recorder, *command, '{"parts": 1}'], capture_output=True, check=False)
-        finding = json.loads(report.read_text())["findings"][0]
-    changes, predicted = first_choice(finding["fix"])
+        verdict = json.loads(report.read_text())
+    finding = verdict["findings"][0]
+    cure = next(use["cure"] for process in verdict["processes"] for use in process["devices"] if use["cure"])
+    changes, predicted = changes_in(cure["how"]), cure["peak_allocated_bytes"] / GIB
     done = subprocess.run([*command, json.dumps(changes)], capture_output=True, text=True, check=False)
     peak = re.search(r"^peak (\d+)$", done.stdout, re.M)
     measured = f"{int(peak[1]) / GIB:.2f} GiB" if peak else f"failed: {done.stderr[-400:]}"

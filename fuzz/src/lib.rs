@@ -54,7 +54,7 @@ fn checked(report: Report) -> Report {
     for device in &report.devices {
         assert_eq!(device.peak.rows.iter().map(|row| row.bytes).sum::<u64>(), device.peak.used_bytes);
     }
-    let text = vramscope_report::render::text(&report, &Default::default());
+    let text = vramscope_report::render::text(&report, &Default::default(), &Default::default());
     assert!(!text.contains(|c: char| c.is_control() && c != '\n'), "{text:?}");
     report
 }

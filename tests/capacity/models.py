@@ -176,7 +176,10 @@ def train(job, changes):
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), fused="fused-optimizer" in changes or None)
-    parts = {"half-batch": 2, "quarter-batch": 4, "eighth-batch": 8}.get(changes[-1], 1)
+    parts = max(
+        int(change.removeprefix("batch/")) if "/" in change else 1 + (change == "half-batch")
+        for change in changes
+    )
     clears_late = job is Late and "clear-gradients" not in changes
     for _ in range(3):
         for _ in range(parts):

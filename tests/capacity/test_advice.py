@@ -9,9 +9,7 @@ from pathlib import Path
 import pytest
 
 CRATES = Path(__file__).parents[2] / "crates"
-SOURCES = [
-    path for crate in ("wording", "libraries", "capacity") for path in (CRATES / crate / "src").rglob("*.rs")
-]
+SOURCES = [path for crate in ("wording", "libraries") for path in (CRATES / crate / "src").rglob("*.rs")]
 CODE = "\n".join(path.read_text().split("#[cfg(test)]")[0] for path in SOURCES)
 
 # Each keyword, by what takes it. A name with none has only to exist.
@@ -34,10 +32,11 @@ KEYWORDS = {
     "accelerate.Accelerator.free_memory": "",
     "accelerate.DistributedDataParallelKwargs": "gradient_as_bucket_view",
     "lightning.Trainer": "precision strategy accumulate_grad_batches",
+    "lightning.LightningModule.optimizer_step": "",
     "lightning.Trainer.predict": "return_predictions",
     "lightning.pytorch.callbacks.BasePredictionWriter": "",
     "lightning.pytorch.strategies.FSDPStrategy": "auto_wrap_policy",
-    "peft.LoraConfig": "target_modules",
+    "peft.LoraConfig": "target_modules modules_to_save",
     "peft.PeftModel.delete_adapter": "",
     "transformers.PreTrainedModel.gradient_checkpointing_enable": "gradient_checkpointing_kwargs",
     "transformers.Trainer": "preprocess_logits_for_metrics",

@@ -12,6 +12,7 @@ import pytest
 MIB = 1 << 20
 CONTEXT = 520
 MODELS = Path(__file__).with_name("models.py")
+EXAMPLES = Path(__file__).parents[2] / "examples"
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
 TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
 
@@ -72,22 +73,17 @@ def test_the_need_is_projected_from_a_first_step_that_dies(record, language_peak
 
 
 def test_changes_are_combined_where_none_is_enough(record):
-    (finding,) = on_card(record, [sys.executable, MODELS, "Language"], 520).alarms
-    words = {
-        "checkpoint each Layer": "activation-checkpointing",
-        "scaled_dot_product_attention": "efficient-attention",
-        "16 chunks": "chunked-loss",
-        "over 2 backward": "half-batch",
-        "over 4 backward": "quarter-batch",
-        "over 8 backward": "eighth-batch",
-    }
-    changes = [change for phrase, change in words.items() if phrase in finding["fix"]]
-    assert len(changes) > 1, finding["fix"]
-    (predicted,) = re.findall(r"together, a peak of about (\d+) MiB or more", finding["fix"])
-    (true_peak,) = measure("Language", "+".join(changes)).values()
+    run = on_card(record, [sys.executable, MODELS, "Language"], 520)
+    (finding,), cure = run.alarms, run.use("gpu:0")["cure"]
+    assert "+" in cure["name"]
+    assert finding["fix"].startswith(cure["how"])
+    parts = re.findall(r"over (\d+) backward", cure["how"])
+    changes = re.sub(r"\w+-batch", f"batch/{''.join(parts)}", cure["name"])
+    (true_peak,) = measure("Language", changes).values()
     assert true_peak < finding["figures"]["reserved_bytes"]
     # It died inside its first block, so the projection had no whole one to copy.
-    assert int(predicted) == pytest.approx(true_peak / MIB, rel=0.2)
+    assert cure["need"]["basis"] == "incomplete"
+    assert cure["peak_allocated_bytes"] == pytest.approx(true_peak, rel=0.2)
 
 
 def test_a_peak_in_the_optimizer_gets_no_advice_about_activations(record):
@@ -96,7 +92,7 @@ def test_a_peak_in_the_optimizer_gets_no_advice_about_activations(record):
     predicted = predictions(run.use("gpu:0"))
     assert predicted.pop("smaller-optimizer") < peaks["fused-optimizer"]
     assert predicted == pytest.approx(peaks, rel=0.02)
-    assert "step 1 fitted" not in run.stderr
+    assert "end of step 1" not in run.stderr
 
 
 def test_the_other_remedies_give_the_peak_that_was_predicted(record):
@@ -213,6 +209,38 @@ def test_a_first_step_that_dies_in_a_gradient_penalty_or_a_mixed_loss_is_project
         assert 0.9 < uses[died]["needs_allocated_bytes"] / true_peak < 1.2
     assert re.findall(r"ran out of memory in step (\d+)", run.stderr) == ["1"]
     assert "Nothing leaks" not in run.stderr
+
+
+def test_the_guides_ddp_case_is_predicted_and_gets_its_one_line_cure(record, tmp_path):
+    def run(program, mebibytes):
+        (tmp_path / "train.py").write_text(program)
+        job = [sys.executable, *TWO_RANKS, "train.py"]
+        return record(job, gpus=2, simulator=[f"--memory={mebibytes}"], env=ENVIRONMENT)
+
+    program = (EXAMPLES / "ddp_second_step.py").read_text()
+    clear, step = "    optimizer.zero_grad()\n", "    optimizer.step()\n"
+    failed, whole = run(program, 16384), run(program, 32768)
+    cured = run(program.replace(clear, "").replace(step, step + clear), 16384)
+    assert (failed.status, whole.status, cured.status) == (1, 0, 0)
+
+    (finding,) = failed.alarms
+    rank = int(finding["device"].removeprefix("gpu:"))
+    use, true, true_when_cured = (it.use(f"gpu:{rank}", f"rank {rank}") for it in (failed, whole, cured))
+    assert finding["need"] == use["need"]
+    assert use["need"]["tensor_bytes"] == pytest.approx(true["peak_allocated_bytes"], rel=0.03)
+    assert use["cure"]["name"] == "clear-gradients"
+    assert use["cure"]["peak_allocated_bytes"] == pytest.approx(
+        true_when_cured["peak_allocated_bytes"], rel=0.03
+    )
+
+    verdict = failed.stderr[failed.stderr.index("error[oom-capacity]") :]
+    assert len(verdict.splitlines()) <= 20, verdict
+    assert f"needs about {use['need']['bytes'] / 2**30:.2f} GiB" in verdict
+    assert "fix: move `optimizer.zero_grad()` to just after optimizer.step()" in verdict
+    assert str(tmp_path) not in verdict.partition("recorded in")[0]
+    # The command that the verdict gives for the other changes works as it stands.
+    command = re.search(r"`(vramscope report .* --remedies)`", verdict)[1]
+    assert "gradient_as_bucket_view" in subprocess.check_output(command, shell=True, text=True, cwd=tmp_path)
 
 
 def test_remedies_for_several_ranks(record):

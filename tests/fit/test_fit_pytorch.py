@@ -1,6 +1,7 @@
 """Real PyTorch jobs under `vramscope fit`."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -65,7 +66,7 @@ def test_small_values_are_computed_and_the_rest_are_listed(fit):
     """
     answer = fit(script, "--gpu", "h100")
     assert [guess["line"] for guess in answer.fit["guessed"]] == marked_lines(script)
-    assert "(with made-up values)" in answer.stderr
+    assert "values were made up at train.py:" in answer.stderr
 
 
 def test_libraries_take_what_they_did_on_an_h100(fit):
@@ -171,7 +172,10 @@ def test_a_job_that_ran_out_is_given_a_command_that_says_by_how_much(record, tmp
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert "does not fit, by" in done.stderr
-    assert "what the job would need with each change" in done.stderr
+    assert "= fix: " in done.stderr
+    assert len(set(re.findall(r"(?<!then )needs ([\d.]+ .iB)", done.stderr))) == 1
+    for workings in ["caught this", "-sim.so", "not on the card", "estimated"]:
+        assert workings not in done.stderr
 
 
 def test_a_compiled_job_runs_and_leaves_the_compile_cache_alone(fit, tmp_path):

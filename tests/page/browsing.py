@@ -58,8 +58,29 @@ def moment(page):
     return int(page.get_attribute("#plot", "aria-valuenow"))
 
 
+def plain(text):
+    """Text without the terminal's line breaks, or its backticks around code."""
+    return " ".join(text.replace("`", "").split())
+
+
+def text_of(locator):
+    """What an element says, without the labels of its Copy buttons."""
+    read = """element => {
+        const buttons = [...element.querySelectorAll(".copy")];
+        buttons.forEach(button => button.hidden = true);
+        element.querySelectorAll(".copyable").forEach(code => code.style.display = "inline");
+        const text = element.innerText;
+        buttons.forEach(button => button.hidden = false);
+        return text;
+    }"""
+    return plain(locator.evaluate(read))
+
+
 def sizes(text):
-    return [float(number) * UNITS[unit] for number, unit in re.findall(r"([\d.]+) (B|KiB|MiB|GiB)\b", text)]
+    return [
+        float(number) * UNITS[unit]
+        for number, unit in re.findall(r"(?<![\d.])(?<!< )([\d.]+) (B|KiB|MiB|GiB)\b", text)
+    ]
 
 
 def synthesize(folder, *options):

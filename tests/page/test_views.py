@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from browsing import moment, opened, sizes
+from browsing import moment, opened, plain, sizes, text_of
 from playwright.sync_api import expect
 
 MIB = 1 << 20
@@ -66,7 +66,9 @@ def test_the_first_view_and_an_ooms_button_show_the_failure(failed, shared):
     live = shared[1]["findings"][0]["figures"]["allocated_bytes"]
     for _ in range(2):
         expect(failed.locator("#moment")).to_contain_text("when main could not get 4000 MiB")
-        assert sizes(failed.locator("#lines tbody tr", has_text="other tensors").inner_text())[0] == live
+        assert sizes(failed.locator("#lines tbody tr", has_text="other tensors").inner_text())[
+            0
+        ] == pytest.approx(live, abs=6 * MIB)
         failed.click("#to-peak")
         expect(failed.locator("#moment")).not_to_contain_text("could not get")
         failed.click(".finding >> text=Show on GPU 0")
@@ -84,12 +86,41 @@ def test_neighbours_are_one_row_and_can_be_told_apart(failed):
     assert len(names) == 7
 
 
-def test_a_fix_is_code_that_can_be_copied(failed, shared):
-    fix = failed.locator(".finding .copyable").first
-    expect(fix.locator("code")).to_have_css("font-family", re.compile("monospace"))
-    fix.get_by_role("button", name="Copy").click()
-    expect(fix.get_by_role("button")).to_have_text("Copied")
-    assert failed.evaluate("navigator.clipboard.readText()") == shared[1]["findings"][0]["fix"]
+def test_copy_takes_a_remedys_code_and_a_leak_has_its_cure_for_a_remedy(browser, trained):
+    with opened(browser, trained[0], permissions=["clipboard-read", "clipboard-write"]) as page:
+        page.click("#devices >> text=GPU 1")
+        remedy = page.locator("#remedies .copyable", has_text="use_reentrant")
+        expect(remedy.locator("code")).to_have_css("font-family", re.compile("monospace"))
+        remedy.get_by_role("button", name="Copy").click()
+        expect(remedy.get_by_role("button")).to_have_text("Copied")
+        assert page.evaluate("navigator.clipboard.readText()").startswith(
+            "torch.utils.checkpoint.checkpoint("
+        )
+        page.click("#devices >> text=GPU 2")
+        expect(page.locator("#remedies")).to_contain_text("It leaks")
+        expect(page.locator("#remedies")).not_to_contain_text("half the batch")
+
+
+def test_a_stray_contexts_cell_does_not_show_another_ranks_modules(page):
+    page.locator("#map .stray").first.click()
+    expect(page.locator("#capacity-title")).to_contain_text("no tensors of rank 1 on GPU 0")
+    expect(page.locator("#modules")).to_be_hidden()
+
+
+def test_search_knows_the_names_of_modules(page):
+    page.fill("#search", "Sequential.*.down")
+    assert sizes(page.inner_text("#matches"))[0] > 0
+    assert "context" not in page.inner_text("#lines")
+
+
+def test_the_flame_graphs_zoom_is_in_the_address_until_a_finding_is_shown(browser, page, trained):
+    page.locator(".frame", has_text="context and kernels").last.click()
+    expect(page).to_have_url(re.compile("frame="))
+    with opened(browser, trained[0], "#" + page.url.partition("#")[2]) as sent:
+        expect(sent.locator(".frame")).to_have_count(3)
+        sent.locator(".finding >> text=Show on GPU").first.click()
+        expect(sent).not_to_have_url(re.compile("frame="))
+        assert sent.locator(".frame").count() > 3
 
 
 def test_the_table_names_the_holder_of_most_bytes_and_fits_a_narrow_window(failed):
@@ -178,12 +209,12 @@ def test_the_view_by_module_and_the_remedies_are_the_reports(page, trained):
     outermost = page.locator("#modules > details > summary .share").all_inner_texts()
     assert sum(sizes(" ".join(outermost))) == pytest.approx(use["peak_allocated_bytes"], abs=4 * MIB)
     largest = use["peak_parts"][0]
-    for text in (largest["module"], f"{largest['count']} \u00d7 {largest['shape']}"):
-        expect(page.locator("#modules").get_by_text(text, exact=True).first).to_be_visible()
-    rows = page.locator("#remedies tbody tr").all_inner_texts()
+    expect(page.locator("#modules")).to_contain_text(f"{largest['count']} \u00d7 {largest['shape']}")
+    expect(page.locator("#capacity-section")).not_to_contain_text("projected")
+    rows = [text_of(row) for row in page.locator("#remedies tbody tr", has=page.locator("td")).all()]
     assert len(rows) == len(use["remedies"]) > 0
     for row, remedy in zip(rows, use["remedies"], strict=True):
-        assert remedy["how"] in row
-        assert ("may change the results" in row) == remedy["changes_results"]
+        assert plain(remedy["how"]) in row
+        assert ("the results" in row) == remedy["changes_results"]
         if remedy["peak_allocated_bytes"]:
             assert sizes(row)[0] == pytest.approx(remedy["peak_allocated_bytes"], abs=MIB)

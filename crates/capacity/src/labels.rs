@@ -3,28 +3,32 @@
 use std::rc::Rc;
 
 use rustc_hash::FxHashSet;
+use vramscope_libraries::Purpose;
 use vramscope_report::Role;
 
-use crate::job::{Job, batch_of};
+use crate::batch;
+use crate::job::Job;
 use crate::step::{Label, Phase, Step, Tensor};
 
 /// A result this many times the size of every tensor before it came from broadcasting.
 const BROADCAST_GROWTH: u64 = 8;
 /// Below this a square product is as likely to be of features as of tokens.
 const SHORTEST_ATTENTION: u64 = 256;
+/// An attention layer has at least a projection in and one out.
+const FEWEST_PROJECTIONS: usize = 2;
 
 pub fn assign(job: &Job, step: &mut Step) {
     shape_lookups(job, step);
     let mut weights = weight_shapes(job, step);
-    let is_sharded = job.uses(|route| route.fsdp);
+    let is_sharded = job.uses(Purpose::Fsdp);
     if is_sharded {
         weights.extend(flattened_weight_shapes(step));
     }
     let (batch, vocabularies, attention) =
-        (batch_of(step), vocabularies(job, step), attention_shapes(job, step));
+        (batch::size(step), vocabularies(job, step), attention_shapes(job, step));
     let broadcasts = broadcast_sizes(step);
     for tensor in &mut step.tensors {
-        let route = job.route(tensor.stack);
+        let route = tensor.route;
         let is_weight_shaped = is_weight_shaped(tensor, &weights);
         let is_working = matches!(tensor.role, Role::Activation | Role::Input | Role::Other);
         tensor.per_sample = is_working
@@ -43,12 +47,14 @@ pub fn assign(job: &Job, step: &mut Step) {
             || (tensor.operator.is_log_softmax && has_classes(tensor.dims.get(1)));
         let broadcast = tensor.elements().filter(|size| broadcasts.contains(size)).map(|_| Label::Broadcast);
         tensor.label = match () {
-            _ if tensor.role == Role::Communication && route.fsdp => Some(Label::GatheredShards),
-            _ if tensor.role == Role::Communication && route.ddp => Some(Label::Buckets),
+            _ if tensor.role == Role::Communication && route.passes(Purpose::Fsdp) => {
+                Some(Label::GatheredShards)
+            }
+            _ if tensor.role == Role::Communication && route.passes(Purpose::Ddp) => Some(Label::Buckets),
             _ if !is_working || tensor.phase == Phase::Optimizer => None,
             _ if tensor.phase == Phase::Outside => broadcast,
             _ if is_weight_shaped => (tensor.phase != Phase::Backward).then_some(Label::WeightCast),
-            _ if route.kv_cache => Some(Label::KvCache),
+            _ if route.passes(Purpose::KvCache) => Some(Label::KvCache),
             _ if is_attention(tensor, &attention) => Some(Label::Attention),
             _ if is_over_classes && job.model.block(tensor.module).is_none() => Some(Label::Logits),
             _ => broadcast,
@@ -73,7 +79,7 @@ fn shape_lookups(job: &Job, step: &mut Step) {
 
 /// FSDP keeps a share of each weight's rows, and computes with all of them.
 fn weight_shapes(job: &Job, step: &Step) -> FxHashSet<Rc<[u64]>> {
-    let shares = if job.uses(|route| route.fsdp) { job.ranks } else { 1 };
+    let shares = if job.uses(Purpose::Fsdp) { job.ranks } else { 1 };
     let whole = |dims: &[u64]| [&[dims[0].saturating_mul(shares)], &dims[1..]].concat().into();
     let weights =
         step.tensors.iter().filter(|tensor| tensor.role == Role::Parameter && tensor.dims.len() > 1);
@@ -126,10 +132,14 @@ fn attention_shape(tensor: &Tensor) -> Option<AttentionShape> {
 fn attention_shapes(job: &Job, step: &Step) -> FxHashSet<AttentionShape> {
     let is_product = |t: &&Tensor| t.operator.is_product() || t.operator.is_unfused_attention;
     let products: FxHashSet<_> = step.tensors.iter().filter(is_product).filter_map(attention_shape).collect();
+    let has_projections = |id: usize| {
+        let children = job.model.modules[id].children.iter();
+        children.filter(|&&child| job.model.modules[child].size > 0).count() >= FEWEST_PROJECTIONS
+    };
     let shapes = step.tensors.iter().filter_map(|tensor| {
         let shape @ (_, queries, keys) = attention_shape(tensor).filter(|shape| products.contains(shape))?;
         let attends = tensor.operator.is_unfused_attention
-            || tensor.module.is_some_and(|id| job.model.modules[id].class.contains("Attention"));
+            || (step.backward.is_none() && tensor.module.is_some_and(has_projections));
         let is_square =
             queries == keys && keys >= SHORTEST_ATTENTION && is_product(&tensor) && !tensor.operator.is_cast;
         let is_batched = tensor.operator.name != "linear";

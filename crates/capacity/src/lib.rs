@@ -1,26 +1,41 @@
 //! What fills a device, what a failed step was heading for, and what each change to the job would save.
 //!
-//! The ledger keeps the lifetimes of the tensors in a process's fullest steps. A remedy rewrites those
-//! lifetimes as its change would, and the peak is then found again, since it moves and savings do not add.
+//! The ledger keeps the lifetimes of the tensors in a process's fullest steps. A change rewrites those lifetimes,
+//! and the peak is then found again, since it moves and savings do not add up. This crate writes no sentence.
 
+mod batch;
+mod blocks;
+pub mod changes;
 mod job;
 mod labels;
 mod model;
 mod operators;
 mod parts;
+mod plan;
+mod precision;
 mod projection;
 mod read;
-mod remedies;
+mod room;
+mod route;
+mod savings;
 mod step;
-mod words;
+#[cfg(test)]
+mod testing;
+mod time;
+
+use std::collections::{BTreeMap, BTreeSet};
 
 use vramscope_ledger::{Failure, Ledger, Process};
-use vramscope_report::{Capacity, Part};
+use vramscope_report::{Basis, Need, Part};
 
 use crate::job::Job;
-pub use crate::parts::{ATTENTION, LOGITS};
-pub use crate::projection::Projected;
-pub use crate::remedies::{Plan, Saving};
+pub use crate::plan::Plan;
+use crate::plan::Search;
+pub use crate::projection::{Added, Missing, Projection};
+use crate::read::Reader;
+pub use crate::room::Room;
+pub use crate::savings::Saving;
+pub use crate::step::Fraction;
 use crate::step::Step;
 
 /// One process's tensors on one device.
@@ -28,83 +43,134 @@ pub struct Analysis<'a> {
     job: Job<'a>,
     /// The steps as they ran, or after a failure as they would have run.
     steps: Vec<Step<'a>>,
-    /// The live tensors at the peak that the process did reach.
+    /// The peak that the process did reach, and what was live then.
+    peak: u64,
     peak_parts: Vec<Part>,
-    /// What was added to a failed step.
-    pub projected: Projected,
+    /// The peak that it was heading for when it failed.
+    peak_after_failure: u64,
+    projection: Projection,
+}
+
+/// All that is known of one process's need of one device.
+#[derive(Clone, Debug)]
+pub struct Assessment {
+    pub need: Need,
+    pub room: Option<Room>,
+    /// The tensors that make up the need.
+    pub parts: Vec<Part>,
+    /// The tensors at the peak that the process did reach.
+    pub peak_parts: Vec<Part>,
+    pub projection: Projection,
+    /// The best way to make it fit, if it does not and there is one.
+    pub plan: Option<Plan>,
+    /// The changes that are worth making alone.
+    pub remedies: Vec<Plan>,
+    pub already_on: Vec<Saving>,
+}
+
+impl Assessment {
+    /// What the job would need with these changes made.
+    pub fn need_with(&self, plan: &Plan) -> Option<Need> {
+        let basis = match self.need.basis {
+            Basis::Measured | Basis::Projected => Basis::Projected,
+            Basis::Incomplete | Basis::LowerBound => Basis::Incomplete,
+        };
+        Some(room::need(plan.peak?, basis, self.room))
+    }
 }
 
 impl<'a> Analysis<'a> {
     /// `heap` is an index among the process's heaps. `failure` is its latest, if that is to be projected from.
     pub fn new(ledger: &'a Ledger, process: &'a Process, heap: usize, failure: Option<&Failure>) -> Self {
+        let (windows, heap) = (process.windows(heap), &process.heaps[heap]);
         let mut job = Job::new(ledger, process, heap);
-        let mut steps: Vec<Step> = process.windows(heap).iter().map(|w| read::step(&job, w, None)).collect();
-        let peak_parts = steps
-            .iter()
-            .max_by_key(|step| step.peak().bytes)
-            .map_or(Vec::new(), |fullest| parts::of(&job, fullest, process.heaps[heap].peak));
+        let mut reader = Reader::new(&job, process, heap);
+        let mut steps: Vec<Step> = windows.iter().map(|window| reader.step(window, None)).collect();
+        let fullest = steps.iter().max_by_key(|step| step.peak().bytes);
+        let peak_parts = fullest.map_or(Vec::new(), |step| parts::of(&job, step, heap.peak));
         // Half a step cannot be replayed, and a whole one does the same work.
         if steps.iter().any(|step| step.backward.is_some() && !step.is_cut) {
             steps.retain(|step| step.backward.is_none() || !step.is_cut);
         }
-        let mut projected = Projected::default();
-        if let Some((failure, window)) = failure.zip(job.heap.tape.failed.as_ref()) {
+        let (mut projection, mut peak_after_failure) = (Projection::default(), 0);
+        if let Some((failure, window)) = failure.zip(heap.tape.failed.as_ref()) {
             steps.retain(|step| step.start < window.start);
-            let failed = read::step(&job, window, Some(failure));
-            (steps, projected) = projection::complete(&job, failed, steps);
+            let failed = reader.step(window, Some(failure));
+            job.loss_is_unseen = steps.iter().chain([&failed]).all(|step| step.backward.is_none());
+            (steps, projection) = projection::complete(&job, failed, steps);
+            // The failure's own count leaves out the tensors that a library has put to sleep.
+            let to_come = step::highest(&steps[..projection.steps]).saturating_sub(window.live);
+            peak_after_failure = failure.live + to_come.max(failure.oom.requested);
         }
-        job.learn_from(&steps);
-        Analysis { job, steps, peak_parts, projected }
+        job.trains = steps.iter().any(|step| step.backward.is_some());
+        job.batch = steps.iter().max_by_key(|step| step.bytes(|t| t.is_forward())).and_then(batch::size);
+        Analysis { job, steps, peak: heap.peak, peak_parts, peak_after_failure, projection }
     }
 
-    /// The peak of live tensors that the job was heading for.
-    pub fn needs(&self) -> u64 {
-        step::highest(&self.steps).max(self.job.heap.peak)
+    /// The peak of live tensors that the job was heading for when it failed. An earlier peak may have been higher.
+    pub fn peak_after_failure(&self) -> u64 {
+        self.peak_after_failure
     }
 
-    /// How much more than was live at the failure the job would have needed from there on.
-    pub fn still_to_come(&self) -> u64 {
-        let live = self.job.heap.tape.failed.as_ref().map_or(0, |window| window.live);
-        step::highest(&self.steps[..self.projected.steps]).saturating_sub(live)
+    /// The peak of live tensors that the whole job needs.
+    pub fn tensor_bytes(&self) -> u64 {
+        step::highest(&self.steps).max(self.peak).max(self.peak_after_failure)
+    }
+
+    pub fn projection(&self) -> &Projection {
+        &self.projection
     }
 
     /// The tensor that the allocator refused.
     pub fn refused(&self) -> Option<Part> {
-        let tensor = self.steps.first().filter(|_| self.projected.steps > 0)?.tensors.last()?;
+        let tensor = self.steps.first().filter(|_| self.projection.steps > 0)?.tensors.last()?;
         parts::of(&self.job, &Step { tensors: vec![tensor.clone()], ..Step::default() }, 0).pop()
     }
 
-    /// What would be live at the peak.
-    pub fn needed_parts(&self) -> Vec<Part> {
-        let fullest = self.steps.iter().max_by_key(|step| step.peak().bytes);
-        fullest.map_or(Vec::new(), |step| parts::of(&self.job, step, step.peak().bytes))
-    }
-
-    /// Whether the steps have a backward pass, or would have had.
-    pub fn trains(&self) -> bool {
-        self.job.trains
-    }
-
-    /// The changes that are worth making singly, those that keep the results first.
-    pub fn savings(&self) -> Vec<Saving> {
-        remedies::singly(&self.job, &self.steps, self.needs())
-    }
-
-    /// The fewest changes that bring the peak under `room`, keeping the results if they can.
-    pub fn plan(&self, room: u64) -> Option<Plan> {
-        remedies::plan(&self.job, &self.steps, room)
-    }
-
-    pub fn already_on(&self) -> Vec<String> {
-        remedies::already_on(&self.job, &self.steps)
-    }
-
-    pub fn report(&self) -> Capacity {
-        Capacity {
-            needs_allocated_bytes: Some(self.needs()),
+    /// With `room`, it also looks for the changes that make the job fit.
+    pub fn assess(&self, room: Option<Room>) -> Assessment {
+        let has_failed = self.peak_after_failure > 0;
+        let tensors = self.tensor_bytes();
+        let basis = match (self.projection.added.is_empty(), self.projection.missing.is_empty()) {
+            _ if !has_failed => Basis::Measured,
+            (_, true) => Basis::Projected,
+            (true, false) => Basis::LowerBound,
+            (false, false) => Basis::Incomplete,
+        };
+        let parts = match self.steps.iter().max_by_key(|step| step.peak().bytes) {
+            Some(fullest) if has_failed => parts::of(&self.job, fullest, tensors),
+            _ => self.peak_parts.clone(),
+        };
+        let mut search = Search::new(&self.job, &self.steps);
+        let lacks_room = |room: &Room| has_failed || tensors > room.with_slack();
+        Assessment {
+            need: room::need(tensors, basis, room),
+            room,
+            parts,
             peak_parts: self.peak_parts.clone(),
-            remedies: self.savings().into_iter().map(|saving| saving.remedy).collect(),
-            already_on: self.already_on(),
+            projection: self.projection.clone(),
+            remedies: search.singly(tensors),
+            plan: room.filter(lacks_room).and_then(|room| search.best(room, tensors)),
+            already_on: savings::already_on(&self.job, &self.steps),
         }
     }
+}
+
+/// For each site of a heap, the names and classes of the modules whose tensors it makes.
+pub fn modules_by_site(process: &Process, heap: usize) -> BTreeMap<u32, BTreeSet<String>> {
+    let model = model::Model::new(process);
+    let owners = model.owners();
+    let mut pairs = BTreeSet::new();
+    for life in process.windows(heap).iter().flat_map(|window| &window.lives) {
+        let forward = process.operations.get(life.origin).and_then(|operation| operation.forward);
+        let caller = process.operations.module_of(forward.map_or(life.origin, |(origin, _)| origin));
+        let module = owners.get(&life.born).copied().or(caller.map(|id| id as usize));
+        pairs.extend(module.map(|module| (life.site, module)));
+    }
+    let mut names = BTreeMap::<u32, BTreeSet<String>>::new();
+    for (site, module) in pairs {
+        let classes = model.lineage(module).map(|outer| model.modules[outer].class.to_owned());
+        names.entry(site).or_default().extend(classes.chain([model.folded_name(module)]));
+    }
+    names
 }

@@ -4,14 +4,16 @@ use std::rc::Rc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_ledger::{FoundModule, Process, Stack};
+use vramscope_libraries::torch::WRAPPERS;
+use vramscope_libraries::{Flag, Library, Setting};
 
 pub type ModuleId = usize;
 
 /// PyTorch's own recursion fails long before this, so a longer chain of parents is a loop.
 const DEEPEST: usize = 64;
 
-/// The names under which FSDP, `checkpoint_wrapper` and `torch.compile` keep the module that they wrap.
-const WRAPPED: [&str; 3] = ["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"];
+/// A copy of a network, such as its moving average, has more than this share of the whole model's weights.
+const LEAST_PERCENT_IN_COPY: u64 = 33;
 
 pub struct Module<'a> {
     pub class: &'a str,
@@ -24,6 +26,8 @@ pub struct Module<'a> {
     pub block: Option<ModuleId>,
     /// The number of parameters in it and all its descendants.
     pub size: u64,
+    /// Its weight is a table that rows are looked up in.
+    pub is_table: bool,
     /// It has a sibling of its own class.
     has_twin: bool,
     /// It and a twin are items of one list.
@@ -35,13 +39,19 @@ pub struct Weight {
     pub is_trained: bool,
 }
 
+impl Weight {
+    pub fn elements(&self) -> u64 {
+        self.dims.iter().product()
+    }
+}
+
 /// The modules that ran come first, under the ledger's own indices.
 pub struct Model<'a> {
     pub modules: Vec<Module<'a>>,
 }
 
 impl<'a> Module<'a> {
-    fn new(
+    pub fn new(
         class: &'a str,
         found: Option<&'a FoundModule>,
         parent: Option<ModuleId>,
@@ -55,6 +65,7 @@ impl<'a> Module<'a> {
             children: Vec::new(),
             block: None,
             size: 0,
+            is_table: found.is_some_and(|found| Flag::SparseLookups.of(&found.module).is_some()),
             has_twin: false,
             is_listed: false,
         }
@@ -62,6 +73,19 @@ impl<'a> Module<'a> {
 
     pub fn name(&self) -> Option<&'a str> {
         self.found.filter(|found| found.module.parent.is_some()).map(|found| found.module.name.as_str())
+    }
+
+    pub fn flag(&self, flag: Flag) -> Option<bool> {
+        flag.of(&self.found?.module)
+    }
+
+    /// The library that defines its class.
+    pub fn library(&self) -> Option<&'static Library> {
+        Library::of_module(&self.found?.module.defined_in)
+    }
+
+    pub fn is_linear(&self) -> bool {
+        !self.is_table && self.matrix().is_some_and(|dims| dims.len() == 2)
     }
 
     pub fn index(&self) -> Option<usize> {
@@ -108,11 +132,21 @@ impl<'a> Model<'a> {
             by_address.insert(found.module.address, modules.len());
             modules.push(Module::new(&found.module.class, Some(found), None, None));
         }
-        for id in 0..modules.len() {
+        for module in &mut modules {
             // A module that several others call belongs to each of them in turn.
-            let found = modules[id].found.filter(|found| !shared.contains(&found.module.address));
+            let found = module.found.filter(|found| !shared.contains(&found.module.address));
             let owner = found.and_then(|found| by_address.get(&found.module.parent?).copied());
-            modules[id].parent = owner.or(modules[id].parent);
+            module.parent = owner.or(module.parent);
+        }
+        for id in process.operations.modules_running("embedding") {
+            modules[id as usize].is_table = true;
+        }
+        Model::of(modules)
+    }
+
+    /// Works out the rest from each module's parent.
+    pub fn of(mut modules: Vec<Module<'a>>) -> Model<'a> {
+        for id in 0..modules.len() {
             if let Some(parent) = modules[id].parent {
                 modules[parent].children.push(id);
             }
@@ -121,15 +155,40 @@ impl<'a> Model<'a> {
         model.find_twins();
         model.find_blocks();
         for id in 0..model.modules.len() {
-            let own: u64 =
-                model.modules[id].weights().map(|weight| weight.dims.iter().product::<u64>()).sum();
-            model
-                .lineage(id)
-                .collect::<Vec<_>>()
-                .into_iter()
-                .for_each(|outer| model.modules[outer].size += own);
+            let own: u64 = model.modules[id].weights().map(|weight| weight.elements()).sum();
+            for outer in model.lineage(id).collect::<Vec<_>>() {
+                model.modules[outer].size += own;
+            }
         }
         model
+    }
+
+    /// The module that owns each parameter, by the birth of its block. A tied one goes to the first.
+    pub fn owners(&self) -> FxHashMap<u64, ModuleId> {
+        let births = |(id, module): (ModuleId, &Module<'a>)| {
+            module
+                .found
+                .into_iter()
+                .flat_map(|found| found.births.iter().flatten())
+                .map(move |&born| (born, id))
+        };
+        self.modules.iter().enumerate().rev().flat_map(births).collect()
+    }
+
+    /// The library whose model this module lies in, if that model declares the flag and nothing around it denies it.
+    pub fn supporter(&self, id: ModuleId, flag: Flag) -> Option<&'static Library> {
+        let declaring =
+            || self.lineage(id).map(|id| &self.modules[id]).filter(|module| module.flag(flag).is_some());
+        let is_denied = declaring().any(|module| module.flag(flag) == Some(false));
+        declaring().find_map(Module::library).filter(|_| !is_denied)
+    }
+
+    /// The library of the largest model that loads its own weights in a type of the user's choice.
+    pub fn library(&self) -> Option<&'static Library> {
+        let ran = self.modules.iter().filter(|module| module.call.is_some());
+        let libraries = ran.filter_map(|module| Some((module.size, module.library()?)));
+        let loading = libraries.filter(|(_, library)| library.setting(Setting::LoadInHalf).is_some());
+        loading.max_by_key(|&(size, _)| size).map(|(_, library)| library)
     }
 
     fn find_twins(&mut self) {
@@ -152,7 +211,9 @@ impl<'a> Model<'a> {
         let lists_blocks = |id: ModuleId| {
             self.modules[id].children.iter().any(|&child| is_repeated(child) && self.modules[child].is_listed)
         };
-        let is_list = |id: ModuleId| matches!(self.modules[id].class, "ModuleList" | "Sequential");
+        let is_list = |id: ModuleId| {
+            self.modules[id].children.iter().all(|&child| self.modules[child].index().is_some())
+        };
         let above_lists: FxHashSet<ModuleId> =
             (0..self.modules.len()).filter(|&id| lists_blocks(id)).flat_map(|id| self.lineage(id)).collect();
         let is_block: Vec<bool> = (0..self.modules.len())
@@ -184,7 +245,7 @@ impl<'a> Model<'a> {
     /// The class that the user wrote, if this module only wraps another.
     pub fn own_class(&self, id: ModuleId) -> &'a str {
         let is_wrapped =
-            |&child: &ModuleId| self.modules[child].name().is_some_and(|name| WRAPPED.contains(&name));
+            |&child: &ModuleId| self.modules[child].name().is_some_and(|name| WRAPPERS.contains(&name));
         let inward = std::iter::successors(Some(id), |&outer| {
             self.modules[outer].children.iter().copied().find(is_wrapped)
         });
@@ -198,7 +259,7 @@ impl<'a> Model<'a> {
             let module = &self.modules[outer];
             let is_original =
                 |twin: ModuleId| self.modules[twin].call.is_some() && self.modules[twin].size == module.size;
-            let is_most = module.size * 3 > self.modules[root].size;
+            let is_most = module.size * 100 > self.modules[root].size * LEAST_PERCENT_IN_COPY;
             is_most
                 && module.call.is_none()
                 && module.block.is_none()
@@ -225,8 +286,10 @@ impl<'a> Model<'a> {
         })
     }
 
-    /// Such as `model.layers.*.mlp`. A module with no name in a parent goes by its class.
+    /// Such as `model.layers.*.mlp`. A module that has no name in a parent counts as a part of the nearest caller
+    /// that has one, and otherwise goes by its class.
     pub fn folded_name(&self, id: ModuleId) -> String {
+        let id = self.lineage(id).find(|&outer| self.modules[outer].name().is_some()).unwrap_or(id);
         let named: Vec<&Module> = self
             .lineage(id)
             .map(|id| &self.modules[id])
@@ -237,13 +300,13 @@ impl<'a> Model<'a> {
         let list = outermost.index().and(outermost.parent).map(|list| self.modules[list].class);
         let steps =
             named.iter().rev().filter_map(|module| if module.is_listed { Some("*") } else { module.name() });
-        let path: Vec<&str> = list.into_iter().chain(steps).filter(|step| !WRAPPED.contains(step)).collect();
+        let path: Vec<&str> = list.into_iter().chain(steps).filter(|step| !WRAPPERS.contains(step)).collect();
         if path.is_empty() { self.modules[id].class.into() } else { path.join(".") }
     }
 
     /// Each output layer, with the size of its vocabulary: it has the shape of an embedding table.
     pub fn heads(&self) -> Vec<(ModuleId, u64)> {
-        let is_table = |module: &&Module| module.class.contains("Embedding");
+        let is_table = |module: &&Module| module.is_table;
         let tables: Vec<&[u64]> = self.modules.iter().filter(is_table).filter_map(Module::matrix).collect();
         let layers = self.modules.iter().enumerate().filter(|(_, m)| m.block.is_none() && !is_table(m));
         let head = |(id, module): (ModuleId, &Module)| match *module.matrix()? {

@@ -83,8 +83,27 @@ impl<'a> Operator<'a> {
         BROADCASTING.contains(&self.name)
     }
 
+    pub fn is_batch_norm(self) -> bool {
+        self.name.contains("batch_norm")
+    }
+
+    pub fn is_cross_entropy(self) -> bool {
+        self.name == "cross_entropy_loss"
+    }
+
+    pub fn is_fused_attention(self) -> bool {
+        self.name == "scaled_dot_product_attention" && !self.is_unfused_attention
+    }
+
+    /// It can give one figure for each pair of rows of its inputs.
+    pub fn compares_rows(self) -> bool {
+        let is_pairwise =
+            matches!(self.name, "matmul" | "mm" | "linear" | "einsum" | "cdist" | "cosine_similarity");
+        is_pairwise && !self.is_cast
+    }
+
     /// As it is called in Python.
     pub fn display(self) -> &'a str {
-        if self.name == "cross_entropy_loss" { "cross_entropy" } else { self.name }
+        if self.is_cross_entropy() { "cross_entropy" } else { self.name }
     }
 }

@@ -1,4 +1,4 @@
-//! One turn of a job's loop, as the lifetimes of its tensors.
+//! One iteration of a job's loop, as the lifetimes of its tensors.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -10,13 +10,10 @@ use vramscope_wire::operation::Dtype;
 
 use crate::model::ModuleId;
 use crate::operators::Operator;
+use crate::route::Route;
+use crate::time::Time;
 
-/// Events are numbered from the step's start, and a replay puts new ones between them.
-pub type Time = f64;
-pub const NEVER: Time = f64::INFINITY;
-pub const BEFORE: Time = -1.0;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Phase {
     /// Building the model, loading a batch, and whatever else is none of the others.
     #[default]
@@ -42,7 +39,7 @@ pub enum Label {
 }
 
 /// Autograd kept a tensor for an operator's gradient.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Save<'a> {
     pub at: Time,
     pub by: Operator<'a>,
@@ -66,6 +63,7 @@ pub struct Tensor<'a> {
     /// The Python call that made it, which is another for each module.
     pub call: StackId,
     pub stack: Stack,
+    pub route: Route,
     pub dtype: Option<Dtype>,
     /// Empty if not known.
     pub dims: Rc<[u64]>,
@@ -74,6 +72,8 @@ pub struct Tensor<'a> {
     /// Autograd was recording when it was made.
     pub with_grad: bool,
     pub is_checkpointed: bool,
+    /// The job failed before it came to this tensor.
+    pub is_projected: bool,
     pub saves: Rc<[Save<'a>]>,
 }
 
@@ -87,22 +87,44 @@ impl<'a> Tensor<'a> {
         self.born <= time && time < self.died
     }
 
+    /// It was made in this step.
+    pub fn is_new(&self) -> bool {
+        self.born >= Time::START
+    }
+
+    pub fn outlives_step(&self) -> bool {
+        self.died == Time::NEVER
+    }
+
     /// It was made in this step's forward pass.
     pub fn is_forward(&self) -> bool {
-        self.phase == Phase::Forward && self.born >= 0.0
+        self.phase == Phase::Forward && self.is_new()
     }
 
     pub fn is_saved(&self) -> bool {
         self.role == Role::Activation
     }
 
+    pub fn is(&self, label: Label) -> bool {
+        self.label == Some(label)
+    }
+
     pub fn is_float(&self) -> bool {
         self.dtype.is_none_or(|dtype| dtype.is_half() || dtype == Dtype::FLOAT32)
     }
 
+    /// A parameter that was not replaced during the step.
+    pub fn is_weight(&self) -> bool {
+        self.role == Role::Parameter && self.outlives_step()
+    }
+
     /// A gradient that this step's backward pass gave to a parameter that had none.
     pub fn is_new_gradient(&self) -> bool {
-        self.role == Role::Gradient && self.born >= 0.0
+        self.role == Role::Gradient && self.is_new()
+    }
+
+    pub fn is_old_gradient(&self) -> bool {
+        self.role == Role::Gradient && !self.is_new()
     }
 
     pub fn is_optimizers_temporary(&self) -> bool {
@@ -124,12 +146,13 @@ impl<'a> Tensor<'a> {
 pub struct Step<'a> {
     /// Its place among the ledger's events.
     pub start: u64,
-    /// In order of birth. Those that were made before the step were born [`BEFORE`].
+    /// In order of birth.
     pub tensors: Vec<Tensor<'a>>,
     /// When its backward pass began.
     pub backward: Option<Time>,
     /// The bytes in blocks too small to be listed, which are taken to be constant.
     pub small: u64,
+    /// The recording has only a part of it.
     pub is_cut: bool,
 }
 
@@ -139,13 +162,32 @@ pub struct Peak {
     pub at: Time,
 }
 
+/// A share of a size: `times / over`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fraction {
+    pub times: u64,
+    pub over: u64,
+}
+
+impl Fraction {
+    pub const NONE: Fraction = Fraction { times: 0, over: 1 };
+
+    pub const fn one_in(over: u64) -> Fraction {
+        Fraction { times: 1, over }
+    }
+
+    pub fn of(self, bytes: u64) -> u64 {
+        (u128::from(bytes) * u128::from(self.times) / u128::from(self.over)) as u64
+    }
+}
+
 impl<'a> Step<'a> {
     pub fn peak(&self) -> Peak {
-        let mut deaths: Vec<(Time, u64)> =
-            self.tensors.iter().filter(|t| t.died < NEVER).map(|t| (t.died.max(t.born), t.bytes)).collect();
-        deaths.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        let dying = self.tensors.iter().filter(|tensor| !tensor.outlives_step());
+        let mut deaths: Vec<(Time, u64)> = dying.map(|t| (t.died.max(t.born), t.bytes)).collect();
+        deaths.sort_unstable();
         let mut deaths = deaths.into_iter().peekable();
-        let (mut born, mut freed, mut peak) = (self.small, 0, Peak { bytes: self.small, at: BEFORE });
+        let (mut born, mut freed, mut peak) = (self.small, 0, Peak { bytes: self.small, at: Time::BEFORE });
         for tensor in &self.tensors {
             born += tensor.bytes;
             while let Some((_, bytes)) = deaths.next_if(|&(died, _)| died <= tensor.born) {
@@ -165,7 +207,29 @@ impl<'a> Step<'a> {
     /// The time of its last event.
     pub fn end(&self) -> Time {
         let times = self.tensors.iter().flat_map(|tensor| [tensor.born, tensor.died]);
-        times.filter(|&time| time < NEVER).fold(0.0, Time::max)
+        times.filter(|&time| time < Time::NEVER).fold(Time::START, Time::max)
+    }
+
+    /// When the forward pass that it trains on began.
+    pub fn forward_start(&self) -> Option<Time> {
+        self.tensors.iter().find(|tensor| tensor.is_forward() && tensor.with_grad).map(|first| first.born)
+    }
+
+    /// Whether an optimizer allocated anything before this moment.
+    pub fn has_optimized_by(&self, time: Time) -> bool {
+        self.tensors.iter().any(|t| t.phase == Phase::Optimizer && t.is_new() && t.born < time)
+    }
+
+    /// The gradients of the step before that are still there in the forward pass, though they are done with. Either
+    /// the optimizer has used them, or they are dropped before the backward pass could add to them.
+    pub fn stale_gradient_test(&self) -> impl Fn(&Tensor) -> bool + use<> {
+        let (start, backward) = (self.forward_start(), self.backward.unwrap_or(Time::NEVER));
+        let has_optimized = start.is_some_and(|start| self.has_optimized_by(start));
+        move |tensor| {
+            tensor.is_old_gradient()
+                && start.is_some_and(|start| tensor.died > start)
+                && (has_optimized || tensor.died < backward)
+        }
     }
 
     pub fn bytes(&self, wanted: impl Fn(&Tensor<'a>) -> bool) -> u64 {
@@ -174,22 +238,25 @@ impl<'a> Step<'a> {
 
     pub fn add(&mut self, tensors: impl IntoIterator<Item = Tensor<'a>>) {
         self.tensors.extend(tensors);
-        self.tensors.sort_by(|a, b| a.born.total_cmp(&b.born));
+        self.tensors.sort_by_key(|tensor| tensor.born);
     }
 
-    /// Multiplies the sizes of some tensors by `times / over`.
-    pub fn scale(&mut self, (times, over): (u64, u64), wanted: impl Fn(&Tensor<'a>) -> bool) {
+    pub fn scale(&mut self, fraction: Fraction, wanted: impl Fn(&Tensor<'a>) -> bool) {
         for tensor in self.tensors.iter_mut().filter(|tensor| wanted(tensor)) {
-            tensor.bytes = tensor.bytes / over * times;
+            tensor.bytes = fraction.of(tensor.bytes);
         }
     }
 
     /// Each new gradient is added to one that exists already, and is then dropped.
     pub fn add_gradients_in_place(&mut self) {
         for gradient in self.tensors.iter_mut().filter(|tensor| tensor.is_new_gradient()) {
-            (gradient.role, gradient.died) = (Role::Other, gradient.born + 1.5);
+            (gradient.role, gradient.died) = (Role::Other, gradient.born.after_next_event());
         }
     }
+}
+
+pub fn tensors<'s, 'a>(steps: &'s [Step<'a>]) -> impl DoubleEndedIterator<Item = &'s Tensor<'a>> + Clone {
+    steps.iter().flat_map(|step| &step.tensors)
 }
 
 pub fn highest(steps: &[Step]) -> u64 {

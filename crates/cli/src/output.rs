@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use serde::Serialize;
-use vramscope_report::render::{self, Style};
+use vramscope_report::render::{self, Detail, Style};
 use vramscope_report::{Report, Severity};
 use vramscope_timeline::page::Machine;
 
@@ -26,6 +26,10 @@ pub struct Output {
     /// Also show what fills the peak, and what each change to the job would save
     #[arg(long)]
     remedies: bool,
+
+    /// Also show every note, all the evidence, and each device's memory by process and line
+    #[arg(long)]
+    full: bool,
 
     /// Exit with 1 if there is a finding of this severity or worse, or if the recording has gaps
     #[arg(long, value_name = "SEVERITY")]
@@ -75,7 +79,7 @@ impl Output {
         terminal: impl Write + IsTerminal,
     ) -> anyhow::Result<ExitCode> {
         let (report, status) = self.judge(report);
-        self.write(&report, machines, terminal).map(|()| status)
+        self.write(&report, None, machines, terminal).map(|()| status)
     }
 
     /// Marks the accepted findings, and gives the exit status that the others earn.
@@ -96,17 +100,22 @@ impl Output {
         (report, ExitCode::from(u8::from(fails)))
     }
 
-    /// A form that cannot be written does not keep the others from being written.
+    /// A form that cannot be written does not keep the others from being written. The text tells the reader to ask
+    /// `recording` for more, where the command would run the job again.
     pub fn write<'a>(
         &self,
         report: &Report,
+        recording: Option<&Path>,
         machines: impl FnOnce() -> Vec<Machine<'a>>,
         terminal: impl Write + IsTerminal,
     ) -> anyhow::Result<()> {
         let style = style_for(&terminal);
         let text = (!replaces_text(self.json.as_deref())).then(|| {
-            let remedies = if self.remedies { render::remedies_text(report, &style) } else { String::new() };
-            print(terminal, &(remedies + &render::text(report, &style)))
+            let recording = recording.map(|folder| folder.to_string_lossy());
+            let recording = recording
+                .and_then(|folder| Some(shlex::try_quote(style.shorten(&folder)).ok()?.into_owned()));
+            let detail = Detail { remedies: self.remedies, full: self.full, recording };
+            print(terminal, &render::text(report, &style, &detail))
         });
         let json = self.json.as_ref().map(|path| write_json(path, report));
         let page = self.html.as_ref().map(|path| {

@@ -17,7 +17,7 @@ use crate::thresholds::Percent;
 const LARGE_PART: Percent = Percent(25.0);
 
 pub fn explain<'a>(case: &'a Case<'a>, findings: &mut Vec<Finding<'a>>) {
-    let scenes = case.ledger.processes.iter().filter_map(|process| Scene::new(case, process));
+    let scenes = case.ledger.processes.iter().filter_map(|process| Scene::new(case.ledger, process));
     let mut scenes: Vec<Rc<Scene>> = scenes.map(Rc::new).collect();
     scenes.sort_by_key(|scene| (!scene.was_fatal(case), scene.failure.time));
     for scene in &scenes {

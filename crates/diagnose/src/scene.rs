@@ -1,6 +1,8 @@
 //! How things stood when an allocation failed.
 
-use vramscope_capacity::Analysis;
+use std::cell::OnceCell;
+
+use vramscope_capacity::{Analysis, Assessment, Room};
 use vramscope_ledger::{Failure, Heap, Ledger, Process, Share};
 use vramscope_libraries::Purpose;
 use vramscope_libraries::torch::ADDRESSES_LIMIT;
@@ -36,6 +38,7 @@ pub struct Scene<'a> {
     /// The failing process's part of the device.
     pub own: Share,
     pub analysis: Analysis<'a>,
+    assessment: OnceCell<Assessment>,
 }
 
 /// How far training had come. Both count from 1.
@@ -61,10 +64,13 @@ pub fn was_fatal(ledger: &Ledger, process: &Process, failure: &Failure) -> bool 
 }
 
 impl<'a> Scene<'a> {
-    pub fn new(case: &Case<'a>, process: &'a Process) -> Option<Scene<'a>> {
+    pub fn new(ledger: &'a Ledger, process: &'a Process) -> Option<Scene<'a>> {
         let failure = process.failures.last()?;
         let heap = &process.heaps[failure.heap];
-        let device = case.ledger.device_of(heap);
+        let device = ledger.device_of(heap);
+        if ledger.only_simulates_failures(device) {
+            return None;
+        }
         let total = failure.oom.total.or(device.total);
         let own = failure
             .split
@@ -91,7 +97,8 @@ impl<'a> Scene<'a> {
             free: failure.oom.free.or(total.map(|total| total.saturating_sub(failure.split.used))),
             is_capped,
             cap: failure.allowed.filter(|_| is_capped),
-            analysis: Analysis::new(case.ledger, process, failure.heap, Some(failure)),
+            analysis: Analysis::new(ledger, process, failure.heap, Some(failure)),
+            assessment: OnceCell::new(),
             own,
         })
     }
@@ -102,7 +109,15 @@ impl<'a> Scene<'a> {
 
     /// The peak of live tensors that the job was heading for from here.
     pub fn needs(&self) -> u64 {
-        self.failure.live + self.analysis.still_to_come().max(self.requested)
+        self.analysis.peak_after_failure().max(self.failure.live + self.requested)
+    }
+
+    /// The need, and the changes that would make it fit. Ranks fail alike, so the search waits until it is asked for.
+    pub fn assessment(&self) -> &Assessment {
+        self.assessment.get_or_init(|| {
+            let available = self.total.filter(|_| !self.is_capped).unwrap_or(self.room());
+            self.analysis.assess(Some(Room::at_failure(available, self.room())))
+        })
     }
 
     /// The most that the allocator could have had, with everything else where it was.

@@ -100,11 +100,6 @@ impl Trial {
         self.ending != Ok(Ending::Finished)
     }
 
-    /// Whether a convolution was refused its workspace, which PyTorch reports as a failure and then survives.
-    pub fn lacked_workspace(&self) -> bool {
-        self.notes.lacked_workspace
-    }
-
     pub fn ran_every_rank(&self) -> bool {
         self.notes.folded.is_empty()
     }

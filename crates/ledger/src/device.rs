@@ -22,6 +22,9 @@ pub struct DeviceState {
     pub uuid: Option<String>,
     pub name: Option<String>,
     pub total: Option<u64>,
+    /// It is simulated, and lets a job go past `total` so that the job's need can be seen.
+    #[serde(default)]
+    pub can_be_overdrawn: bool,
     /// The tensors of all recorded processes.
     pub live: u64,
     pub split: Arc<Split>,
@@ -129,6 +132,7 @@ pub(crate) fn index_of(devices: &mut Vec<DeviceState>, device: Device) -> usize 
             uuid,
             name,
             total,
+            can_be_overdrawn: false,
             live,
             split,
             peak,
@@ -160,6 +164,11 @@ pub(crate) fn index_of_uuid(devices: &mut Vec<DeviceState>, uuid: &str, ordinal:
 impl DeviceState {
     pub(crate) fn describe(&mut self, gpu: &Gpu) {
         (self.uuid, self.name, self.total) = (Some(gpu.uuid.clone()), gpu.name.clone(), gpu.total);
+    }
+
+    /// The most that can be in use at once.
+    fn limit(&self) -> u64 {
+        self.total.filter(|_| !self.can_be_overdrawn).unwrap_or(u64::MAX)
     }
 
     /// Whether any recorded process ever used it.
@@ -224,6 +233,7 @@ impl DeviceState {
         let is_in_between = last_sample.is_none_or(|sampled| sampled <= self.peak.time);
         let at = self.peak.split.shares.iter().position(|share| share.process == process.id);
         let Some(at) = at.filter(|_| is_in_between) else { return };
+        let limit = self.limit();
         let (now, split) = (process.share(index), Arc::make_mut(&mut self.peak.split));
         let then = &mut split.shares[at];
         let before = then.total();
@@ -233,12 +243,18 @@ impl DeviceState {
             then.context = now.context;
         }
         split.used = split.used - before + then.total();
-        split.fit_into(self.total.unwrap_or(u64::MAX));
+        split.fit_into(limit);
         self.card_peak.take_if(|card| card.peak.split.used <= split.used);
     }
 }
 
 impl Ledger {
+    /// A simulated card refuses workspaces, so that the job does without them as it would on a real one. Such
+    /// failures are no news unless the job died.
+    pub fn only_simulates_failures(&self, device: &DeviceState) -> bool {
+        device.can_be_overdrawn && self.exit_status == Some(0)
+    }
+
     /// A device's split in `earlier`, a past state of this ledger, with what later samples showed about it.
     pub fn split_in_hindsight(&self, earlier: &Ledger, index: usize) -> Option<Arc<Split>> {
         let device = self.devices.get(index)?;
@@ -255,7 +271,7 @@ impl Ledger {
             {
                 let split = Arc::make_mut(&mut split);
                 (split.shares[at].context, split.used) = (context, split.used + context);
-                split.fit_into(device.total.unwrap_or(u64::MAX));
+                split.fit_into(device.limit());
             }
         }
         Some(split)
@@ -327,7 +343,7 @@ impl Ledger {
             hidden,
             unexplained: device.unlisted - hidden,
         };
-        split.fit_into(device.total.unwrap_or(u64::MAX));
+        split.fit_into(device.limit());
         if *device.split != split {
             device.split = Arc::new(split);
         }

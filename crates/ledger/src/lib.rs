@@ -194,6 +194,7 @@ impl Ledger {
             Record::Gpu(gpu) => {
                 let index = device::index_of(&mut self.devices, Device::Gpu(gpu.index));
                 self.devices[index].describe(gpu);
+                self.devices[index].can_be_overdrawn = self.job.as_ref().is_some_and(|job| job.is_simulated);
             }
             Record::Process(about) => {
                 let about =

@@ -16,6 +16,8 @@ pub struct Models {
     /// By address, each as it was last seen.
     pub modules: FxHashMap<u64, FoundModule>,
     pub optimizers: Vec<Optimizer>,
+    /// A trainer's, by name.
+    pub arguments: Vec<(String, u64)>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -37,6 +39,9 @@ impl Process {
             }
             let births = module.parameters.iter().map(|p| self.block(p.address).map(|b| b.born)).collect();
             self.models.modules.insert(module.address, FoundModule { module: module.clone(), births });
+        }
+        if !census.trainer_arguments.is_empty() {
+            self.models.arguments = census.trainer_arguments.clone();
         }
         if !census.optimizer_settings.is_empty() {
             self.models.optimizers = census.optimizer_settings.clone();

@@ -73,6 +73,13 @@ impl Operations {
             .map_or(&[], Vec::as_slice)
     }
 
+    /// The indices of the modules whose own code called this operator in a forward pass.
+    pub fn modules_running(&self, operator: &str) -> impl Iterator<Item = u32> {
+        let is_it =
+            move |origin: &StackId| self.operators(*origin).first().is_some_and(|name| name == operator);
+        self.operations.keys().copied().filter(is_it).filter_map(|origin| self.module_of(origin))
+    }
+
     fn inherit_module(&mut self, id: StackId, from: StackId) {
         if let Some(module) = self.module_of(from) {
             self.module_of.insert(id, module);

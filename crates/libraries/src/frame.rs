@@ -35,6 +35,8 @@ pub enum Purpose {
     KvCache,
     ActivationCheckpointing,
     Optimizer,
+    /// It updates all the parameters at once, through a copy of them.
+    ForeachStep,
     Ddp,
     Fsdp,
     ShardedOptimizer,

@@ -4,14 +4,17 @@
 //! tensors, and its settings. The build script lists that folder, so a new file needs no other change.
 
 mod container;
+mod flag;
 mod frame;
 mod installed;
 mod logs;
+pub mod optimizers;
 mod setting;
 
 use std::sync::LazyLock;
 
 pub use container::{Container, Cure, Intent, Sighting, Sign};
+pub use flag::Flag;
 pub use frame::{Class, Origin, Purpose, Purposes};
 pub use installed::{Finder, Installed};
 pub use logs::{InLogs, LoggedFrame};
@@ -37,6 +40,10 @@ pub struct Library {
     pub containers: &'static [Container],
     /// How the user spells each setting that this library has.
     pub settings: &'static [(Setting, &'static str)],
+    /// The name of each flag that its modules have.
+    pub flags: &'static [(Flag, &'static str)],
+    /// The Python module and the class of the object that holds its trainer's arguments.
+    pub arguments: Option<(&'static str, &'static str)>,
     pub binaries: &'static [Binary],
     pub logs: InLogs,
 }
@@ -74,6 +81,8 @@ impl Library {
         module_classes: &[],
         containers: &[],
         settings: &[],
+        flags: &[],
+        arguments: None,
         binaries: &[],
         logs: InLogs::NONE,
     };
@@ -90,6 +99,24 @@ impl Library {
 
     pub fn has_module_class(name: &str) -> bool {
         KNOWN.iter().any(|library| library.module_classes.contains(&name))
+    }
+
+    /// The library of a Python module, such as `transformers.models.llama`.
+    pub fn of_module(name: &str) -> Option<&'static Library> {
+        let package = name.split('.').next()?;
+        Library::all().iter().copied().find(|library| library.packages.contains(&package))
+    }
+
+    /// Those of all libraries.
+    pub fn flags() -> impl Iterator<Item = (Flag, &'static str)> {
+        KNOWN.iter().flat_map(|library| library.flags).copied()
+    }
+
+    /// The names of the trainers' arguments whose values a census records.
+    pub fn recorded_arguments() -> impl Iterator<Item = &'static str> {
+        let wanted = [Setting::TrainBatch, Setting::EvalBatch, Setting::Accumulation];
+        let trainers = KNOWN.iter().filter(|library| library.arguments.is_some());
+        trainers.flat_map(move |library| wanted.map(|setting| library.setting(setting))).flatten()
     }
 
     pub fn setting(&self, wanted: Setting) -> Option<&'static str> {

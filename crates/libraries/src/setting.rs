@@ -19,4 +19,39 @@ pub enum Setting {
     PoolLimit,
     /// An instruction that makes that pool take less at the start.
     SmallerPool,
+
+    // The names of a trainer's arguments.
+    TrainBatch,
+    EvalBatch,
+    Accumulation,
+    /// The argument that turns off the reentrant kind of checkpointing.
+    NotReentrant,
+
+    // Instructions, with their code between backticks. Each says which words in braces it may have.
+    /// Checkpointing by an argument of the trainer, and by a method of the model: `{arguments}`.
+    TrainerCheckpointing,
+    ModelCheckpointing,
+    /// The cure for a model that skips its checkpointing in eval mode: `{module}`.
+    LeaveEvalMode,
+    FusedAttention,
+    Bfloat16Autocast,
+    Float16Autocast,
+    /// Half-precision weights, by an argument of the trainer.
+    Bfloat16Weights,
+    Float16Weights,
+    /// The same, as the model is loaded: `{dtype}`.
+    LoadInHalf,
+    /// Where to put a loss of one's own.
+    CustomLoss,
+    /// Where to drop the gradients, so that accumulated ones are not lost.
+    ClearGradients,
+    FusedAdamW,
+    EightBitAdamW,
+    /// What stands in the way of a fused optimizer.
+    FusedOptimizerCaveat,
+    BucketView,
+    /// `{blocks}` is a list of classes.
+    ShardModel,
+    /// `{arguments}`.
+    Adapters,
 }

@@ -98,6 +98,8 @@ pub struct Job {
     pub nodes: Option<u32>,
     /// How often torchrun or Slurm had started it before.
     pub restart: u32,
+    /// It ran under `fit`, whose GPUs let a job take more than they have.
+    pub is_simulated: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Device;
+use crate::{Device, Need, ProcessReport};
 
 /// One cause, with its evidence and its cure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +20,9 @@ pub struct Finding {
     pub locations: Vec<Location>,
     /// Out-of-memory findings only.
     pub figures: Option<Figures>,
+    /// Where the job is too large for its card or its cap.
+    #[serde(default)]
+    pub need: Option<Need>,
     /// Further evidence, a sentence each.
     pub details: Vec<String>,
     pub table: Option<Table>,
@@ -53,6 +56,7 @@ impl Finding {
             holder: None,
             locations: Vec::new(),
             figures: None,
+            need: None,
             details: Vec::new(),
             table: None,
             growth: None,
@@ -63,6 +67,12 @@ impl Finding {
             edits: Vec::new(),
             applicability: None,
         }
+    }
+
+    pub fn is_in(&self, process: &ProcessReport) -> bool {
+        self.processes
+            .iter()
+            .any(|it| (it.node, it.pid, it.rank) == (process.node, process.pid, process.rank))
     }
 
     pub fn is_alarm(&self) -> bool {

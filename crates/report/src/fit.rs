@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Device;
+use crate::{Device, Need};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -13,6 +13,8 @@ pub struct Fit {
     pub card: String,
     /// Whether its memory and the cost of a context were read from a real one.
     pub card_measured: bool,
+    /// The figure that the verdict gives: `needs_bytes` if the job fits, and otherwise `least_bytes`.
+    pub need: Option<Need>,
     /// What the driver would show on the fullest card: tensors, cache, context and libraries.
     pub needs_bytes: u64,
     /// The same, without the cache that PyTorch gives back when a card is full. This decides the verdict.
@@ -31,6 +33,22 @@ pub struct Fit {
     pub largest: Option<u64>,
     /// In the order that they ran.
     pub trials: Vec<SearchTrial>,
+}
+
+/// The name of the library that one of the simulator's stands in for.
+pub fn real_name(library: &str) -> String {
+    library.replace("-sim.so", ".so")
+}
+
+impl Fit {
+    /// Not all of a cache can be given back, so a job that fits is said to need its cache too.
+    pub fn need_on(&self, gpu: &GpuNeed) -> u64 {
+        if self.verdict == Verdict::Fits { gpu.needs_bytes.min(self.total_bytes) } else { gpu.least_bytes }
+    }
+
+    pub fn fullest(&self) -> Option<&GpuNeed> {
+        self.gpus.iter().rev().max_by_key(|gpu| self.need_on(gpu))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -10,13 +10,13 @@ pub mod render;
 mod text;
 mod usage;
 
-pub use capacity::{Capacity, Part, PartGroup, Remedy};
+pub use capacity::{Basis, Capacity, Need, Outcome, Part, PartGroup, PartKind, Remedy};
 pub use device::Device;
 pub use finding::{
     Affected, Applicability, Edit, Figures, Finding, Growth, Kind, Location, Position, Severity, Table,
 };
-pub use fit::{Ending, Fit, GpuNeed, Guess, SearchTrial, Verdict};
-pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, printable};
+pub use fit::{Ending, Fit, GpuNeed, Guess, SearchTrial, Verdict, real_name};
+pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, Unit, printable};
 pub use usage::{
     Absence, Category, DeviceReport, DeviceUse, LARGEST_CONTEXT, LineUse, Moment, OffCard, ProcessReport,
     Role, Row,
@@ -107,6 +107,27 @@ impl Default for Report {
 }
 
 impl Report {
+    /// The leak that makes this process grow on this device. No change of its size would cure that.
+    pub fn leak_in(&self, process: &ProcessReport, device: Device) -> Option<&Finding> {
+        let is_leak = |finding: &&Finding| {
+            finding.is_alarm() && finding.growth.is_some() && finding.device == Some(device)
+        };
+        self.findings.iter().filter(is_leak).find(|finding| finding.is_in(process))
+    }
+
+    /// The use of a device whose need the verdict gives, or else the fullest.
+    pub fn neediest(&self) -> Option<(&ProcessReport, &DeviceUse)> {
+        let stated = self.findings.iter().find(|finding| finding.need.is_some());
+        let uses =
+            self.processes.iter().flat_map(|process| process.devices.iter().map(move |used| (process, used)));
+        uses.rev().filter(|(_, used)| !used.capacity.needed_parts().is_empty()).max_by_key(
+            |(process, used)| {
+                let is_stated = stated.is_some_and(|it| it.is_in(process) && it.device == Some(used.device));
+                (is_stated, used.device != Device::Cpu, used.capacity.needs_allocated_bytes)
+            },
+        )
+    }
+
     /// The severity of the worst finding that the user has not accepted.
     pub fn worst(&self) -> Option<Severity> {
         self.findings.iter().filter(|finding| !finding.accepted).map(|finding| finding.severity).max()

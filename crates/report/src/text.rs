@@ -25,6 +25,26 @@ impl fmt::Display for Bytes {
     }
 }
 
+/// One unit for sizes that are read together, as in a column. It is the one that [`Bytes`] gives the largest.
+#[derive(Clone, Copy, Debug)]
+pub struct Unit {
+    largest: u64,
+}
+
+impl Unit {
+    pub fn for_largest(largest: u64) -> Unit {
+        Unit { largest }
+    }
+
+    pub fn show(self, bytes: u64) -> String {
+        match self.largest {
+            largest if largest < 10 * MIB => Bytes(bytes).to_string(),
+            largest if largest < 10 * GIB => format!("{:.0} MiB", bytes as f64 / MIB as f64),
+            _ => format!("{:.2} GiB", bytes as f64 / GIB as f64),
+        }
+    }
+}
+
 /// Reads `200MiB`, `1.5 GB`, `24g` or a number of bytes. Every unit is a power of 1,024, as on a card's box.
 impl FromStr for Bytes {
     type Err = &'static str;

@@ -70,7 +70,7 @@ pub fn supervise_simulated(command: &[OsString], storage: &Storage) -> anyhow::R
 
 fn start_and_record(command: &[OsString], storage: &Storage, is_simulated: bool) -> anyhow::Result<Outcome> {
     let node = node::identify(command);
-    let job = describe(command, node.job);
+    let job = Job { is_simulated, ..describe(command, node.job) };
     let start = vramscope_wire::now();
     let run = format!("{}-{start:x}", std::process::id());
     let installation = Installation::find()?.preloadable()?;

@@ -151,6 +151,7 @@ fn start(options: &Options, number: u32) -> std::io::Result<Node> {
         node: shared.then_some(number),
         nodes: shared.then_some(options.nodes),
         restart: 0,
+        is_simulated: false,
     }))?;
     node.record(Record::Source { file: TRAIN.into(), first_line: 1, text: TRAIN_TEXT.into() })?;
     let text = (0..options.sites).map(|line| format!("x = self.layer{line}(x)\n")).collect();

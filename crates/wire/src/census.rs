@@ -29,6 +29,8 @@ pub struct Census {
     pub modules: Vec<Module>,
     /// Every optimizer that the walk came to.
     pub optimizer_settings: Vec<Optimizer>,
+    /// The batch sizes and the like that a trainer was given, by the names of its arguments.
+    pub trainer_arguments: Vec<(String, u64)>,
     /// After an OOM: the most that the allocator may reserve.
     pub allowed: Option<u64>,
 }
@@ -74,6 +76,8 @@ pub struct Module {
     pub training: bool,
     /// Its `gradient_checkpointing` attribute, as in transformers, or timm's `grad_checkpointing`.
     pub checkpointing: Option<bool>,
+    /// Those of its boolean attributes that decide which advice applies, by name. A class's count too.
+    pub flags: Vec<(String, bool)>,
     /// Its own, without its children's. One that is tied to another module's is listed by both.
     pub parameters: Vec<Parameter>,
 }

@@ -97,6 +97,10 @@ impl Dtype {
         self.row().1
     }
 
+    pub fn is_complex(self) -> bool {
+        self.name().starts_with("complex")
+    }
+
     pub fn is_half(self) -> bool {
         matches!(self, Dtype::FLOAT16 | Dtype::BFLOAT16)
     }

@@ -1,7 +1,7 @@
 //! Writes a typed finding as the report's.
 
 use vramscope_diagnose::{Doubt, Failed, Finding, Held};
-use vramscope_report::{self as report, Affected, Count, Location, Node, Numbered, Table};
+use vramscope_report::{self as report, Affected, Count, Location, Need, Node, Numbered, Table};
 
 use crate::phrases::counted;
 use crate::{failure, kinds, labels};
@@ -13,6 +13,7 @@ pub struct Words {
     pub fix: String,
     pub details: Vec<String>,
     pub table: Option<Table>,
+    pub need: Option<Need>,
     /// These take the place of the finding's own lines.
     pub locations: Option<Vec<Location>>,
     /// What the fix saves, where the finding does not say.
@@ -58,6 +59,7 @@ pub fn write(finding: &Finding) -> report::Finding {
         figures: finding.failure.as_ref().map(|failed| failed.scene.figures()),
         details: details.collect(),
         table: words.table,
+        need: words.need,
         growth: finding.growth.clone(),
         saves_bytes: finding.saves_bytes.or(words.saves_bytes),
         pids,

@@ -23,4 +23,5 @@ mod oom;
 mod phrases;
 mod verdict;
 
+pub use capacity::fit::add_needs;
 pub use verdict::{findings, live_report, report};

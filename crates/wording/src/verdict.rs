@@ -1,7 +1,6 @@
 //! The report on a whole job.
 
-use vramscope_capacity::Analysis;
-use vramscope_diagnose::{Case, scene};
+use vramscope_diagnose::Case;
 use vramscope_ledger::Ledger;
 use vramscope_ledger::nodes::Layout;
 use vramscope_report::{Finding, Report};
@@ -16,11 +15,7 @@ pub fn report(ledgers: &[Ledger]) -> Report {
         for (index, heap) in process.heaps.iter().enumerate().filter(|(_, heap)| heap.is_tensors()) {
             let device = ledger.device_of(heap).device;
             if let Some(used) = described.devices.iter_mut().find(|used| used.device == device) {
-                let failure = process
-                    .failures
-                    .last()
-                    .filter(|last| last.heap == index && scene::was_fatal(ledger, process, last));
-                used.capacity = Analysis::new(ledger, process, index, failure).report();
+                used.capacity = crate::capacity::of_heap(ledger, process, index);
             }
         }
     }

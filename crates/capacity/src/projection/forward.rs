@@ -1,48 +1,59 @@
 //! The rest of a forward pass: the blocks, convolutions, output layer and loss that had not yet run.
 
 use rustc_hash::FxHashSet;
+use vramscope_libraries::{Flag, Purpose};
 use vramscope_report::Role;
 use vramscope_wire::operation::Dtype;
 
-use super::Projected;
+use super::{Added, Missing, Projection};
+use crate::blocks;
 use crate::job::Job;
 use crate::model::ModuleId;
 use crate::operators::Operator;
-use crate::remedies::runs;
-use crate::step::{Label, NEVER, Phase, Save, Step, Tensor, Time};
+use crate::step::{Label, Phase, Save, Step, Tensor};
+use crate::time::{Events, Time};
 
-pub fn complete<'a>(job: &Job<'a>, step: &mut Step<'a>, trains: bool, projected: &mut Projected) {
+/// A network is convolutional if convolutions make more than this share of what its products make.
+const LEAST_PERCENT_CONVOLVED: u64 = 50;
+/// A block belongs to a wider stage if it has more than this many times the weights.
+const WIDER_STAGE: f64 = 2.0;
+/// In choosing the most alike convolution, another kernel size counts this much beside another width, and
+/// another ratio of channels this much.
+const KERNEL_WEIGHT: f64 = 4.0;
+const CHANNELS_WEIGHT: f64 = 0.25;
+
+pub fn complete<'a>(job: &Job<'a>, step: &mut Step<'a>, trains: bool, projection: &mut Projection) {
     let Some(refused) = step.tensors.last_mut() else { return };
     // Most results are saved, by their own operator or by the next.
-    let is_for_the_loss = refused.operator.is_log_softmax || refused.operator.name == "cross_entropy_loss";
+    let is_for_the_loss = refused.operator.is_log_softmax || refused.operator.is_cross_entropy();
     if trains && !refused.is_checkpointed && (refused.label != Some(Label::Logits) || is_for_the_loss) {
         refused.role = Role::Activation;
     }
     let module = refused.module;
-    if job.route(refused.stack).compiled_training && job.model.block(module).is_none() {
-        return projected.missing.push("the rest of the compiled forward pass".into());
+    if refused.route.passes(Purpose::CompiledTraining) && job.model.block(module).is_none() {
+        return projection.missing.push(Missing::CompiledForward);
     }
     if let Some(module) = module {
         let root = job.model.root(module);
         if is_convolutional(step) {
-            add_convolutions(job, step, root, projected);
+            add_convolutions(job, step, root, projection);
         } else {
-            add_blocks(job, step, module, projected);
+            add_blocks(job, step, module, projection);
         }
         // The output layer follows those blocks, and has their length.
         if let Some(waiting) = other_stack(job, step, root).filter(|_| !is_convolutional(step)) {
-            return projected.missing.push(format!("the blocks of {}", job.model.folded_name(waiting)));
+            return projection.missing.push(Missing::BlocksOf(job.model.folded_name(waiting)));
         }
-        add_head(job, step, root, projected);
+        add_head(job, step, root, projection);
     }
     if trains {
-        add_loss(job, step, projected);
+        add_loss(job, step, projection);
     }
 }
 
 fn is_convolutional(step: &Step) -> bool {
     let convolved = step.bytes(|t| t.is_forward() && t.operator.is_convolution());
-    convolved * 2 > step.bytes(|t| t.is_forward() && t.operator.is_product())
+    convolved * 100 > step.bytes(|t| t.is_forward() && t.operator.is_product()) * LEAST_PERCENT_CONVOLVED
 }
 
 /// A copy of `template` that begins at `start`.
@@ -51,26 +62,26 @@ fn repeat<'a>(
     start: Time,
     change: impl Fn(Tensor<'a>) -> Tensor<'a>,
 ) -> Vec<Tensor<'a>> {
-    let shift = start - template.first().map_or(start, |first| first.born);
+    let shift = start.since(template.first().map_or(start, |first| first.born));
     let later = |tensor: &Tensor<'a>| Tensor {
-        saves: tensor.saves.iter().map(|save| Save { at: save.at + shift, ..*save }).collect(),
-        ..tensor.living(tensor.born + shift..tensor.died + shift)
+        saves: tensor.saves.iter().map(|save| Save { at: save.at.later_by(shift), ..*save }).collect(),
+        ..tensor.living(tensor.born.later_by(shift)..tensor.died.later_by(shift))
     };
     template.iter().map(later).map(change).collect()
 }
 
 /// Each block that has yet to run does as an earlier one of its list did.
-fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projected: &mut Projected) {
+fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projection: &mut Projection) {
     let Some(block) = job.model.block(Some(module)) else { return };
     let twins: Vec<ModuleId> = job.model.twins(block).collect();
-    let mut done = runs(job, step);
+    let mut done = blocks::calls(job, step);
     let Some(partial) = done.pop() else { return };
     // An earlier pass through the same list ends where a block comes round again.
     let mut seen = FxHashSet::from_iter([block]);
     let done: Vec<_> = done
         .into_iter()
         .rev()
-        .take_while(|run| twins.contains(&run.block) && seen.insert(run.block))
+        .take_while(|call| twins.contains(&call.block) && seen.insert(call.block))
         .collect();
     let in_list = twins.into_iter().filter(|twin| !seen.contains(twin)).map(|twin| (twin, 1.0));
     let waiting: Vec<(ModuleId, f64)> = in_list.chain(later_stages(job, block)).collect();
@@ -81,13 +92,13 @@ fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projecte
         [] => (&partial, false),
     };
     let mut template = step.tensors[model.tensors.clone()].to_vec();
-    let period = model.end.min(step.end() + 1.0) - template[0].born;
-    for tensor in template.iter_mut().filter(|t| !is_settled && t.died == NEVER) {
+    let period = model.end.min(step.end().next_event()).since(template[0].born);
+    for tensor in template.iter_mut().filter(|t| !is_settled && t.outlives_step()) {
         let stays = tensor.is_saved() || matches!(tensor.label, Some(Label::KvCache | Label::WeightCast));
-        tensor.died = if stays { NEVER } else { tensor.born + period };
+        tensor.died = if stays { Time::NEVER } else { tensor.born.later_by(period) };
     }
     if done.is_empty() {
-        projected.missing.push("the part of each block that the first one did not reach".into());
+        projection.missing.push(Missing::RestOfEachBlock);
     }
     let start = step.tensors[partial.tensors.start].born;
     step.tensors.truncate(partial.tensors.start);
@@ -97,19 +108,13 @@ fn add_blocks<'a>(job: &Job<'a>, step: &mut Step<'a>, module: ModuleId, projecte
             let saves = t.saves.iter().map(|save| Save { module: in_twin(save.module), ..*save }).collect();
             Tensor { module: in_twin(t.module), saves, ..resized(t, scale) }
         };
-        step.tensors.extend(repeat(&template, start + turn as Time * period, moved));
+        step.tensors.extend(repeat(&template, start.later_by(turn as Events * period), moved));
     }
-    if !waiting.is_empty() {
-        projected.added.push(format!(
-            "{} more {}",
-            waiting.len(),
-            if waiting.len() == 1 { "block" } else { "blocks" }
-        ));
-    }
+    projection.added.extend((!waiting.is_empty()).then_some(Added::Blocks(waiting.len())));
 }
 
 /// The blocks of this one's class in wider stages that have yet to run, each with the size of its results beside
-/// this one's. Twice the width is four times the weights, and as a rule works on a quarter of the picture.
+/// this one's. Twice the width is four times the weights, and as a rule works on a quarter of the image.
 fn later_stages(job: &Job, block: ModuleId) -> Vec<(ModuleId, f64)> {
     let (model, own) = (&job.model, job.model.modules[block].size as f64);
     let is_waiting = |&id: &ModuleId| {
@@ -121,7 +126,7 @@ fn later_stages(job: &Job, block: ModuleId) -> Vec<(ModuleId, f64)> {
             && model.is_waiting(id, model.root(block))
     };
     let waiting = (0..model.modules.len()).filter(is_waiting).map(|id| (id, model.modules[id].size as f64));
-    let wider = waiting.filter(|&(_, weights)| weights > 2.0 * own && own > 0.0);
+    let wider = waiting.filter(|&(_, weights)| weights > WIDER_STAGE * own && own > 0.0);
     wider.map(|(id, weights)| (id, (own / weights).sqrt())).collect()
 }
 
@@ -148,12 +153,12 @@ fn other_stack(job: &Job, step: &Step, root: ModuleId) -> Option<ModuleId> {
     (0..job.model.modules.len()).find(is_waiting)
 }
 
-/// Each convolution that has yet to run does as the likest one did, up to the next. Networks that double
-/// their width halve the sides of the picture, so the size is scaled by that rule.
-fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projected: &mut Projected) {
+/// Each convolution that has yet to run does as the most alike one did, up to the convolution after it. Networks
+/// that double their width halve the sides of the image, so the size is scaled by that rule.
+fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projection: &mut Projection) {
     // (kernel, width, channels out). A 1 x 1 convolution leads into or out of a narrower one.
     let figures = |id: ModuleId| match *job.model.modules[id].matrix()? {
-        [a, b, kernel, ..] if job.model.modules[id].class.contains("Transpose") => {
+        [a, b, kernel, ..] if job.model.modules[id].flag(Flag::Transposed) == Some(true) => {
             Some((kernel, a.min(b) as f64, b as f64))
         }
         [out, into, 1, ..] => Some((1, out.min(into) as f64, out as f64)),
@@ -170,7 +175,7 @@ fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, proj
         .filter(|&id| !ran.contains(&id) && figures(id).is_some() && job.model.is_waiting(id, root))
         .collect();
     waiting.sort_by_key(|&id| job.model.block(Some(id)));
-    let mut start = step.end() + 1.0;
+    let mut start = step.end().next_event();
     let mut added = Vec::new();
     for &id in &waiting {
         let Some((kernel, width, channels)) = figures(id) else { continue };
@@ -178,9 +183,9 @@ fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, proj
             .windows(2)
             .filter_map(|pair| Some((pair[0]..pair[1], figures(step.tensors[pair[0]].module?)?)));
         let distance = |&(_, (k, w, c)): &(_, (u64, f64, f64))| {
-            f64::from(u8::from(k != kernel)) * 4.0
+            f64::from(u8::from(k != kernel)) * KERNEL_WEIGHT
                 + (w / width).ln().abs()
-                + (c / w * width / channels).ln().abs() / 4.0
+                + (c / w * width / channels).ln().abs() * CHANNELS_WEIGHT
         };
         let Some((span, (_, known_width, known_channels))) =
             known.rev().min_by(|a, b| distance(a).total_cmp(&distance(b)))
@@ -190,22 +195,22 @@ fn add_convolutions<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, proj
         let scale = channels / known_channels * (known_width / width).powi(2).min(1.0);
         let template: Vec<Tensor> =
             step.tensors[span.clone()].iter().filter(|t| t.per_sample).cloned().collect();
-        let period = step.tensors[span.end].born - step.tensors[span.start].born;
+        let period = step.tensors[span.end].born.since(step.tensors[span.start].born);
         added.extend(repeat(&template, start, |t| Tensor {
-            died: if t.is_saved() { NEVER } else { t.died.min(start + period) },
+            died: if t.is_saved() { Time::NEVER } else { t.died.min(start.later_by(period)) },
             module: Some(id),
             // The line that will call it is not known.
             stack: Default::default(),
             ..resized(t, scale)
         }));
-        start += period;
+        start = start.later_by(period);
     }
     step.add(added);
-    projected.added.extend((!waiting.is_empty()).then(|| format!("{} more convolutions", waiting.len())));
+    projection.added.extend((!waiting.is_empty()).then_some(Added::Convolutions(waiting.len())));
 }
 
 /// A language model's output layer makes a row of logits for each token.
-fn add_head<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projected: &mut Projected) {
+fn add_head<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projection: &mut Projection) {
     let heads = job.model.heads();
     let Some(&(head, vocabulary)) = heads.iter().find(|&&(id, _)| job.model.root(id) == root) else { return };
     let is_projection = |t: &&Tensor| matches!(t.operator.name, "linear" | "addmm") && !t.operator.is_cast;
@@ -214,13 +219,13 @@ fn add_head<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projected: &
     let lookup = || results().filter(|t| t.operator.name == "embedding").max_by_key(|t| t.bytes);
     let Some(last) = results().rfind(is_projection).or_else(lookup) else { return };
     // `generate` asks for the last token's alone.
-    if last.module == Some(head) || job.route(last.stack).generate {
+    if last.module == Some(head) || last.route.passes(Purpose::Generation) {
         return;
     }
     let (Some(dtype), Some(elements), Some(&width)) = (last.dtype, last.elements(), last.dims.last()) else {
         return;
     };
-    let (tokens, born) = (elements / width.max(1), step.end() + 1.0);
+    let (tokens, born) = (elements / width.max(1), step.end().next_event());
     let logits = Tensor {
         bytes: tokens * vocabulary * dtype.size(),
         dims: [tokens, vocabulary].into(),
@@ -232,34 +237,33 @@ fn add_head<'a>(job: &Job<'a>, step: &mut Step<'a>, root: ModuleId, projected: &
         operator: Operator::named("linear"),
         is_checkpointed: false,
         saves: Default::default(),
-        ..last.living(born..NEVER)
+        ..last.living(born..Time::NEVER)
     };
     step.tensors.push(logits);
-    projected.added.push("the output layer".into());
+    projection.added.push(Added::OutputLayer);
 }
 
 /// Cross-entropy keeps a log-softmax as large as the logits. transformers and autocast make that float32.
-fn add_loss<'a>(job: &Job<'a>, step: &mut Step<'a>, projected: &mut Projected) {
+fn add_loss<'a>(job: &Job<'a>, step: &mut Step<'a>, projection: &mut Projection) {
     let Some(logits) = step.tensors.last().filter(|t| t.label == Some(Label::Logits)).cloned() else {
         return;
     };
-    if step.tensors.iter().any(|t| t.is_forward() && t.operator.is_log_softmax && t.died == NEVER) {
+    if step.tensors.iter().any(|t| t.is_forward() && t.operator.is_log_softmax && t.outlives_step()) {
         return;
     }
-    let is_upcast =
-        job.uses(|route| route.transformers) || step.tensors.iter().any(|t| t.operator.is_autocast);
+    let is_upcast = job.uses(Purpose::Model) || step.tensors.iter().any(|t| t.operator.is_autocast);
     let wide = if is_upcast { logits.cast(Dtype::FLOAT32) } else { logits.clone() };
-    let now = logits.born;
+    let cast_at = logits.born.next_event();
     if wide.bytes > logits.bytes {
         let operator = Operator { is_cast: true, ..Operator::named("to") };
-        step.tensors.push(Tensor { operator, ..wide.living(now + 1.0..now + 3.0) });
+        step.tensors.push(Tensor { operator, ..wide.living(cast_at..cast_at.after_next_event()) });
     }
     let operator = Operator { is_log_softmax: true, ..Operator::named("cross_entropy_loss") };
     step.tensors.push(Tensor {
         operator,
         role: Role::Activation,
         phase: Phase::Forward,
-        ..wide.living(now + 2.0..NEVER)
+        ..wide.living(cast_at.next_event()..Time::NEVER)
     });
-    projected.added.push("the loss".into());
+    projection.added.push(Added::Loss);
 }

@@ -2,174 +2,182 @@
 
 mod backward;
 mod forward;
+mod optimizer;
+mod repeat;
 
-use rustc_hash::FxHashMap;
+use vramscope_libraries::Purpose;
 use vramscope_report::Role;
 
-use crate::job::{Job, setting, state_per_parameter};
-use crate::step::{BEFORE, Label, NEVER, Phase, Step, Tensor};
+use crate::job::Job;
+use crate::step::{Label, Phase, Step, Tensor};
 
 /// No single call leaves this many tensors, so one that has is being made in a loop.
-const LOOP_TURNS: usize = 12;
+const LOOP_ITERATIONS: usize = 12;
 
 /// What a projection added, and what it could not.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Projected {
-    /// Such as "6 more blocks" and "the backward pass".
-    pub added: Vec<String>,
-    /// Such as "the tokens still to be generated". With any of these the need is a lower bound.
-    pub missing: Vec<String>,
+pub struct Projection {
+    pub added: Vec<Added>,
+    pub missing: Vec<Missing>,
     /// The optimizer had finished a step.
     pub has_stepped: bool,
     /// How many of the steps, from the first, were still to come.
     pub(crate) steps: usize,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+pub enum Added {
+    /// As an earlier step ran.
+    RestOfStep,
+    Blocks(usize),
+    Convolutions(usize),
+    OutputLayer,
+    Loss,
+    Backward,
+    RestOfBackward,
+    /// Each has the optimizer's class.
+    OptimizerState(String),
+    RestOfOptimizerStep(String),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Missing {
+    CompiledForward,
+    /// A second list of blocks, such as a decoder's.
+    BlocksOf(String),
+    /// It failed inside its first block.
+    RestOfEachBlock,
+    RestOfLoop,
+    RestOfModel,
+    LaterLines,
+    LaterTokens,
+    /// The state of an optimizer of this class.
+    OptimizerState(String),
+}
+
 /// The steps that the job would have run, given room. The first is the failed one as far as it got.
-pub fn complete<'a>(job: &Job<'a>, failed: Step<'a>, earlier: Vec<Step<'a>>) -> (Vec<Step<'a>>, Projected) {
-    let mut projected = Projected::default();
-    let Some(last) = failed.tensors.last().cloned() else { return (vec![failed], projected) };
-    let is_running = matches!(last.phase, Phase::Forward | Phase::Recompute | Phase::Backward);
+pub fn complete<'a>(job: &Job<'a>, failed: Step<'a>, earlier: Vec<Step<'a>>) -> (Vec<Step<'a>>, Projection) {
+    let mut projection = Projection::default();
+    let Some(refused) = failed.tensors.last().cloned() else { return (vec![failed], projection) };
+    let has_graph = failed.tensors.iter().any(|t| t.is_saved() || t.is_checkpointed || !t.saves.is_empty());
     let trains = failed.backward.is_some()
-        || (last.phase == Phase::Forward
-            && (last.with_grad || last.is_checkpointed)
-            && (failed.tensors.iter()).any(|t| t.is_saved() || t.is_checkpointed || !t.saves.is_empty()));
+        || (refused.phase == Phase::Forward && (refused.with_grad || refused.is_checkpointed) && has_graph);
     let mut steps = vec![failed.clone()];
-    if let Some(repeat) =
-        earlier.iter().filter(|_| is_running).find_map(|step| repeated(step, &failed, &last))
+    if matches!(refused.phase, Phase::Forward | Phase::Recompute | Phase::Backward) {
+        let repeated = earlier.iter().find_map(|step| repeat::of(step, &failed, &refused));
+        projection.added.extend(repeated.is_some().then_some(Added::RestOfStep));
+        steps.push(repeated.unwrap_or_else(|| finish_first(job, &failed, &refused, trains, &mut projection)));
+    }
+    if refused.role == Role::Parameter {
+        projection.missing.push(Missing::RestOfModel);
+    } else if refused.phase == Phase::Outside
+        || (refused.phase == Phase::Forward && !trains && refused.module.is_none())
     {
-        projected.added.push("the rest of the step, as an earlier one ran".into());
-        steps.push(repeat);
-    } else if is_running {
-        let mut whole = failed.clone();
-        if failed.backward.is_none() {
-            forward::complete(job, &mut whole, trains, &mut projected);
-            let is_alike = |t: &&Tensor| {
-                t.is_forward() && t.died == NEVER && (t.call, t.stack) == (last.call, last.stack)
-            };
-            if failed.tensors.iter().filter(is_alike).count() >= LOOP_TURNS {
-                projected.missing.push("the turns still to come of the loop around this line".into());
-            }
-        }
-        if trains {
-            backward::add(job, &mut whole);
-            let rest = if failed.backward.is_some() { "the rest of the" } else { "the" };
-            projected.added.push(format!("{rest} backward pass"));
-        }
-        steps.push(whole);
+        projection.missing.push(Missing::LaterLines);
     }
-    if last.role == Role::Parameter {
-        projected.missing.push("the rest of the model".into());
-    } else if last.phase == Phase::Outside
-        || (last.phase == Phase::Forward && !trains && last.module.is_none())
-    {
-        projected.missing.push("what comes after this line".into());
+    if failed.tensors.iter().any(|t| t.is(Label::KvCache) && t.route.passes(Purpose::Generation)) {
+        projection.missing.push(Missing::LaterTokens);
     }
-    if failed.tensors.iter().any(|t| t.label == Some(Label::KvCache) && job.route(t.stack).generate) {
-        projected.missing.push("the KV cache of the tokens still to be generated".into());
-    }
-    projected.steps = steps.len();
-    projected.has_stepped =
-        last.phase != Phase::Optimizer && failed.tensors.iter().any(|t| t.role == Role::OptimizerState);
+    let in_optimizer = refused.phase == Phase::Optimizer;
+    projection.steps = steps.len();
+    projection.has_stepped = !in_optimizer && failed.tensors.iter().any(|t| t.role == Role::OptimizerState);
     steps.extend(earlier);
-    if trains || last.phase == Phase::Optimizer {
-        add_optimizer(job, &mut steps, last.phase == Phase::Optimizer, &mut projected);
+    if in_optimizer || (trains && !projection.has_stepped) {
+        optimizer::add(job, &mut steps, in_optimizer, &mut projection);
     }
-    (steps, projected)
+    (steps, projection)
 }
 
-/// An earlier step that made the very tensor that was now refused, with what has been kept or let go since.
-fn repeated<'a>(earlier: &Step<'a>, failed: &Step<'a>, refused: &Tensor) -> Option<Step<'a>> {
-    earlier.backward?;
-    let is_same = |t: &&Tensor| {
-        let is_as_large = if t.dims.is_empty() { t.bytes == refused.bytes } else { t.dims == refused.dims };
-        t.born >= 0.0
-            && (t.call, t.stack, t.phase) == (refused.call, refused.stack, refused.phase)
-            && is_as_large
-    };
-    // Without modules, as in a snapshot, each layer makes one such tensor.
-    let turn = failed.tensors.iter().filter(is_same).count().checked_sub(1)?;
-    let then = earlier.tensors.iter().filter(is_same).nth(turn)?.born;
-    let mut spare = FxHashMap::<_, u64>::default();
-    earlier.live_at(then).for_each(|t| *spare.entry((t.stack, t.phase as u8)).or_default() += t.bytes);
-    let mut kept_since = Vec::new();
-    for tensor in failed.tensors.iter().rev().filter(|tensor| tensor.died == NEVER) {
-        let spare = spare.entry((tensor.stack, tensor.phase as u8)).or_default();
-        // A block may be a little larger or smaller than its tensor from one step to the next.
-        if *spare < tensor.bytes / 2 {
-            kept_since.push(tensor.living(BEFORE..NEVER));
+/// Finishes a step that has no earlier one to go by.
+fn finish_first<'a>(
+    job: &Job<'a>,
+    failed: &Step<'a>,
+    refused: &Tensor,
+    trains: bool,
+    projection: &mut Projection,
+) -> Step<'a> {
+    let mut whole = failed.clone();
+    if failed.backward.is_none() {
+        forward::complete(job, &mut whole, trains, projection);
+        whole.tensors.iter_mut().for_each(|tensor| tensor.is_projected = tensor.born >= refused.born);
+        let is_alike = |t: &&Tensor| {
+            t.is_forward() && t.outlives_step() && (t.call, t.stack) == (refused.call, refused.stack)
+        };
+        if failed.tensors.iter().filter(is_alike).count() >= LOOP_ITERATIONS {
+            projection.missing.push(Missing::RestOfLoop);
         }
-        *spare = spare.saturating_sub(tensor.bytes);
     }
-    // What is left over has gone since, as DDP's first buckets have by step 2.
-    let mut step = earlier.clone();
-    step.tensors.retain(|tensor| match spare.get_mut(&(tensor.stack, tensor.phase as u8)) {
-        Some(spare) if tensor.born < 0.0 && tensor.died > then && *spare >= tensor.bytes => {
-            *spare -= tensor.bytes;
-            false
-        }
-        _ => true,
-    });
-    let kept_gradients: u64 = kept_since.iter().filter(|t| t.role == Role::Gradient).map(|t| t.bytes).sum();
-    if kept_gradients * 2 > step.bytes(Tensor::is_new_gradient) {
-        step.add_gradients_in_place();
+    if trains {
+        backward::add(job, &mut whole);
+        projection.added.push(if failed.backward.is_some() {
+            Added::RestOfBackward
+        } else {
+            Added::Backward
+        });
     }
-    step.add(kept_since);
-    Some(step)
+    whole
 }
 
-/// An optimizer makes its state in its first step, so every later step is fuller than the first.
-fn add_optimizer<'a>(job: &Job<'a>, steps: &mut Vec<Step<'a>>, has_begun: bool, projected: &mut Projected) {
-    let failed = steps[0].clone();
-    let is_state = |tensor: &Tensor| tensor.role == Role::OptimizerState;
-    if failed.bytes(is_state) > 0 && !has_begun {
-        return;
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::step::highest;
+    use crate::testing::{Network, UNIT, leak};
+    use crate::time::Time;
+
+    /// The step as it stood when the tensor that is born at `event` was refused.
+    fn failing_at(step: &Step<'static>, event: i64) -> Step<'static> {
+        let mut failed =
+            Step { backward: step.backward.filter(|&began| began < Time::at(event)), ..step.clone() };
+        failed.tensors.retain(|tensor| tensor.born <= Time::at(event));
+        failed.tensors.iter_mut().filter(|t| t.died > Time::at(event)).for_each(|t| t.died = Time::NEVER);
+        failed
     }
-    let Some((optimizer, copies)) =
-        job.optimizer().and_then(|found| Some((found, state_per_parameter(found)?)))
-    else {
-        let unknown = job.optimizer().map(|optimizer| format!("{}'s state", optimizer.class));
-        return projected.missing.extend(unknown);
-    };
-    // A backward pass that failed has made only some of them.
-    let is_gradient = |tensor: &Tensor| tensor.role == Role::Gradient && tensor.died == NEVER;
-    let with_gradients = steps.iter().rev().max_by_key(|step| step.bytes(is_gradient)).unwrap_or(&failed);
-    let gradients: Vec<Tensor> = (with_gradients.tensors.iter())
-        .filter(|tensor| is_gradient(tensor))
-        .map(|gradient| Tensor {
-            phase: Phase::Optimizer,
-            stack: Default::default(),
-            ..gradient.living(BEFORE..NEVER)
-        })
-        .collect();
-    let shares = if job.uses(|route| route.zero) { job.ranks } else { 1 };
-    let in_role = |role, copies: u64| {
-        let one =
-            move |gradient: &Tensor<'a>| Tensor { role, bytes: gradient.bytes / shares, ..gradient.clone() };
-        gradients.iter().flat_map(move |gradient| std::iter::repeat_n(one(gradient), copies as usize))
-    };
-    let lasts = |t: &&Tensor| {
-        t.died == NEVER
-            && matches!(t.role, Role::Parameter | Role::Buffer | Role::Communication | Role::Workspace)
-    };
-    let mut update = Step { small: failed.small, ..Step::default() };
-    update.add(failed.tensors.iter().filter(lasts).map(|tensor| tensor.living(BEFORE..NEVER)));
-    update.add(gradients.iter().map(|gradient| Tensor { phase: Phase::Backward, ..gradient.clone() }));
-    // The default on a GPU updates all the parameters at once, through one more copy of them.
-    let is_lean =
-        setting(optimizer, "fused") == Some("True") || setting(optimizer, "foreach") == Some("False");
-    update.add(
-        in_role(Role::Other, u64::from(!is_lean && optimizer.class != "SGD")).map(|t| t.living(1.0..2.0)),
-    );
-    steps.push(update);
-    projected.steps = steps.len();
-    for step in &mut steps[1..] {
-        step.tensors.retain(|tensor| !is_state(tensor));
-        step.add(in_role(Role::OptimizerState, copies));
+
+    /// As the step would be had the optimizer never run.
+    fn as_first(mut step: Step<'static>) -> Step<'static> {
+        step.tensors.retain(|t| {
+            t.role != Role::OptimizerState && t.phase != Phase::Optimizer && !t.is_old_gradient()
+        });
+        step
     }
-    if has_begun {
-        projected.added.push(format!("the rest of {}'s step", optimizer.class));
-    } else if copies > 0 && !gradients.is_empty() {
-        projected.added.push(format!("{}'s state", optimizer.class));
+
+    #[test]
+    fn a_first_forward_pass_is_finished_and_gets_its_backward_pass_and_state() {
+        let (job, mut steps) = Network::default().build();
+        let failed = failing_at(&as_first(steps.remove(0)), Network::FORWARD + 20);
+        let (steps, projection) = complete(&job, failed, Vec::new());
+        assert_eq!(
+            projection.added,
+            [Added::Blocks(1), Added::Backward, Added::OptimizerState("AdamW".into())]
+        );
+        // The true peak is 52. A projection holds each gradient until the next one has been made.
+        assert_eq!(highest(&steps) / UNIT, 52 + 8);
+        assert_eq!(steps[1].bytes(|t| t.is_saved() && t.is_projected) / UNIT, 2 * 8);
+    }
+
+    #[test]
+    fn a_second_step_has_the_buckets_that_replaced_the_first_ones_and_not_both() {
+        let network = Network { ranks: 2, clears_late: true, ..Network::default() };
+        let (job, mut steps) = network.build();
+        let second = steps.remove(0);
+        let mut first = as_first(second.clone());
+        // DDP makes its first buckets as it is built, which is in the first step's window.
+        for bucket in first.tensors.iter_mut().filter(|tensor| tensor.is(Label::Buckets)) {
+            (bucket.born, bucket.phase) = (Time::at(1), Phase::Recompute);
+        }
+        first.add([]);
+        let (steps, projection) = complete(&job, failing_at(&second, Network::FORWARD + 20), vec![first]);
+        assert_eq!((highest(&steps) / UNIT, projection.added), (network.peak(), vec![Added::RestOfStep]));
+    }
+
+    #[test]
+    fn an_unknown_optimizers_state_is_said_to_be_missing() {
+        let (job, mut steps) = Network::default().build();
+        let optimizer = vramscope_wire::census::Optimizer { class: "Lion".into(), settings: Vec::new() };
+        let job = Job { optimizer: Some(leak(optimizer)), ..job };
+        let (_, projection) =
+            complete(&job, failing_at(&as_first(steps.remove(0)), Network::FORWARD + 20), Vec::new());
+        assert_eq!(projection.missing, [Missing::OptimizerState("Lion".into())]);
     }
 }

@@ -1,6 +1,7 @@
 //! What modules and optimizers say about themselves, and what their tensors are for.
 
 use rustc_hash::FxHashMap;
+use vramscope_libraries::{Flag, Library};
 use vramscope_wire::census::{Census, Module, Optimizer, Parameter, Step, Usage};
 
 use super::naming;
@@ -16,6 +17,7 @@ pub struct Models {
     usages: FxHashMap<usize, Usage>,
     modules: Vec<Module>,
     optimizers: Vec<Optimizer>,
+    arguments: Vec<(String, u64)>,
     train_bytes: u64,
     eval_bytes: u64,
 }
@@ -23,7 +25,9 @@ pub struct Models {
 impl Models {
     /// Only the first `most_modules` are described.
     pub fn find(walk: &Walk, most_modules: usize) -> Models {
-        let mut models = Models::default();
+        let mut models =
+            Models { arguments: walk.arguments.map(arguments).unwrap_or_default(), ..Models::default() };
+        let mut class_flags = FxHashMap::default();
         for &optimizer in walk.optimizers.iter().take(MOST_OPTIMIZERS) {
             let states = values(optimizer, "state").flat_map(Object::entries).map(|(_, state)| state);
             models.note(walk, states, Usage::OptimizerState);
@@ -52,8 +56,14 @@ impl Models {
             *(if training { &mut models.train_bytes } else { &mut models.eval_bytes }) += bytes;
             models.note(walk, values(module, "_buffers"), Usage::Buffer);
             if models.modules.len() < most_modules {
-                let described =
-                    Module { training, ..describe(walk, id, module, parents.get(&module), &parameters) };
+                let of_class =
+                    class_flags.entry(module.class()).or_insert_with(|| flags(module.class().bases(), true));
+                let flags = [flags([module].into_iter(), false), of_class.clone()].concat();
+                let described = Module {
+                    training,
+                    flags,
+                    ..describe(walk, id, module, parents.get(&module), &parameters)
+                };
                 models.modules.extend(walk.still.long_step().then_some(described));
             }
         }
@@ -84,6 +94,7 @@ impl Models {
         census.optimizers.dedup();
         (census.train_bytes, census.eval_bytes) = (self.train_bytes, self.eval_bytes);
         (census.modules, census.optimizer_settings) = (self.modules, self.optimizers);
+        census.trainer_arguments = self.arguments;
     }
 }
 
@@ -116,6 +127,25 @@ fn describe(
         parameters: parameters.iter().take(MOST_PARAMETERS).map(parameter).collect(),
         ..Module::default()
     }
+}
+
+/// Each flag as the first of `owners` has it. Some flags are an instance's, and some its class's.
+fn flags<'s>(owners: impl Iterator<Item = Object<'s>>, of_class: bool) -> Vec<(String, bool)> {
+    let wanted: Vec<(Flag, &str)> =
+        Library::flags().filter(|(flag, _)| flag.is_of_class() == of_class).collect();
+    let mut found: Vec<(String, bool)> = Vec::new();
+    for (name, value) in owners.flat_map(Object::attributes) {
+        let Some(value) = value.flag() else { continue };
+        let name = wanted.iter().map(|&(_, known)| known).find(|known| name.is_text(known));
+        let new = name.filter(|name| found.iter().all(|(old, _)| old != name));
+        found.extend(new.map(|name| (name.into(), value)));
+    }
+    found
+}
+
+fn arguments(holder: Object) -> Vec<(String, u64)> {
+    let value = |name: &str| Some((name.into(), holder.attribute(name)?.integer()?.try_into().ok()?));
+    Library::recorded_arguments().filter_map(value).collect()
 }
 
 /// The nearest variable or attribute on the way to an entry.

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Mutex;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use vramscope_libraries::{Finder, Installed};
+use vramscope_libraries::{Finder, Installed, Library};
 use vramscope_wire::census::Root;
 
 use crate::inert::{Call, Object, Still};
@@ -58,6 +58,8 @@ pub struct Roots<'s> {
     pub module_class: Option<Object<'s>>,
     pub optimizer_class: Option<Object<'s>>,
     pub parameter_class: Option<Object<'s>>,
+    /// The classes in which trainers keep their arguments.
+    pub argument_classes: Vec<Object<'s>>,
 }
 
 /// Judges a file as the supervisor does. Only a file outside the folders that are known costs a look at the disk.
@@ -102,6 +104,10 @@ impl<'s> Roots<'s> {
             module_class: class("torch.nn.modules.module", "Module"),
             optimizer_class: class("torch.optim.optimizer", "Optimizer"),
             parameter_class: class("torch.nn.parameter", "Parameter"),
+            argument_classes: Library::all()
+                .iter()
+                .filter_map(|it| it.arguments.and_then(|(m, name)| class(m, name)))
+                .collect(),
             modules,
         }
     }

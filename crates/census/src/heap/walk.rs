@@ -105,6 +105,7 @@ enum Sort {
     Tensor,
     Module,
     Optimizer,
+    Arguments,
     /// Python modules, which are entered only by name.
     Closed,
 }
@@ -137,6 +138,8 @@ pub struct Walk<'s> {
     pub tensors: Vec<(EntryId, u32)>,
     pub modules: Vec<EntryId>,
     pub optimizers: Vec<Object<'s>>,
+    /// The first object that holds a trainer's arguments.
+    pub arguments: Option<Object<'s>>,
     seen: FxHashMap<usize, EntryId>,
     by_data: FxHashMap<u64, u32>,
     users_classes: FxHashMap<Object<'s>, bool>,
@@ -163,6 +166,7 @@ impl<'s> Walk<'s> {
             tensors,
             modules,
             optimizers,
+            arguments: None,
             seen,
             by_data,
             users_classes,
@@ -302,6 +306,7 @@ impl<'s> Walk<'s> {
             _ if object.is_module() => Sort::Closed,
             _ if is_a(names.module_class) => Sort::Module,
             _ if is_a(names.optimizer_class) => Sort::Optimizer,
+            _ if names.argument_classes.iter().any(|&class| object.is_instance(class)) => Sort::Arguments,
             _ => Sort::Plain,
         })
     }
@@ -312,6 +317,7 @@ impl<'s> Walk<'s> {
             Sort::Tensor => self.enter_tensor(id, object),
             Sort::Module => self.modules.push(id),
             Sort::Optimizer => self.optimizers.push(object),
+            Sort::Arguments => _ = self.arguments.get_or_insert(object),
             Sort::Plain => (),
         }
         if !self.expand(id, 0..SAMPLE) {

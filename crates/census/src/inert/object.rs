@@ -177,7 +177,7 @@ impl<'s> Object<'s> {
     }
 
     /// Of a class: itself, and the bases whose fields its instances have.
-    fn bases(self) -> impl Iterator<Item = Object<'s>> {
+    pub fn bases(self) -> impl Iterator<Item = Object<'s>> {
         // SAFETY: each is a live class.
         let base = |class: &Object<'s>| class.part(unsafe { c::PyType_GetSlot(class.address, c::SLOT_BASE) });
         std::iter::successors(Some(self).filter(|class| class.is_class()), base)

@@ -105,8 +105,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     }
     let Answer { report, fit, recording, _trial } = answer?;
     let fits = fit.fits;
-    let status =
-        args.verdict.emit(Report { fit: Some(fit), ..report }, || recording.machines(), io::stderr())?;
+    let mut report = Report { fit: Some(fit), ..report };
+    vramscope_wording::add_needs(&recording.ledgers, &mut report);
+    let status = args.verdict.emit(report, || recording.machines(), io::stderr())?;
     Ok(if fits { status } else { ExitCode::FAILURE })
 }
 
@@ -134,11 +135,6 @@ fn simulate(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::Resul
     let judged = judged.and_then(|mut recording| {
         for ledger in recording.ledgers.iter_mut().filter(|_| trial.was_stopped()) {
             ledger.exit_status = Some(0);
-        }
-        for ledger in &mut recording.ledgers {
-            if trial.lacked_workspace() && ledger.exit_status == Some(0) {
-                ledger.processes.iter_mut().for_each(|process| process.failures.clear());
-            }
         }
         // The ranks that did not run would be said to be missing.
         let folded = vramscope_ledger::nodes::missing(&recording.ledgers).filter(|_| !trial.ran_every_rank());

@@ -75,7 +75,9 @@ pub fn emit(verdict: &Output, ledger: &Ledger, destination: Option<&Destination>
         vec![Machine { ledger, timelines: trace(ledger, &part, 1) }]
     };
     let (report, status) = verdict.judge(report);
-    if let Err(error) = verdict.write(&report, machines, std::io::stderr()) {
+    if let Err(error) =
+        verdict.write(&report, destination.map(|own| own.folder.as_path()), machines, std::io::stderr())
+    {
         say(format_args!("{error:#}"));
     }
     status

@@ -10,6 +10,8 @@
 
 use std::rc::Rc;
 
+use vramscope_report::{Part, PartKind};
+
 use super::Evidence;
 use crate::case::Case;
 use crate::finding::Finding;
@@ -17,9 +19,16 @@ use crate::scene::Scene;
 
 pub struct OomGiantRequest<'a> {
     pub scene: Rc<Scene<'a>>,
+    /// The tensor that was asked for, if its shape is known.
+    pub refused: Option<Part>,
+    /// An attention matrix, or a row of logits for each token, is no accident.
+    pub is_meant: bool,
 }
 
 pub(crate) fn finding<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>) -> Finding<'a> {
-    let evidence = Evidence::OomGiantRequest(OomGiantRequest { scene: scene.clone() });
+    let refused = scene.analysis.refused().filter(|part| part.shape.is_some());
+    let is_meant =
+        matches!(refused.as_ref().and_then(|part| part.name), Some(PartKind::Attention | PartKind::Logits));
+    let evidence = Evidence::OomGiantRequest(OomGiantRequest { scene: scene.clone(), refused, is_meant });
     Finding::of_failure(case, scene, evidence, scene.requested)
 }

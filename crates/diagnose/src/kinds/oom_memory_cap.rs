@@ -11,15 +11,15 @@ use std::rc::Rc;
 use vramscope_libraries::torch::{MEMORY_FRACTION, SET_MEMORY_FRACTION};
 
 use super::Evidence;
+use super::oom_capacity::OomCapacity;
 use crate::case::Case;
 use crate::finding::Finding;
-use crate::in_the_way::{self, Needless};
+use crate::in_the_way;
 use crate::lines::{self, Label, Line};
 use crate::scene::Scene;
 
 pub struct OomMemoryCap<'a> {
-    pub scene: Rc<Scene<'a>>,
-    pub needless: Option<Needless<'a>>,
+    pub capacity: OomCapacity<'a>,
     /// The environment variable that sets the cap, unless a call does.
     pub variable: Option<&'a str>,
     pub would_fit_without_cap: bool,
@@ -28,8 +28,7 @@ pub struct OomMemoryCap<'a> {
 pub(crate) fn finding<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>) -> Finding<'a> {
     let settings = scene.process.allocator.settings.as_ref();
     let evidence = |needless| OomMemoryCap {
-        scene: scene.clone(),
-        needless,
+        capacity: OomCapacity::new(scene, needless),
         variable: settings.filter(|it| it.value.contains(MEMORY_FRACTION)).map(|it| it.variable.as_str()),
         would_fit_without_cap: scene.needs() <= scene.failure.reserved + scene.free.unwrap_or(0),
     };

@@ -39,3 +39,11 @@ pub static LIBRARY: Library = Library {
     ],
     ..Library::EMPTY
 };
+
+/// Parts of the names of cards from before Ampere. A recording has a card's name, and not its capability.
+const WITHOUT_BFLOAT16: [&str; 8] =
+    ["Tesla", "GTX", "RTX 20", "TITAN", "Quadro", "V100", "NVIDIA T4", "NVIDIA T1"];
+
+pub fn has_bfloat16(card: &str) -> bool {
+    card.contains("Ada") || !WITHOUT_BFLOAT16.iter().any(|part| card.contains(part))
+}

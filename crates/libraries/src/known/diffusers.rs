@@ -1,4 +1,4 @@
-use crate::{InLogs, Layer, Library, Purpose};
+use crate::{InLogs, Layer, Library, Purpose, Setting};
 
 pub static LIBRARY: Library = Library {
     name: "Diffusers",
@@ -9,6 +9,7 @@ pub static LIBRARY: Library = Library {
         ("diffusers/models/autoencoder", "decode", Purpose::ImageDecoding),
         ("diffusers/models/", "get_attention_scores", Purpose::EagerAttention),
     ],
+    settings: &[(Setting::ModelCheckpointing, "call `model.enable_gradient_checkpointing()`")],
     logs: InLogs {
         source_folders: &["diffusers/pipelines/", "diffusers/models/"],
         remedies: &[

@@ -1,4 +1,4 @@
-use crate::{Container, Cure, Intent, Layer, Library, Purpose, Sign};
+use crate::{Container, Cure, Flag, Intent, Layer, Library, Purpose, Setting, Sign};
 
 pub static LIBRARY: Library = Library {
     name: "Lightning",
@@ -16,6 +16,25 @@ pub static LIBRARY: Library = Library {
         ("pytorch_lightning/loops/optimization/", "closure", Purpose::Closure),
     ],
     module_classes: &["LightningModule"],
+    flags: &[(Flag::TrainerOptimizes, "_automatic_optimization")],
+    settings: &[
+        (Setting::TrainBatch, "batch_size"),
+        (Setting::Accumulation, "accumulate_grad_batches"),
+        (Setting::Bfloat16Autocast, "give Trainer `precision=\"bf16-mixed\"`"),
+        (Setting::Float16Autocast, "give Trainer `precision=\"16-mixed\"`"),
+        (Setting::Bfloat16Weights, "give Trainer `precision=\"bf16-true\"`"),
+        (Setting::Float16Weights, "give Trainer `precision=\"16-true\"`"),
+        (
+            Setting::ClearGradients,
+            "override LightningModule.optimizer_step, and call `optimizer.zero_grad()` after the inherited method",
+        ),
+        (
+            Setting::FusedOptimizerCaveat,
+            "or `foreach=False`, if Trainer clips gradients under mixed precision",
+        ),
+        (Setting::BucketView, "give Trainer `strategy=DDPStrategy(gradient_as_bucket_view=True)`"),
+        (Setting::ShardModel, "give Trainer `strategy=FSDPStrategy(auto_wrap_policy={{blocks}})`"),
+    ],
     containers: CONTAINERS,
     ..Library::EMPTY
 };

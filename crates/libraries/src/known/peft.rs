@@ -1,4 +1,4 @@
-use crate::{Container, Cure, InLogs, Library, Purpose, Sign};
+use crate::{Container, Cure, InLogs, Library, Purpose, Setting, Sign};
 
 pub static LIBRARY: Library = Library {
     name: "PEFT",
@@ -9,6 +9,10 @@ pub static LIBRARY: Library = Library {
         ("peft/", "forward", Purpose::Forward),
         ("peft/", "prepare_model_for_kbit_training", Purpose::QuantisedPreparation),
     ],
+    settings: &[(
+        Setting::Adapters,
+        "`model = peft.get_peft_model(model, peft.LoraConfig(target_modules=\"all-linear\"{arguments}))`",
+    )],
     containers: CONTAINERS,
     logs: InLogs {
         remedies: &[(

@@ -1,6 +1,6 @@
 //! PyTorch itself, with DDP and FSDP.
 
-use crate::{Binary, Container, Cure, InLogs, Layer, Library, Purpose, Sign};
+use crate::{Binary, Container, Cure, Flag, InLogs, Layer, Library, Purpose, Sign};
 
 pub static LIBRARY: Library = Library {
     name: "PyTorch",
@@ -45,6 +45,17 @@ pub static LIBRARY: Library = Library {
         ("torch/utils/data/", "", Purpose::MakesInputs),
         ("torch/utils/checkpoint.py", "", Purpose::ActivationCheckpointing),
         ("torch/optim/", "", Purpose::Optimizer),
+        ("torch/optim/", "_multi_tensor_adam", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_adamw", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_nadam", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_radam", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_adamax", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_adadelta", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_rprop", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_rmsprop", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_adagrad", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_asgd", Purpose::ForeachStep),
+        ("torch/optim/", "_multi_tensor_sgd", Purpose::ForeachStep),
         ("torch/nn/parallel/distributed.py", "", Purpose::Ddp),
         ("torch/distributed/fsdp/", "", Purpose::Fsdp),
         ("torch/distributed/optim/zero_redundancy_optimizer.py", "", Purpose::ShardedOptimizer),
@@ -72,6 +83,12 @@ pub static LIBRARY: Library = Library {
         ("torch/cuda/graphs.py", "", Purpose::CapturesGraphs),
     ],
     module_classes: &["Module", "Sequential", "ModuleList", "ModuleDict"],
+    flags: &[
+        (Flag::TracksStatistics, "track_running_stats"),
+        (Flag::Transposed, "transposed"),
+        (Flag::SparseLookups, "scale_grad_by_freq"),
+        (Flag::GradientsAreViews, "gradient_as_bucket_view"),
+    ],
     containers: CONTAINERS,
     logs: InLogs {
         lines: &[
@@ -132,6 +149,7 @@ pub const MODULE_TABLES: [&str; 3] = ["_modules", "_parameters", "_buffers"];
 pub const OPTIMIZER_TABLES: [&str; 2] = ["state", "param_groups"];
 /// The children of wrappers that pass attribute lookups on: FSDP, activation checkpointing and `torch.compile`.
 pub const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"];
+pub const FSDP_WRAPPER: &str = "FullyShardedDataParallel";
 pub const TENSOR: &str = "Tensor";
 pub const DATA_LOADER: &str = "DataLoader";
 /// Parts of the C++ symbols that copy between GPUs.
@@ -144,6 +162,11 @@ pub const MEMORY_FRACTION: &str = "per_process_memory_fraction";
 pub const SET_MEMORY_FRACTION: &str = "set_per_process_memory_fraction";
 /// From PyTorch 2.16 this setting bounds the addresses that an expandable segment may grow into.
 pub const ADDRESSES_LIMIT: &str = "expandable_segments_reserve";
+
+/// `fully_shard` gives a module a subclass of its own class, with this prefix. The older FSDP wraps the module.
+pub fn is_fsdp_class(class: &str) -> bool {
+    class.starts_with("FSDP") || class == FSDP_WRAPPER
+}
 
 /// Inductor writes a module to `CACHE/ab/cab….py`, where the name is `c` and 51 characters of a hash.
 fn generates(file: &str) -> bool {

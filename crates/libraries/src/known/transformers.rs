@@ -1,4 +1,4 @@
-use crate::{Container, Cure, InLogs, Intent, Layer, Library, Purpose, Sign};
+use crate::{Container, Cure, Flag, InLogs, Intent, Layer, Library, Purpose, Setting, Sign};
 
 pub static LIBRARY: Library = Library {
     name: "Transformers",
@@ -24,6 +24,12 @@ pub static LIBRARY: Library = Library {
         ("transformers/models/", "eager_attention_forward", Purpose::EagerAttention),
     ],
     module_classes: &["PreTrainedModel"],
+    flags: &[
+        (Flag::SupportsFusedAttention, "_supports_sdpa"),
+        (Flag::SupportsCheckpointing, "supports_gradient_checkpointing"),
+    ],
+    arguments: Some(("transformers.training_args", "TrainingArguments")),
+    settings: SETTINGS,
     containers: CONTAINERS,
     logs: InLogs {
         source_folders: &[
@@ -80,6 +86,38 @@ const GATHER_LESS: &str = "give Trainer a preprocess_logits_for_metrics that kee
                            `lambda logits, labels: logits.argmax(-1)`. Or set eval_accumulation_steps to gather on the CPU, or \
                            batch_eval_metrics=True to score each batch as it comes, for which compute_metrics must take \
                            compute_result and keep its own totals";
+
+const SETTINGS: &[(Setting, &str)] = &[
+    (Setting::TrainBatch, "per_device_train_batch_size"),
+    (Setting::EvalBatch, "per_device_eval_batch_size"),
+    (Setting::Accumulation, "gradient_accumulation_steps"),
+    // transformers 4 takes the reentrant kind by default.
+    (Setting::NotReentrant, "gradient_checkpointing_kwargs={\"use_reentrant\": False}"),
+    (Setting::TrainerCheckpointing, "set `gradient_checkpointing=True{arguments}` in TrainingArguments"),
+    (
+        Setting::ModelCheckpointing,
+        "call `model.gradient_checkpointing_enable({arguments})`, and `model.train()`",
+    ),
+    (Setting::LeaveEvalMode, "call `.train()` on {module}, and put only its dropout layers in eval mode"),
+    (
+        Setting::FusedAttention,
+        "load the model with `attn_implementation=\"sdpa\"`, and leave output_attentions off",
+    ),
+    (Setting::Bfloat16Autocast, "set `bf16=True` in TrainingArguments"),
+    (Setting::Float16Autocast, "set `fp16=True` in TrainingArguments"),
+    (Setting::LoadInHalf, "load the model with `dtype=torch.{dtype}` (torch_dtype before transformers 4.56)"),
+    (Setting::CustomLoss, "override Trainer.compute_loss"),
+    (Setting::FusedAdamW, "set `optim=\"adamw_torch_fused\"` in TrainingArguments"),
+    (Setting::EightBitAdamW, "install bitsandbytes and set `optim=\"adamw_bnb_8bit\"` in TrainingArguments"),
+    (
+        Setting::BucketView,
+        "set `trainer.accelerator.ddp_handler.gradient_as_bucket_view = True` before training (transformers 5 or later)",
+    ),
+    (
+        Setting::ShardModel,
+        "shard each {blocks}: set `fsdp=True` in TrainingArguments (`fsdp=\"full_shard auto_wrap\"` in older releases)",
+    ),
+];
 
 const CONCATENATING: Sign = Sign::Frame("transformers/trainer_pt_utils.py", "nested_concat");
 

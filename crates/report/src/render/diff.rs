@@ -99,7 +99,7 @@ fn finding_change(out: &mut Writer, change: &FindingChange) {
     let status = status_word(change.status);
     if shown.is_alarm() && matches!(change.status, Status::New | Status::Worse) {
         out.strong(&format!("{status}:"));
-        finding::write(out, shown);
+        finding::write(out, shown, false);
     } else {
         out.headline(
             shown.severity,

@@ -5,16 +5,21 @@ use annotate_snippets::{Annotation, AnnotationKind, Group, Level, Snippet};
 use crate::render::writer::Writer;
 use crate::{Applicability, Finding, Location, Severity, printable};
 
-pub(crate) fn write(out: &mut Writer, finding: &Finding) {
+/// A job that is too large has no one faulty line. Without `all_evidence`, its table stands for the details, and only
+/// the line that failed and the expressions that are to be changed are quoted.
+pub(crate) fn write(out: &mut Writer, finding: &Finding, all_evidence: bool) {
+    let is_short = !all_evidence && finding.is_alarm() && finding.need.is_some();
+    let is_shown = |&(index, at): &(usize, &Location)| !is_short || index == 0 || at.columns.is_some();
+    let locations = finding.locations.iter().enumerate().filter(is_shown).map(|(_, at)| at);
     let accepted = if finding.accepted { " (accepted)" } else { "" };
     let tag = format!("{}[{}]{accepted}", finding.severity, finding.kind);
     out.headline(finding.severity, &tag, &finding.summary);
-    let quoted_lines = finding.locations.iter().filter(|at| at.source.is_some()).map(|at| at.line);
+    let quoted_lines = locations.clone().filter(|at| at.source.is_some()).map(|at| at.line);
     let gutter = quoted_lines.max().map_or(2, |line| line.to_string().len());
     if let Some(table) = &finding.table {
         out.table(gutter + 2, &table.header, &table.rows);
     }
-    let (quoted, unquoted): (Vec<_>, Vec<_>) = finding.locations.iter().partition(|at| at.source.is_some());
+    let (quoted, unquoted): (Vec<_>, Vec<_>) = locations.partition(|at| at.source.is_some());
     if !quoted.is_empty() {
         let level = match finding.severity {
             Severity::Error => Level::ERROR,
@@ -39,7 +44,7 @@ pub(crate) fn write(out: &mut Writer, finding: &Finding) {
     if let Some(holder) = &finding.holder {
         out.paragraph(&lead, &format!("held by: {holder}"));
     }
-    for detail in &finding.details {
+    for detail in finding.details.iter().filter(|_| !is_short) {
         out.paragraph(&lead, detail);
     }
     if let Some(fix) = &finding.fix {

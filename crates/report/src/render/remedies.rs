@@ -1,39 +1,57 @@
-//! What fills the fullest process's peak, and what each change would leave of it.
+//! What makes up one process's need, and what each change would leave of it.
 
-use crate::render::writer::{Style, Writer};
-use crate::{Bytes, Device, PartGroup, Report};
+use crate::render::writer::Writer;
+use crate::{Outcome, Remedy, Report};
 
-/// Empty if no process made a tensor.
-pub fn remedies_text(report: &Report, style: &Style) -> String {
-    let mut out = Writer::new(style);
-    let uses =
-        report.processes.iter().flat_map(|process| process.devices.iter().map(move |used| (process, used)));
-    let described = uses.rev().filter(|(_, used)| !used.capacity.peak_parts.is_empty());
-    let Some((process, used)) =
-        described.max_by_key(|(_, used)| (used.device != Device::Cpu, used.peak_allocated_bytes))
-    else {
-        return out.finish();
-    };
-    let capacity = &used.capacity;
-    out.strong(&format!(
-        "The tensors of {} on {} peak at {}",
-        process.role,
-        used.device,
-        Bytes(used.peak_allocated_bytes)
-    ));
-    out.table(2, &[], &PartGroup::table(&capacity.peak_parts).rows);
+/// Writes nothing if no process made a tensor.
+pub(super) fn write(out: &mut Writer, report: &Report) {
+    let Some((process, used)) = report.neediest() else { return };
+    let (capacity, Some(need)) = (&used.capacity, used.capacity.need) else { return };
+    let (unit, who, device) = (need.unit(), &process.role, used.device);
+    out.strong(&match need.available_bytes {
+        Some(available) => {
+            format!("On {device}, {who} needs {} and can have {}", need.text(unit), unit.show(available))
+        }
+        None => format!("The tensors of {who} on {device} peak at {}", need.text(unit)),
+    });
+    out.table(2, &[], &need.full_table(capacity.needed_parts()).rows);
     if !capacity.already_on.is_empty() {
         out.paragraph("  = ", &format!("already on: {}", capacity.already_on.join(", ")));
     }
-    match capacity.remedies.is_empty() {
-        true => out.paragraph("  = ", "no change that vramscope knows of would take a twentieth off that"),
-        false => out.paragraph("  = ", "the peak with one change made:"),
-    }
-    for remedy in &capacity.remedies {
-        let peak = remedy.peak_allocated_bytes.map_or("not known".into(), |peak| Bytes(peak).to_string());
-        let caveat = if remedy.changes_results { " (it changes the results)" } else { "" };
-        out.paragraph(&format!("    {peak:>10}  "), &format!("{}{caveat}", remedy.how));
+    if let Some(leak) = report.leak_in(process, device) {
+        out.paragraph(
+            "  = ",
+            &format!("it leaks, so a smaller job would only last longer. Fix the {} first", leak.kind),
+        );
+    } else if capacity.remedies.is_empty() && capacity.cure.is_none() {
+        out.paragraph("  = ", "no change that vramscope knows of would lower it much");
+    } else {
+        let (changing, keeping): (Vec<_>, Vec<_>) =
+            capacity.other_remedies().partition(|it| it.changes_results);
+        let lists = [
+            ("the fix", capacity.cure.iter().collect()),
+            ("a change that keeps the results", keeping),
+            ("a change that may alter the results", changing),
+        ];
+        for (title, remedies) in lists.into_iter().filter(|(_, remedies)| !remedies.is_empty()) {
+            out.paragraph("  = ", &format!("with {title}:"));
+            for remedy in remedies {
+                let size = remedy.need.map_or("not known".into(), |need| unit.show(need.bytes));
+                let verdict =
+                    need.available_bytes.map_or(String::new(), |_| format!("  {:9}", outcome(remedy)));
+                let caveat = remedy.caveat.as_ref().map_or(String::new(), |caveat| format!(". {caveat}"));
+                out.paragraph(&format!("    {size:>10}{verdict}  "), &format!("{}{caveat}", remedy.how));
+            }
+        }
     }
     out.blank();
-    out.finish()
+}
+
+fn outcome(remedy: &Remedy) -> &'static str {
+    match remedy.need.and_then(|need| need.outcome) {
+        Some(Outcome::Fits) => "fits",
+        Some(Outcome::Tight) => "tight",
+        Some(Outcome::TooLarge) => "too large",
+        None => "",
+    }
 }

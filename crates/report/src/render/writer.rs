@@ -21,8 +21,9 @@ impl Style {
     /// A file's name within its package, or below the folder.
     pub fn shorten<'a>(&self, file: &'a str) -> &'a str {
         let below = |folder: &PathBuf| Path::new(file).strip_prefix(folder).ok()?.to_str();
-        let installed = file.rsplit_once("-packages/").map(|(_, within)| within);
-        installed.or_else(|| self.folder.as_ref().and_then(below)).unwrap_or(file)
+        let installed =
+            ["/site-packages/", "/dist-packages/"].iter().find_map(|folder| file.rsplit_once(folder));
+        installed.map(|(_, within)| within).or_else(|| self.folder.as_ref().and_then(below)).unwrap_or(file)
     }
 }
 

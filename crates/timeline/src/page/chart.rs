@@ -23,7 +23,7 @@ pub(crate) struct Chart {
     pub failures: Vec<(usize, String, Option<u32>)>,
     pub marks: Vec<(f64, String)>,
     pub tracks: Vec<Track>,
-    pub needs: Vec<serde_json::Value>,
+    pub usages: Vec<serde_json::Value>,
 }
 
 /// Named as in the report's JSON. `web/src/bands.js` has a colour for each.
@@ -41,6 +41,8 @@ pub(crate) struct Track {
     pub name: Option<String>,
     pub origin: Origin,
     pub holder: Option<String>,
+    /// The names and classes of the modules whose tensors these are, for the search.
+    pub modules: Vec<String>,
     /// In pairs: moments since the last change, and the change in bytes.
     pub changes: Vec<i64>,
 }
@@ -54,7 +56,7 @@ pub(crate) fn flatten(changes: &[(u32, i64)]) -> Vec<i64> {
 }
 
 impl Chart {
-    /// All but the tracks and needs. `offset` puts it on the job's clock, and `name` names a process.
+    /// All but the tracks and usages. `offset` puts it on the job's clock, and `name` names a process.
     pub fn frame(ledger: &Ledger, timeline: &Timeline, offset: f64, name: impl Fn(u32) -> String) -> Chart {
         let on_job_clock = |seconds: f64| ((seconds + offset) * 1e4).round() / 1e4;
         let failure = |&(moment, (process, index)): &(usize, (u32, usize))| {
@@ -72,6 +74,7 @@ impl Chart {
         let mut marks: Vec<_> = users.flat_map(|process| &process.marks).collect();
         marks.sort();
         let marks = marks.iter().step_by(marks.len().div_ceil(MARKS_SHOWN).max(1));
+        let are_real = !ledger.only_simulates_failures(&ledger.devices[timeline.device]);
         let moments = timeline.moments.iter();
         Chart {
             seconds: moments.clone().map(|moment| on_job_clock(moment.time.seconds())).collect(),
@@ -82,7 +85,7 @@ impl Chart {
                 .map(|(index, _)| index)
                 .collect(),
             peak: timeline.peak,
-            failures: timeline.failures.iter().map(failure).collect(),
+            failures: timeline.failures.iter().filter(|_| are_real).map(failure).collect(),
             marks: marks.map(|(time, name)| (on_job_clock(time.seconds()), printable(name).into())).collect(),
             ..Chart::default()
         }

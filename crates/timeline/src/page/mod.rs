@@ -4,6 +4,7 @@
 
 mod chart;
 mod document;
+mod edits;
 mod model;
 mod needs;
 mod stacks;
@@ -11,7 +12,7 @@ mod stacks;
 use crate::{History, Timeline, timelines};
 use vramscope_ledger::Ledger;
 use vramscope_report::Report;
-use vramscope_report::render::Style;
+use vramscope_report::render::{self, Detail, Style};
 
 /// What the timelines of all devices share: slices of the run, changes of a figure, and bytes of the file.
 const SLICES: usize = 2400;
@@ -36,8 +37,6 @@ pub fn trace(ledger: &Ledger, history: &dyn History, machines: usize) -> Vec<Tim
 /// those, as from a pasted table, are shown at their one moment.
 pub fn html(report: &Report, machines: Vec<Machine>, style: &Style) -> String {
     let style = Style { colour: false, ..style.clone() };
-    document::assemble(
-        &model::build(report, machines, &style),
-        &vramscope_report::render::text(report, &style),
-    )
+    let text = render::text(report, &style, &Detail { full: true, ..Detail::default() });
+    document::assemble(&model::build(report, machines, &style), &text)
 }

@@ -1,30 +1,42 @@
 //! The page's data. `web/src/types.d.ts` describes the same shapes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::{Key, Owner, Timeline, What};
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 use vramscope_ledger::{Ledger, Site, Stack};
-use vramscope_report::render::{Style, differing_ranks, rank_groups, rank_sentence, tally};
-use vramscope_report::{Category, Device, DeviceReport, Finding, Job, Kind, Node, Report, Role, printable};
+use vramscope_report::render::{Style, differing_ranks, fit_notes, rank_groups, rank_sentence, tally};
+use vramscope_report::{
+    Category, Device, DeviceReport, Finding, Job, Kind, Node, Report, Role, printable, real_name,
+};
 use vramscope_wire::census::Usage;
 
 use crate::page::chart::{Band, Chart, Track, flatten};
 use crate::page::stacks::{Origin, Stacks, excerpt};
-use crate::page::{BYTES, Machine, needs};
+use crate::page::{BYTES, Machine, edits, needs};
 
 #[derive(Serialize)]
 pub(crate) struct Model<'a> {
     tally: String,
+    /// Under `fit`, whether the job does.
+    fits: Option<bool>,
     job: &'a Option<Job>,
     nodes: &'a [Node],
-    notices: &'a [String],
-    findings: Vec<Finding>,
+    notices: Vec<String>,
+    findings: Vec<ShownFinding>,
     ranks: Option<String>,
     owners: Vec<Party>,
     devices: Vec<Card<'a>>,
     stacks: Stacks,
+}
+
+#[derive(Serialize)]
+struct ShownFinding {
+    #[serde(flatten)]
+    finding: Finding,
+    /// The lines that its edits leave. Each is an item, since the page spells out a line break.
+    code: Vec<String>,
 }
 
 /// Someone who holds memory. The report's processes come first, in its order.
@@ -69,6 +81,8 @@ struct Placed<'a> {
     ledger: &'a Ledger,
     first_owner: usize,
     origins: FxHashMap<Stack, Origin>,
+    /// By process and device, and then by site.
+    modules: FxHashMap<(u32, usize), BTreeMap<u32, BTreeSet<String>>>,
 }
 
 pub(crate) fn build<'a>(report: &'a Report, machines: Vec<Machine>, style: &'a Style) -> Model<'a> {
@@ -76,13 +90,22 @@ pub(crate) fn build<'a>(report: &'a Report, machines: Vec<Machine>, style: &'a S
     let owners = parties(report, &differing_ranks(&groups));
     let mut builder =
         Builder { report, style, owners, strangers: FxHashMap::default(), stacks: Stacks::default() };
+    let edited = |finding: &Finding| {
+        machines.iter().find_map(|it| edits::edited_lines(&finding.edits, &it.ledger.code))
+    };
+    let code: Vec<Vec<String>> = report
+        .findings
+        .iter()
+        .map(|it| edited(it).unwrap_or_default().lines().map(str::to_owned).collect())
+        .collect();
     let traced: usize = machines.iter().map(|machine| machine.timelines.len()).sum();
     let (pasted, mut recorded) = report.devices.split_at(report.devices.len() - traced);
     let mut devices: Vec<Card> = pasted.iter().map(|device| builder.pasted(device)).collect();
     let mut first_owner =
         report.processes.len() - machines.iter().map(|machine| machine.ledger.processes.len()).sum::<usize>();
     for Machine { ledger, timelines } in machines {
-        let mut placed = Placed { ledger, first_owner, origins: FxHashMap::default() };
+        let mut placed =
+            Placed { ledger, first_owner, origins: FxHashMap::default(), modules: FxHashMap::default() };
         for (timeline, device) in timelines.into_iter().zip(std::iter::from_fn(|| recorded.split_off_first()))
         {
             devices.push(builder.traced(&mut placed, timeline, device, BYTES / traced));
@@ -105,8 +128,18 @@ pub(crate) fn build<'a>(report: &'a Report, machines: Vec<Machine>, style: &'a S
         tally: tally(report),
         job: &report.job,
         nodes: &report.nodes,
-        notices: &report.notices,
-        findings,
+        fits: report.fit.as_ref().map(|fit| fit.fits),
+        notices: report
+            .notices
+            .iter()
+            .cloned()
+            .chain(report.fit.iter().flat_map(|fit| fit_notes(fit, style)))
+            .collect(),
+        findings: findings
+            .into_iter()
+            .zip(code)
+            .map(|(finding, code)| ShownFinding { finding, code })
+            .collect(),
         ranks: rank_sentence(&groups),
         owners: builder.owners,
         devices,
@@ -153,6 +186,17 @@ fn holder(site: &Site, what: &What) -> Option<String> {
     };
     let holder = site.holders.iter().find(|holder| holder.usage == usage)?;
     Some(printable(&holder.path.to_string()).into())
+}
+
+impl Placed<'_> {
+    fn modules_at(&mut self, id: u32, device: usize, site: u32) -> Vec<String> {
+        let process = &self.ledger.processes[id as usize];
+        let by_site = self.modules.entry((id, device)).or_insert_with(|| {
+            let heap = process.heaps.iter().position(|heap| heap.is_tensors() && heap.device == device);
+            heap.map(|heap| vramscope_capacity::modules_by_site(process, heap)).unwrap_or_default()
+        });
+        by_site.get(&site).into_iter().flatten().map(|name| printable(name).into()).collect()
+    }
 }
 
 impl<'a> Card<'a> {
@@ -228,9 +272,7 @@ impl<'a> Builder<'a> {
         let mut chart =
             Chart::frame(machine.ledger, &timeline, node.map_or(0.0, |node| node.started_seconds), name);
         let own = machine.first_owner..machine.first_owner + machine.ledger.processes.len();
-        let names = self.owners[own.clone()].iter().map(|party| party.name.as_str());
-        chart.needs =
-            needs::of(self.report.processes[own].iter().zip(names), device.device, room, self.style);
+        chart.usages = needs::of(self.report, own, device.device, room, self.style);
         loop {
             let track = |track: &crate::Track| Track {
                 changes: flatten(&track.changes),
@@ -271,10 +313,18 @@ impl<'a> Builder<'a> {
                 .entry(site.stack)
                 .or_insert_with(|| self.stacks.of_stack(&machine.ledger.code, site.stack, self.style))
         });
+        let modules = match (&key.owner, &key.what) {
+            (Owner::Recorded(id), What::Tensors { site: Some(site), .. }) => {
+                machine.modules_at(*id, device, *site)
+            }
+            _ => Vec::new(),
+        };
+        let name = name.map(|name| if self.report.fit.is_some() { real_name(name) } else { name.into() });
         Track {
             owner: self.owner(machine, node, &key.owner),
             band,
-            name: name.map(|name| printable(name).into()),
+            name: name.map(|name| printable(&name).into()),
+            modules,
             origin: origin.unwrap_or_default(),
             holder: site.and_then(|site| holder(site, &key.what)),
             changes: Vec::new(),
@@ -313,6 +363,7 @@ impl<'a> Builder<'a> {
                 name: name.clone(),
                 origin,
                 holder: None,
+                modules: Vec::new(),
                 changes: vec![0, bytes as i64],
             };
             chart.tracks.extend(parts.map(track));

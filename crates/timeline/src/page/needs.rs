@@ -1,11 +1,12 @@
 //! The fullest processes of a device, with their tensors by module and their remedies.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use serde::Serialize;
 use serde_json::Value;
 use vramscope_report::render::Style;
-use vramscope_report::{Capacity, Device, Part, ProcessReport};
+use vramscope_report::{Device, Need, Part, Remedy, Report};
 
 use crate::page::document::make_printable;
 use crate::page::stacks::excerpt;
@@ -16,40 +17,61 @@ const BYTES_FOR_A_PART: usize = 400;
 const FEWEST_PARTS: usize = 6;
 
 #[derive(Serialize)]
-struct Need<'a> {
-    name: &'a str,
-    peak: u64,
-    #[serde(flatten)]
-    capacity: Capacity,
+struct Usage<'a> {
+    /// An index among the page's owners.
+    owner: usize,
+    need: Need,
+    /// The need as the terminal gives it.
+    need_text: String,
+    parts: Vec<Part>,
+    /// The size of the parts that the page has no room for.
+    other_bytes: u64,
+    /// The index of the finding, if it leaks here.
+    leak: Option<usize>,
+    cure: Option<&'a Remedy>,
+    remedies: Vec<&'a Remedy>,
+    already_on: &'a [String],
 }
 
-/// `processes` come with the names that the page gives them. `room` is the device's share of the file.
-pub(crate) fn of<'a>(
-    processes: impl Iterator<Item = (&'a ProcessReport, &'a str)>,
+/// `owners` are indices among the report's processes. `room` is the device's share of the file.
+pub(crate) fn of(
+    report: &Report,
+    owners: Range<usize>,
     device: Device,
     room: usize,
     style: &Style,
 ) -> Vec<Value> {
-    let uses = processes
-        .filter_map(|(process, name)| Some((process.devices.iter().find(|on| on.device == device)?, name)));
-    let mut uses: Vec<_> = uses.filter(|(used, _)| !used.capacity.peak_parts.is_empty()).collect();
-    uses.sort_by_key(|(used, _)| Reverse(used.peak_allocated_bytes));
+    let capacity = |owner: usize| {
+        let capacity = &report.processes[owner].devices.iter().find(|on| on.device == device)?.capacity;
+        Some((owner, capacity, capacity.need.filter(|_| !capacity.needed_parts().is_empty())?))
+    };
+    let mut uses: Vec<_> = owners.filter_map(capacity).collect();
+    let stated = report.findings.iter().find_map(|finding| finding.need);
+    uses.sort_by_key(|&(_, _, need)| Reverse((Some(need) == stated, need.tensor_bytes)));
     uses.truncate(PROCESSES_SHOWN.min(room / BYTES_FOR_A_PART / FEWEST_PARTS).max(1));
     let most = (room / BYTES_FOR_A_PART / uses.len().max(1)).max(FEWEST_PARTS);
-    let needs = uses.into_iter().map(|(used, name)| {
-        let mut capacity = used.capacity.clone();
-        let parts = &mut capacity.peak_parts;
-        let bytes = parts.drain(most.min(parts.len())..).map(|part| part.bytes).sum();
-        let (module, rest) = (Some("(not itemised)".into()), Some("smaller parts".into()));
-        parts.extend((bytes > 0).then(|| Part { module, name: rest, bytes, ..Part::default() }));
+    let usages = uses.into_iter().map(|(owner, capacity, need)| {
+        let mut parts = capacity.needed_parts().to_vec();
+        let other_bytes = parts.drain(most.min(parts.len())..).map(|part| part.bytes).sum();
         for at in parts.iter_mut().flat_map(|part| part.location.iter_mut().chain(&mut part.library_location))
         {
             (at.file, at.source) = (style.shorten(&at.file).into(), at.source.as_deref().map(excerpt));
         }
-        let need = Need { name, peak: used.peak_allocated_bytes, capacity };
-        let mut need = serde_json::to_value(need).expect("a need has no maps, so it is valid JSON");
-        make_printable(&mut need);
-        need
+        let leak = report.leak_in(&report.processes[owner], device);
+        let usage = Usage {
+            owner,
+            need,
+            need_text: need.text(need.unit()),
+            parts,
+            other_bytes,
+            leak: leak.and_then(|leak| report.findings.iter().position(|it| std::ptr::eq(it, leak))),
+            cure: capacity.cure.as_ref(),
+            remedies: capacity.other_remedies().collect(),
+            already_on: &capacity.already_on,
+        };
+        let mut usage = serde_json::to_value(usage).expect("it has no maps, so it is valid JSON");
+        make_printable(&mut usage);
+        usage
     });
-    needs.collect()
+    usages.collect()
 }

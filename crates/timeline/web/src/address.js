@@ -2,6 +2,7 @@
 
 import { model } from "./data.js";
 import { field } from "./dom.js";
+import { flameZoom } from "./flame.js";
 
 /** The controls whose values the address holds, by their names there. */
 const CONTROLS = { search: "search", stack: "grouping", space: "spacing" };
@@ -17,12 +18,13 @@ function nameInAddress({ device, node, source }) {
   return { device, ...(node !== null && { node: `${node}` }), ...(source && { source }) };
 }
 
-/** @param {Required<View>} view */
+/** @param {View} view */
 export function writeAddress({ device, moment, zoom }) {
   const parts = new URLSearchParams({ ...nameInAddress(device), moment: `${moment}` });
   if (zoom) parts.set("zoom", zoom.map((seconds) => seconds.toFixed(7)).join("-"));
   for (const [name, id] of Object.entries(CONTROLS)) if (field(id).value) parts.set(name, field(id).value);
   if (field("libraries").checked) parts.set("libraries", "on");
+  for (const key of flameZoom.keys) parts.append("frame", key);
   clearTimeout(pendingAddress);
   pendingAddress = setTimeout(() => history.replaceState(null, "", `#${parts}`), SETTLING_MS);
 }
@@ -45,6 +47,7 @@ export function readAddress() {
     if (id !== "search" && !field(id).value) field(id).value = before;
   }
   field("libraries").checked = parts.has("libraries");
+  flameZoom.keys = parts.getAll("frame");
   const moment = Number.parseInt(parts.get("moment") ?? "", 10);
   const [from, to] = (parts.get("zoom") ?? "").split("-").map(Number.parseFloat);
   return { device, moment: moment >= 0 ? moment : undefined, zoom: from < to ? [from, to] : null };

@@ -1,34 +1,59 @@
-// One process's tensors at their own peak, by module, and what each change to the job would save.
+// One process's need, by module, and what each change to the job would leave of it.
 
 import { BANDS, swatch } from "./bands.js";
-import { total } from "./data.js";
-import { button, byId, copyable, element, table } from "./dom.js";
-import { count, placeName, size } from "./words.js";
+import { model, total } from "./data.js";
+import { button, byId, copyable, element, prose, table } from "./dom.js";
+import { cure } from "./findings.js";
+import { count, placeName, sizeLike } from "./words.js";
 
 /** A module with this share of the tensors is unfolded at first. */
 const UNFOLDED_SHARE = 0.2;
+const OUTCOMES = { fits: "fits", tight: "tight", "too-large": "too large" };
 
 /** @typedef {{path: string[], part: Part, bytes: number}} Placed */
 
 /**
+ * A size in the need's unit.
  * @param {number} bytes
- * @param {number} whole
+ * @param {Need} need
  */
-function measure(bytes, whole) {
-  return element("span", { class: "figure share", style: `--share: ${bytes / whole}` }, size(bytes));
+function inUnitOf(bytes, need) {
+  return sizeLike(bytes, Math.max(need.bytes, need.available_bytes ?? 0));
+}
+
+/**
+ * @param {number} bytes
+ * @param {Need} need
+ */
+function measure(bytes, need) {
+  return element(
+    "span",
+    { class: "figure share", style: `--share: ${bytes / need.bytes}` },
+    inUnitOf(bytes, need),
+  );
+}
+
+/**
+ * @param {Part[]} parts
+ * @param {Need} need
+ */
+function projectedMark(parts, need) {
+  const bytes = parts.reduce((sum, part) => sum + part.projected_bytes, 0);
+  const share = bytes === total(parts) ? "" : `${inUnitOf(bytes, need)} `;
+  return bytes > 0 && element("small", { class: "projected" }, `${share}projected`);
 }
 
 /**
  * @param {Part} part
- * @param {number} whole
+ * @param {Need} need
  */
-function partRow(part, whole) {
+function partRow(part, need) {
   const look = BANDS[part.role];
   const places = [part.library_location, part.location].flatMap((place) => place ?? []);
   return element(
     "div",
     { class: "part" },
-    measure(part.bytes, whole),
+    measure(part.bytes, need),
     element(
       "span",
       {},
@@ -37,6 +62,7 @@ function partRow(part, whole) {
       part.operation && element("code", {}, part.operation),
       part.shape && element("code", {}, `${count(part.count)} × ${part.shape}`),
       ...places.map((place) => element("small", { title: place.source ?? place.file }, placeName(place))),
+      projectedMark([part], need),
     ),
   );
 }
@@ -45,10 +71,10 @@ function partRow(part, whole) {
  * The rows for some parts whose modules agree up to `depth`, largest first.
  * @param {Placed[]} placed
  * @param {number} depth
- * @param {number} whole
+ * @param {Need} need
  * @returns {HTMLElement[]}
  */
-function moduleRows(placed, depth, whole) {
+function moduleRows(placed, depth, need) {
   /** @type {Map<string | Placed, Placed[]>} */
   const groups = new Map();
   for (const one of placed) {
@@ -57,72 +83,147 @@ function moduleRows(placed, depth, whole) {
   }
   const row = (/** @type {Placed[]} */ group) => {
     const { path, part } = group[0];
-    if (path.length <= depth) return partRow(part, whole);
+    if (path.length <= depth) return partRow(part, need);
     // A module that has only one child is named together with it.
     let end = depth + 1;
     while (end < path.length && group.every((other) => other.path[end] === path[end])) end++;
     const name = element("code", {}, path.slice(0, end).join("."));
-    const attributes = { ...(total(group) >= UNFOLDED_SHARE * whole && { open: "" }) };
-    const summary = element("summary", {}, measure(total(group), whole), name);
-    return element("details", attributes, summary, ...moduleRows(group, end, whole));
+    const attributes = { ...(total(group) >= UNFOLDED_SHARE * need.tensor_bytes && { open: "" }) };
+    const mark = projectedMark(
+      group.map(({ part }) => part),
+      need,
+    );
+    const summary = element("summary", {}, measure(total(group), need), element("span", {}, name, mark));
+    return element("details", attributes, summary, ...moduleRows(group, end, need));
   };
   return [...groups.values()].sort((one, other) => total(other) - total(one)).map(row);
 }
 
-/** @param {Need} need */
-function showRemedies({ remedies, already_on, needs_allocated_bytes, peak }) {
-  const needed = needs_allocated_bytes ?? peak;
-  const row = (/** @type {Remedy} */ { name, how, peak_allocated_bytes: after, changes_results }) =>
-    element(
-      "tr",
-      {},
-      element("td", {}, after === null ? "not known" : measure(after, needed)),
-      element("td", { class: "figure" }, after !== null && size(Math.max(0, needed - after))),
-      element(
-        "td",
-        {},
-        element("b", {}, name),
-        changes_results && element("small", { class: "tag warning" }, " may change the results"),
-        copyable(how),
-      ),
+/**
+ * The same groups as in the verdict, each with its tensors by module.
+ * @param {Usage} usage
+ */
+function groupRows({ parts, other_bytes, need }) {
+  /** @type {Map<string, Part[]>} */
+  const groups = new Map();
+  for (const part of parts) {
+    const name = part.name ?? BANDS[part.role].label;
+    groups.set(name, [...(groups.get(name) ?? []), part]);
+  }
+  const place = (/** @type {Part} */ part) => ({
+    path: part.module?.split(".") ?? [],
+    part,
+    bytes: part.bytes,
+  });
+  const row = (/** @type {[string, Part[]]} */ [name, group], /** @type {number} */ index) => {
+    const title = element("span", {}, swatch(BANDS[group[0].role]), name, projectedMark(group, need));
+    const summary = element("summary", {}, measure(total(group), need), title);
+    return element(
+      "details",
+      index === 0 ? { open: "" } : {},
+      summary,
+      ...moduleRows(group.map(place), 0, need),
     );
-  const notes = [
-    needed > peak && `It was heading for about ${size(needed)}. That is a projection from the failure.`,
-    already_on.length > 0 && `Already on: ${already_on.join(", ")}.`,
-    remedies.length > 0
-      ? "Each peak is predicted for that one change. Savings do not add up."
-      : "No change that vramscope can predict would lower this peak.",
+  };
+  const rest = (/** @type {number} */ bytes, /** @type {string} */ name) =>
+    bytes > 0 ? [element("div", { class: "part" }, measure(bytes, need), element("span", {}, name))] : [];
+  return [
+    ...[...groups].sort((one, other) => total(other[1]) - total(one[1])).map(row),
+    ...rest(other_bytes, "smaller parts"),
+    ...rest(need.cache_bytes, "PyTorch's cache, around the tensors"),
+    ...rest(need.bytes - need.tensor_bytes - need.cache_bytes, "the CUDA context, libraries and whatever else is on the card"),
   ];
-  byId("remedies").replaceChildren(
-    element("h2", {}, "What would lower it"),
-    element("p", { class: "hint" }, notes.filter(Boolean).join(" ")),
-    remedies.length > 0 ? table(["New peak", "Saves", "Change"], remedies.map(row)) : "",
+}
+
+/**
+ * @param {Remedy} remedy
+ * @param {Need} before
+ */
+function remedyRow({ name, how, need, caveat }, before) {
+  const outcome =
+    need?.outcome && element("small", { class: `outcome ${need.outcome}` }, OUTCOMES[need.outcome]);
+  return element(
+    "tr",
+    {},
+    element("td", {}, need ? measure(need.bytes, before) : "not known", outcome),
+    element("td", { class: "figure" }, need && inUnitOf(Math.max(0, before.bytes - need.bytes), before)),
+    element(
+      "td",
+      {},
+      element("b", {}, name),
+      prose(how, copyable),
+      caveat && element("small", {}, prose(caveat)),
+    ),
   );
+}
+
+/** @param {Usage} usage */
+function remedyList({ cure: best, remedies, already_on, need }) {
+  const section = (/** @type {string} */ title, /** @type {Remedy[]} */ list) => {
+    const heading = element("tr", {}, element("th", { colspan: "3", scope: "rowgroup" }, title));
+    return list.length > 0 ? [heading, ...list.map((remedy) => remedyRow(remedy, need))] : [];
+  };
+  const rows = [
+    ...section("The fix", best ? [best] : []),
+    ...section(
+      "These keep the results",
+      remedies.filter((remedy) => !remedy.changes_results),
+    ),
+    ...section(
+      "These may change the results",
+      remedies.filter((remedy) => remedy.changes_results),
+    ),
+  ];
+  const notes = [
+    already_on.length > 0 && `Already on: ${already_on.join(", ")}.`,
+    rows.length > 0
+      ? "Each figure is predicted for its own row. Savings do not add up."
+      : "No change that vramscope knows of would lower it much.",
+  ];
+  const hint = element("p", { class: "hint" }, notes.filter(Boolean).join(" "));
+  return rows.length > 0 ? [hint, table(["Then needs", "Saves", "Change"], rows)] : [hint];
+}
+
+/** @param {Finding} leak */
+function leakAdvice(leak) {
+  const hint = element("p", { class: "hint" }, "It leaks, so a smaller job would only last longer.");
+  return [hint, element("p", {}, cure(leak))];
 }
 
 /**
  * @param {string} device
- * @param {Need[]} needs those of the device's fullest processes
- * @param {Need} [shown]
+ * @param {Usage} usage
  */
-export function showCapacity(device, needs, shown = needs[0]) {
-  byId("capacity-section").hidden = !shown;
-  if (!shown) return;
-  const title = `By module: the tensors of ${shown.name} on ${device} at their peak, ${size(shown.peak)}`;
-  byId("capacity-title").textContent = title;
-  const tab = (/** @type {Need} */ need, /** @type {number} */ index) => {
+function usageTitle(device, { owner, need, need_text }) {
+  const { name } = model.owners[owner];
+  if (need.available_bytes === null)
+    return `By module: the tensors of ${name} on ${device} peak at ${need_text}`;
+  return `By module: on ${device}, ${name} needs ${need_text} and can have ${inUnitOf(need.available_bytes, need)}`;
+}
+
+/**
+ * @param {string} device
+ * @param {Usage[]} usages those of the device's fullest processes
+ * @param {number} [owner] the process that the reader chose
+ */
+export function showCapacity(device, usages, owner = usages[0]?.owner) {
+  byId("capacity-section").hidden = usages.length === 0;
+  if (usages.length === 0) return;
+  const tab = (/** @type {Usage} */ usage, /** @type {number} */ index) => {
     const show = () => {
-      showCapacity(device, needs, need);
+      showCapacity(device, usages, usage.owner);
       byId("needs").querySelectorAll("button")[index].focus();
     };
-    return button({ "aria-pressed": `${need === shown}` }, show, need.name);
+    return button({ "aria-pressed": `${usage.owner === owner}` }, show, model.owners[usage.owner].name);
   };
-  byId("needs").replaceChildren(...(needs.length > 1 ? needs.map(tab) : []));
-  const place = (/** @type {Part} */ part) => ({
-    path: part.module?.split(".") ?? ["(outside any module)"],
-    part,
-    bytes: part.bytes,
-  });
-  byId("modules").replaceChildren(...moduleRows(shown.peak_parts.map(place), 0, shown.peak));
-  showRemedies(shown);
+  const shown = usages.find((usage) => usage.owner === owner);
+  byId("needs").replaceChildren(...(usages.length > 1 || !shown ? usages.map(tab) : []));
+  byId("modules-and-remedies").hidden = !shown;
+  byId("capacity-title").textContent = shown
+    ? usageTitle(device, shown)
+    : `By module: no tensors of ${model.owners[owner].name} on ${device} are listed`;
+  if (!shown) return;
+  byId("modules").replaceChildren(...groupRows(shown));
+  const advice = shown.leak === null ? remedyList(shown) : leakAdvice(model.findings[shown.leak]);
+  byId("remedies").replaceChildren(element("h2", {}, "What would lower it"), ...advice);
 }

@@ -101,6 +101,7 @@ export function blamed(track) {
 function searchable(track) {
   const places = placesOf(track).map((at) => `${at.file}:${at.line} ${at.function ?? ""} ${at.source ?? ""}`);
   const names = [model.owners[track.owner].name, BANDS[track.band].label, track.name, track.holder];
+  names.push(...track.modules);
   return [...names, ...places].join("\n").toLowerCase();
 }
 

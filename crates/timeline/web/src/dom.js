@@ -50,6 +50,18 @@ export function themed(name) {
 }
 
 /**
+ * A sentence in which code stands between backticks.
+ * @param {string} text
+ * @param {(code: string) => Node} show
+ */
+export function prose(text, show = (code) => element("code", {}, code)) {
+  const pieces = text.split("`");
+  // A lone backtick is the job's own.
+  if (pieces.length % 2 === 0) return element("span", {}, text);
+  return element("span", {}, ...pieces.map((piece, index) => (index % 2 ? show(piece) : piece)));
+}
+
+/**
  * Code, with a button that copies it.
  * @param {string} text
  */

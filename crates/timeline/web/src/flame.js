@@ -13,20 +13,21 @@ const NARROWEST = 0.002;
 const WRAPPER =
   /^(_(wrapped_)?call_impl|__call__|_?inner|_?fn|_*wrap(ped|per)\w*|\w+_wrapper|decorate_\w+|new_func|<lambda>)$/;
 /** The keys that lead to the frame that is zoomed into, which outlast a new theme, search or moment. */
-let zoomedKeys = /** @type {unknown[]} */ ([]);
+export const flameZoom = { keys: /** @type {string[]} */ ([]), onChange: () => {} };
 
 class Frame {
   bytes = 0;
   matched = 0;
-  /** @type {Map<unknown, Frame>} */
+  /** @type {Map<string, Frame>} */
   children = new Map();
   /** @type {Map<string, number>} */
   bands = new Map();
   /** @type {HTMLElement | null} */
   button = null;
-  /** @type {unknown[]} */
+  /** @type {string[]} */
   keys = [];
-  isLibrarys = false;
+  /** It is a library's, and the verdict does not name it. */
+  canFold = false;
 
   /**
    * @param {Frame | null} parent
@@ -40,7 +41,7 @@ class Frame {
   }
 
   /**
-   * @param {unknown} key
+   * @param {string} key
    * @param {string} label
    * @param {string} detail
    */
@@ -69,7 +70,7 @@ class Frame {
   shorten() {
     for (const [key, child] of this.children) {
       let last = child;
-      while (last.isLibrarys && last.children.size === 1 && last.largestFirst()[0].isLibrarys) {
+      while (last.canFold && last.children.size === 1 && last.largestFirst()[0].canFold) {
         last = last.largestFirst()[0];
       }
       last.parent = this;
@@ -79,7 +80,7 @@ class Frame {
   }
 
   /**
-   * @param {unknown[]} keys
+   * @param {string[]} keys
    * @returns {Frame | undefined}
    */
   find(keys) {
@@ -93,11 +94,19 @@ class Frame {
   }
 }
 
+/** @param {{file: string, line: number}} place */
+function lineKey({ file, line }) {
+  return `${file}:${line}`;
+}
+
 /**
  * @param {string} title
  * @param {Holding[]} holdings
+ * @param {Usage[]} usages
  */
-function frameTree(title, holdings) {
+function frameTree(title, holdings, usages) {
+  const parts = usages.flatMap((usage) => usage.parts.flatMap((part) => part.library_location ?? []));
+  const named = new Set([...model.findings.flatMap(({ locations }) => locations), ...parts].map(lineKey));
   const root = new Frame(null, title);
   const withLibraries = field("libraries").checked;
   for (const holding of holdings) {
@@ -108,13 +117,15 @@ function frameTree(title, holdings) {
       continue;
     }
     const isShown = (/** @type {Place} */ at) =>
-      at.users || at === blamed(track) || (withLibraries && !WRAPPER.test(at.function ?? ""));
-    let frame = root.child(track.owner, name);
+      at.users ||
+      at === blamed(track) ||
+      (withLibraries && (named.has(lineKey(at)) || !WRAPPER.test(at.function ?? "")));
+    let frame = root.child(`${track.owner}`, name);
     for (const place of placesOf(track).filter(isShown)) {
       const detail = `${place.file}:${place.line}${place.function ? ` in ${place.function}` : ""}`;
       const label = `${placeName(place)} ${place.source ?? place.function ?? ""}`;
-      frame = frame.child(place, label, place.source ? `${detail}: ${place.source}` : detail);
-      frame.isLibrarys = !place.users;
+      frame = frame.child(lineKey(place), label, place.source ? `${detail}: ${place.source}` : detail);
+      frame.canFold = !place.users && !named.has(lineKey(place));
     }
     const label = BANDS[track.band].label + (track.name ? `: ${track.name}` : "");
     frame.child(label, label).add(holding);
@@ -126,10 +137,11 @@ function frameTree(title, holdings) {
 /**
  * @param {string} title
  * @param {Holding[]} holdings
+ * @param {Usage[]} usages
  */
-export function showFlame(title, holdings) {
-  const root = frameTree(title, holdings);
-  drawFlame(root, root.find(zoomedKeys) ?? root);
+export function showFlame(title, holdings, usages) {
+  const root = frameTree(title, holdings, usages);
+  drawFlame(root, root.find(flameZoom.keys) ?? root);
   byId("frame").hidden = true;
 }
 
@@ -187,7 +199,8 @@ function frameButton(root, frame, rows, depth) {
   const share = `${((100 * frame.bytes) / root.bytes).toFixed(1)}%`;
   const description = `${size(frame.bytes)} (${share}) ${frame.detail}`;
   const zoomTo = (/** @type {Frame} */ target) => {
-    zoomedKeys = target.keys;
+    flameZoom.keys = target.keys;
+    flameZoom.onChange();
     drawFlame(root, target);
     target.button?.focus();
   };

@@ -3,7 +3,7 @@
 import { BANDS, swatch } from "./bands.js";
 import { blamed, model, total } from "./data.js";
 import { button, byId, element, table } from "./dom.js";
-import { count, placeName, size } from "./words.js";
+import { count, placeName, size, sizeLike } from "./words.js";
 
 const LINES_AT_FIRST = 12;
 
@@ -38,8 +38,9 @@ function holderOfMost(line) {
 /**
  * @param {Holding[]} line
  * @param {number} used
+ * @param {number} largest the size of the first row
  */
-function lineRow(line, used) {
+function lineRow(line, used, largest) {
   const { track } = line[0];
   const place = blamed(track);
   const owners = new Set(line.map((holding) => holding.track.owner));
@@ -49,7 +50,7 @@ function lineRow(line, used) {
   return element(
     "tr",
     {},
-    cell("figure", size(total(line))),
+    cell("figure", sizeLike(total(line), largest)),
     element("td", { class: "figure share", style: `--share: ${share}` }, `${(100 * share).toFixed(1)}%`),
     cell("short", swatch(BANDS[track.band]), BANDS[track.band].label),
     cell("short", owners.size > 1 ? `${count(owners.size)} processes` : model.owners[track.owner].name),
@@ -67,7 +68,7 @@ export function showLines(holdings, most = LINES_AT_FIRST) {
   const lines = byLine(holdings.filter((holding) => holding.matches));
   const used = total(holdings);
   const header = ["Size", "Share", "What", "Who", "Line", "Source", "Held by, in a census"];
-  const rows = lines.slice(0, most).map((line) => lineRow(line, used));
+  const rows = lines.slice(0, most).map((line) => lineRow(line, used, total(lines[0])));
   byId("lines").replaceChildren(table(header, rows));
   if (lines.length > most) {
     const rest = `Show ${count(lines.length - most)} more, with ${size(total(lines.slice(most).flat()))}`;

@@ -5,7 +5,7 @@ import { showCapacity } from "./capacity.js";
 import { deviceOf, failureOf, holdingsAt, model, total, unpack } from "./data.js";
 import { button, byId, element, field } from "./dom.js";
 import { showFindings, showHeader } from "./findings.js";
-import { showFlame } from "./flame.js";
+import { flameZoom, showFlame } from "./flame.js";
 import { showLines } from "./lines.js";
 import { showMap } from "./map.js";
 import { isBursty, Timeline, when } from "./timeline.js";
@@ -38,7 +38,7 @@ function showMoment() {
   byId("plot").ariaValueMax = `${chart.seconds.length - 1}`;
   byId("plot").ariaValueNow = `${moment}`;
   byId("plot").ariaValueText = title;
-  showFlame(deviceTitle(device), holdings);
+  showFlame(deviceTitle(device), holdings, chart.usages);
   showLines(holdings);
   rememberView();
 }
@@ -75,7 +75,7 @@ async function showView(view, finding) {
   showTabs(view.device);
   drawTimeline(chart, { ...view, moment: view.moment ?? (finding && failureOf(finding, chart)) });
   showMoment();
-  showCapacity(deviceTitle(view.device), chart.needs);
+  showCapacity(deviceTitle(view.device), chart.usages, view.owner);
 }
 
 /**
@@ -102,13 +102,14 @@ function showTabs(shown) {
 }
 
 /**
- * @param {Device} device
+ * @param {View} view
  * @param {string} query
  * @param {Finding} [finding]
  */
-async function goTo(device, query = "", finding) {
+async function goTo(view, query = "", finding) {
   field("search").value = query;
-  await showView({ device }, finding);
+  flameZoom.keys = [];
+  await showView(view, finding);
   byId("timeline-section").scrollIntoView();
   byId("plot").focus({ preventScroll: true });
 }
@@ -128,6 +129,7 @@ function setTheme(dark) {
 }
 
 function wireControls() {
+  flameZoom.onChange = rememberView;
   const nodes = model.nodes.filter(({ node }) => model.devices.some((device) => device.node === node));
   byId("node").append(
     ...nodes.map(({ node, host }) => element("option", { value: `${node}` }, `node ${node} (${host})`)),

@@ -50,7 +50,7 @@ function scaleOf(rows) {
 }
 
 /**
- * @param {(device: Device) => void} show
+ * @param {(view: View) => void} show
  * @param {boolean} whole
  */
 export function showMap(show, whole = false) {
@@ -98,9 +98,9 @@ function mapHeading({ name, node, pid, differs, findings }) {
  * @param {Device} device
  * @param {Cell} cell
  * @param {{most: number, usual: number}} scale
- * @param {(device: Device) => void} show
+ * @param {(view: View) => void} show
  */
-function mapCell(owner, device, [, bytes, tensors], { most, usual }, show) {
+function mapCell(owner, device, [index, bytes, tensors], { most, usual }, show) {
   const isStray =
     tensors === 0 && owner.findings.some((index) => model.findings[index].kind === "stray-context");
   const isHeavy = owner.differs && bytes > 1.1 * usual;
@@ -112,5 +112,11 @@ function mapCell(owner, device, [, bytes, tensors], { most, usual }, show) {
     title,
     "aria-label": isStray ? `${title}, a stray context` : title,
   };
-  return button(attributes, () => show(device), isStray && "! ", isHeavy && "▲ ", size(bytes));
+  return button(
+    attributes,
+    () => show({ device, owner: index }),
+    isStray && "! ",
+    isHeavy && "▲ ",
+    size(bytes),
+  );
 }

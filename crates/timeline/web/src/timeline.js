@@ -5,7 +5,7 @@ import { swatch, tile } from "./bands.js";
 import { layersByProcess, layersByRole } from "./data.js";
 import { byId, element, field, table, themed } from "./dom.js";
 import { drawOverlays } from "./overlays.js";
-import { count, duration, size } from "./words.js";
+import { count, duration, size, sizeLike } from "./words.js";
 
 const PLOT_HEIGHT = 280;
 /** A capacity further above the peak than this would flatten the picture. */
@@ -157,16 +157,16 @@ export class Timeline {
 
   /** @param {number} moment */
   showLegend(moment) {
+    const used = this.layers.reduce((bytes, layer) => bytes + layer.bytes[moment], 0);
     const row = (/** @type {Layer} */ layer) =>
       element(
         "tr",
         {},
         element("td", {}, swatch(layer), layer.label),
-        element("td", {}, size(layer.bytes[moment])),
+        element("td", {}, sizeLike(layer.bytes[moment], used)),
       );
-    const used = size(this.layers.reduce((bytes, layer) => bytes + layer.bytes[moment], 0));
     byId("legend").replaceChildren(
-      table([when(this.chart, moment) || "in all", used], this.layers.map(row).reverse()),
+      table([when(this.chart, moment) || "in all", size(used)], this.layers.map(row).reverse()),
     );
   }
 

@@ -4,6 +4,8 @@ type Plot = import("uplot");
 
 interface Model {
   tally: string;
+  /** Under `fit`, whether the job does. */
+  fits: boolean | null;
   job: { command: string[]; seconds: number; exit_status: number | null; signal: string | null } | null;
   nodes: { node: number; host: string }[];
   notices: string[];
@@ -21,6 +23,9 @@ interface Finding {
   severity: "error" | "warning" | "note";
   summary: string;
   fix: string | null;
+  /** The lines that its edits leave. */
+  code: string[];
+  need: Need | null;
   applicability: "safe" | "unsafe" | null;
   device: string | null;
   holder: string | null;
@@ -75,15 +80,29 @@ interface Chart {
   failures: [number, string, number | null][];
   marks: [number, string][];
   tracks: Track[];
-  needs: Need[];
+  usages: Usage[];
 }
 
-/** One process's tensors on a device. The other fields are as in the report's JSON. */
+/** As in the report's JSON. */
 interface Need {
-  name: string;
-  peak: number;
-  needs_allocated_bytes: number | null;
-  peak_parts: Part[];
+  bytes: number;
+  tensor_bytes: number;
+  cache_bytes: number;
+  basis: "measured" | "projected" | "incomplete" | "lower-bound";
+  available_bytes: number | null;
+  outcome: "fits" | "tight" | "too-large" | null;
+}
+
+/** One process's need of a device. */
+interface Usage {
+  owner: number;
+  need: Need;
+  need_text: string;
+  parts: Part[];
+  other_bytes: number;
+  /** The index of a finding. */
+  leak: number | null;
+  cure: Remedy | null;
   remedies: Remedy[];
   already_on: string[];
 }
@@ -96,14 +115,16 @@ interface Part {
   shape: string | null;
   count: number;
   bytes: number;
+  projected_bytes: number;
   location: Place | null;
   library_location: Place | null;
 }
 
 interface Remedy {
   name: string;
-  peak_allocated_bytes: number | null;
+  need: Need | null;
   how: string;
+  caveat: string | null;
   changes_results: boolean;
 }
 
@@ -112,6 +133,8 @@ interface View {
   device: Device;
   moment?: number;
   zoom?: number[] | null;
+  /** The process whose modules are shown. */
+  owner?: number;
 }
 
 interface Track {
@@ -121,6 +144,7 @@ interface Track {
   /** Its innermost frame, and the place that it is blamed on. */
   origin: [number | null, number | null];
   holder: string | null;
+  modules: string[];
   /** In pairs: moments since the last change, and the change in bytes. */
   changes: number[];
 }

@@ -12,6 +12,18 @@ export function size(bytes) {
   return bytes < 10 * GIB ? `${Math.round(bytes / MIB)} MiB` : `${(bytes / GIB).toFixed(2)} GiB`;
 }
 
+/**
+ * A size in the unit that `largest` has, so that a column has one unit.
+ * @param {number} bytes
+ * @param {number} largest
+ */
+export function sizeLike(bytes, largest) {
+  if (largest < 10 * MIB) return size(bytes);
+  const [unit, name, digits] = largest < 10 * GIB ? [MIB, "MiB", 0] : [GIB, "GiB", 2];
+  const figure = (bytes / unit).toFixed(digits);
+  return bytes > 0 && Number(figure) === 0 ? `< ${10 ** -digits} ${name}` : `${figure} ${name}`;
+}
+
 /** @param {number} number */
 export function count(number) {
   return number.toLocaleString("en-US");

@@ -1,0 +1,66 @@
+//! The size of a step's batch, and whether its samples are independent of each other.
+
+use std::collections::BTreeMap;
+
+use vramscope_libraries::Flag;
+use vramscope_report::Role;
+
+use crate::job::Job;
+use crate::model::ModuleId;
+use crate::step::{Label, Phase, Step, Tensor, tensors};
+
+/// A mask or a table of positions has a leading 1, but such tensors are less than this share of the activations.
+const LEAST_PERCENT_WITH_BATCH: u64 = 10;
+
+/// The batch is the first dimension of the activations. Matrix products fold other dimensions into it, so it is
+/// the smallest common first dimension that divides the commonest one.
+pub fn size(step: &Step) -> Option<u64> {
+    let is_data = |t: &&Tensor| {
+        t.is_forward() || (t.phase == Phase::Outside && matches!(t.role, Role::Activation | Role::Input))
+    };
+    // A copy is made because the dimensions were permuted, so its first may be any of them.
+    let is_copy =
+        |t: &Tensor| t.operator.is_autocast || matches!(t.operator.name, "contiguous" | "reshape" | "stack");
+    [3, 2].into_iter().find_map(|rank| {
+        let mut by_leading = BTreeMap::<u64, u64>::new();
+        for tensor in step.tensors.iter().filter(is_data).filter(|t| t.dims.len() >= rank && !is_copy(t)) {
+            *by_leading.entry(tensor.dims[0]).or_default() += tensor.bytes;
+        }
+        let all: u64 = by_leading.values().sum();
+        let (&commonest, _) = by_leading.iter().max_by_key(|&(_, bytes)| bytes)?;
+        let is_batch = |&(leading, bytes): &(u64, u64)| {
+            bytes * 100 >= all * LEAST_PERCENT_WITH_BATCH && commonest.is_multiple_of(leading)
+        };
+        by_leading.into_iter().find(is_batch).map(|(leading, _)| leading)
+    })
+}
+
+/// The modules that normalise by the batch's own statistics. `None` stands for a call outside any module.
+pub fn norms(job: &Job, steps: &[Step]) -> Vec<Option<ModuleId>> {
+    let modules = &job.model.modules;
+    let seen = tensors(steps).filter(|t| t.is_forward() && t.operator.is_batch_norm()).map(|t| t.module);
+    // Operators are not seen in compiled code, nor in the layers that a failed step did not reach.
+    let declared = (0..modules.len()).filter(|&id| modules[id].flag(Flag::TracksStatistics) == Some(true));
+    let is_training = |id: &Option<ModuleId>| match id.and_then(|id| modules[id].found) {
+        Some(found) => found.module.training,
+        None => job.trains,
+    };
+    seen.chain(declared.map(Some)).filter(is_training).collect()
+}
+
+/// Whether some result has a row and a column for each sample, as the similarities of a contrastive loss do. The
+/// columns may be those of all ranks.
+pub fn compares_samples(job: &Job, steps: &[Step]) -> bool {
+    let Some(batch) = job.batch else { return false };
+    let is_all_pairs = |tensor: &Tensor| match *tensor.dims {
+        [rows, columns, ..] if tensor.is(Label::Broadcast) => rows == batch && columns == batch,
+        [rows, columns] if tensor.operator.compares_rows() => {
+            // A layer's width may equal the batch by chance.
+            let is_layer = tensor.module.is_some_and(|id| job.model.modules[id].matrix().is_some());
+            let is_of_batch = rows.is_multiple_of(batch) || batch.is_multiple_of(rows);
+            !is_layer && is_of_batch && (columns == rows || columns == rows * job.ranks)
+        }
+        _ => false,
+    };
+    tensors(steps).any(|tensor| tensor.is_new() && tensor.phase != Phase::Backward && is_all_pairs(tensor))
+}

@@ -1,0 +1,259 @@
+//! Each change in the words of the job's own libraries, or else of plain PyTorch. Code stands between backticks.
+
+use vramscope_capacity::changes::checkpointing::{Checkpointing, Switch};
+use vramscope_capacity::changes::efficient_attention::EfficientAttention;
+use vramscope_capacity::changes::fused_optimizer::FusedOptimizer;
+use vramscope_capacity::changes::half_precision::{HalfPrecision, Upcast};
+use vramscope_capacity::changes::shard_model::{Parallelism, ShardModel};
+use vramscope_capacity::changes::smaller_batch::SmallerBatch;
+use vramscope_capacity::changes::{Change, Difference, Results};
+use vramscope_libraries::optimizers::ADAMW;
+use vramscope_libraries::{Library, Setting, peft};
+use vramscope_report::{Bytes, Count};
+use vramscope_wire::operation::Dtype;
+
+use crate::phrases::listed;
+
+/// How to make the change.
+pub fn how(change: &Change) -> String {
+    match change {
+        Change::Freeze(freeze) => {
+            let heads = (!freeze.heads.is_empty()).then(|| format!(", modules_to_save={:?}", freeze.heads));
+            let call = peft::LIBRARY.setting(Setting::Adapters).unwrap_or_default();
+            let call = call.replace("{arguments}", &heads.unwrap_or_default());
+            format!("if you are fine-tuning, train only adapters: {call}, before the optimizer is made")
+        }
+        Change::ClearGradients(clear) => spelled(clear.trainer, Setting::ClearGradients).unwrap_or_else(|| {
+            match clear.zeroes_in_place {
+                true => "call `optimizer.zero_grad(set_to_none=True)` just after optimizer.step(), and nowhere else".into(),
+                false => "move `optimizer.zero_grad()` to just after optimizer.step()".into(),
+            }
+        }),
+        Change::CastOnce(_) => "cast the weights once: keep autocast's cache on (`cache_enabled=True`), enter autocast \
+                                once around the whole forward pass, and store frozen weights in autocast's type, \
+                                since it does not cache those"
+            .into(),
+        Change::EfficientAttention(why) => attention(why),
+        Change::MixedPrecision(mixed) if mixed.dtype == Dtype::BFLOAT16 => spelled(mixed.trainer, Setting::Bfloat16Autocast)
+            .unwrap_or("run the forward pass and the loss under `torch.autocast(\"cuda\", torch.bfloat16)`".into()),
+        Change::MixedPrecision(mixed) => spelled(mixed.trainer, Setting::Float16Autocast).unwrap_or(
+            "run the forward pass and the loss under `torch.autocast(\"cuda\", torch.float16)`, and scale the loss \
+             with a GradScaler"
+                .into(),
+        ),
+        Change::HalfPrecision(half) => half_precision(half),
+        Change::Checkpointing(change) => checkpointing(change),
+        Change::ChunkedLoss(loss) => {
+            let each = if loss.trains { ", each under torch.utils.checkpoint" } else { "" };
+            let place = spelled(loss.trainer, Setting::CustomLoss).map_or(String::new(), |how| format!(" ({how})"));
+            format!(
+                "compute the output layer and the loss in {} chunks of tokens{each}, so that the logits never exist \
+                 whole{place}. Sum the chunks' losses with `reduction=\"sum\"`, and divide by the number of counted tokens",
+                loss.chunks
+            )
+        }
+        Change::ChunkedBroadcast(broadcast) => {
+            let each = if broadcast.trains { " under torch.utils.checkpoint" } else { "" };
+            format!(
+                "check that this broadcast is meant. If it is, compute and reduce it in {} chunks of rows{each}, or use \
+                 torch.cdist or a matrix product, which never write it out",
+                Count(broadcast.chunks)
+            )
+        }
+        Change::SmallerBatch(change) => smaller_batch(change),
+        Change::FusedOptimizer(fused) => fused_optimizer(fused) + ", so that its step needs no copy of the model",
+        Change::SmallerOptimizer(smaller) => {
+            by_name(smaller.trainer, &smaller.class, Setting::EightBitAdamW).unwrap_or_else(|| match &smaller.class {
+                Some(class) => format!("keep {class}'s state in 8 bits, with `bitsandbytes.optim.{class}8bit`"),
+                None => "keep the optimizer's state in 8 bits, with its counterpart in bitsandbytes.optim".into(),
+            })
+        }
+        Change::BucketView(view) => spelled(view.trainer, Setting::BucketView)
+            .unwrap_or("give DistributedDataParallel `gradient_as_bucket_view=True`".into()),
+        Change::ShardOptimizer(shard) => format!(
+            "share {}'s state among the {} ranks, with `torch.distributed.optim.ZeroRedundancyOptimizer`; call its \
+             consolidate_state_dict() on every rank before saving it",
+            optimizer(&shard.class),
+            shard.ranks
+        ),
+        Change::ShardModel(shard) => shard_model(shard),
+    }
+}
+
+/// The mistake that the change mends, where it mends one.
+pub fn mistake(change: &Change) -> Option<String> {
+    Some(match change {
+        Change::Checkpointing(Checkpointing { switch: Switch::LeaveEvalMode(_, module), .. }) => {
+            format!("gradient checkpointing is enabled but skipped, because {module} is in eval mode")
+        }
+        Change::EfficientAttention(EfficientAttention::NoKernelFits) => {
+            "scaled_dot_product_attention found no fused kernel, and writes out its matrix".into()
+        }
+        Change::EfficientAttention(EfficientAttention::WeightsAreReturned) => {
+            "nn.MultiheadAttention writes out its attention matrix, because need_weights is on by default"
+                .into()
+        }
+        Change::CastOnce(cast) => format!(
+            "weights are cast again on every call, and autograd saves each copy ({} of them)",
+            Count(cast.repeats as u64)
+        ),
+        Change::HalfPrecision(HalfPrecision { upcast: Some(Upcast { bytes, line, function }), .. }) => {
+            let place = || format!("{}:{}", line.file.rsplit('/').next().unwrap_or_default(), line.line);
+            let maker = function.clone().unwrap_or_else(place);
+            format!("{maker} upcasts half-precision weights to {} of float32", Bytes(*bytes))
+        }
+        Change::ShardModel(shard) if shard.from != Parallelism::Ddp => {
+            "FSDP wraps only the whole model, so it gathers all the weights at once".into()
+        }
+        Change::ChunkedBroadcast(it) => format!("{} broadcasts its inputs to {:?}", it.operator, it.dims),
+        _ => return None,
+    })
+}
+
+pub fn caveat(results: Results) -> Option<&'static str> {
+    Some(match results {
+        Results::Kept => return None,
+        Results::KeptIfSamplesAreIndependent => {
+            "The results stay the same unless the loss compares a batch's samples"
+        }
+        Results::Changed(Difference::Precision) => "The lower precision changes the results",
+        Results::Changed(Difference::OnlyAdaptersTrain) => "That changes the results",
+        Results::Changed(Difference::BatchStatistics) => {
+            "That changes the results, since batch norm sees fewer samples"
+        }
+        Results::Changed(Difference::RunningStatistics) => {
+            "That changes the results, since batch norm updates its running statistics twice"
+        }
+        Results::Changed(Difference::SamplesAreCompared) => {
+            "That changes the results, since each sample is compared with the others of its batch"
+        }
+    })
+}
+
+fn spelled(library: Option<&Library>, setting: Setting) -> Option<String> {
+    library?.setting(setting).map(str::to_owned)
+}
+
+/// A trainer's names for optimizers would put AdamW in the place of any other.
+fn by_name(trainer: Option<&Library>, class: &Option<String>, setting: Setting) -> Option<String> {
+    spelled(trainer, setting).filter(|_| class.as_ref().is_none_or(|class| class == ADAMW))
+}
+
+fn optimizer(class: &Option<String>) -> &str {
+    class.as_deref().unwrap_or("the optimizer")
+}
+
+fn attention(why: &EfficientAttention) -> String {
+    match why {
+        EfficientAttention::NoKernelFits => {
+            "give scaled_dot_product_attention what its fused kernels take: inputs of four dimensions, [batch, heads, \
+             tokens, width], with a width that is a multiple of 8, as many heads of keys as of queries, and a mask \
+             that is contiguous"
+        }
+        EfficientAttention::WeightsAreReturned => {
+            "pass `need_weights=False` to nn.MultiheadAttention, unless you use the weights that it returns"
+        }
+        EfficientAttention::SwitchIsOff(library) => library.setting(Setting::FusedAttention).unwrap_or_default(),
+        EfficientAttention::WrittenByHand => {
+            "compute attention with `torch.nn.functional.scaled_dot_product_attention`, which never writes out its matrix"
+        }
+    }
+    .into()
+}
+
+fn half_precision(HalfPrecision { trainer, library, dtype, upcast }: &HalfPrecision) -> String {
+    if upcast.is_some() {
+        return "leave the weights in half precision (bfloat16 or float16), and upcast only those that are trained".into();
+    }
+    let by_trainer =
+        if *dtype == Dtype::BFLOAT16 { Setting::Bfloat16Weights } else { Setting::Float16Weights };
+    let how = spelled(*trainer, by_trainer).or_else(|| spelled(*library, Setting::LoadInHalf));
+    how.unwrap_or(
+        "keep the weights and inputs in {dtype}: `model.to(torch.{dtype})`, before it goes to the GPU".into(),
+    )
+    .replace("{dtype}", dtype.name())
+}
+
+fn checkpointing(Checkpointing { switch, must_not_be_reentrant, .. }: &Checkpointing) -> String {
+    let by_library = |library: &Library, setting, separator: &str| {
+        let kind = library.setting(Setting::NotReentrant).filter(|_| *must_not_be_reentrant);
+        let arguments = kind.map_or(String::new(), |kind| format!("{separator}{kind}"));
+        library.setting(setting).unwrap_or_default().replace("{arguments}", &arguments)
+    };
+    match switch {
+        Switch::LeaveEvalMode(library, module) => {
+            by_library(library, Setting::LeaveEvalMode, "").replace("{module}", module)
+        }
+        Switch::Trainer(library) => by_library(library, Setting::TrainerCheckpointing, ", "),
+        Switch::Model(library) => by_library(library, Setting::ModelCheckpointing, ""),
+        Switch::ByHand(classes) => format!(
+            "checkpoint each {}: call it as `torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)`",
+            if classes.is_empty() { "repeated block".into() } else { listed(classes.iter().cloned()) }
+        ),
+    }
+}
+
+fn smaller_batch(change: &SmallerBatch) -> String {
+    let SmallerBatch { parts, trains, trainer, .. } = *change;
+    let (share, times) = match parts {
+        2 => ("half".to_owned(), "twice".to_owned()),
+        _ => (format!("1/{parts} of"), format!("{parts} times")),
+    };
+    let size = change.batch_argument.map(|batch| batch.div_ceil(parts));
+    if !trains {
+        return match (spelled(trainer, Setting::EvalBatch), size) {
+            (Some(name), Some(size)) => format!("set `{name}={size}`"),
+            (Some(name), None) => format!("use {share} the {name}"),
+            (None, _) => format!("run {share} the batch at a time"),
+        };
+    }
+    let names = spelled(trainer, Setting::TrainBatch).zip(spelled(trainer, Setting::Accumulation));
+    match (names, size.zip(change.accumulation_argument)) {
+        (Some((batch, accumulation)), Some((size, passes))) => {
+            format!("set `{batch}={size}, {accumulation}={}`", passes * parts)
+        }
+        (Some((batch, accumulation)), None) => {
+            format!("use {share} the {batch}, and {times} the {accumulation}")
+        }
+        (None, _) => {
+            let scaling = match change.parts_may_differ {
+                true => "weighing each loss by its share of the samples or tokens that count".into(),
+                false => format!("dividing each loss by {parts}"),
+            };
+            format!(
+                "run {share} the batch at a time, and accumulate gradients over {parts} backward passes, {scaling}"
+            )
+        }
+    }
+}
+
+fn fused_optimizer(
+    FusedOptimizer { trainer, class, has_fused_kernel, was_given_foreach }: &FusedOptimizer,
+) -> String {
+    let name = optimizer(class);
+    let caveat =
+        spelled(*trainer, Setting::FusedOptimizerCaveat).map_or(String::new(), |it| format!(" ({it})"));
+    match (has_fused_kernel, was_given_foreach) {
+        (false, _) => format!("give {name} `foreach=False`"),
+        (true, true) => format!("give {name} `fused=True` in place of foreach=True{caveat}"),
+        (true, false) => by_name(*trainer, class, Setting::FusedAdamW)
+            .unwrap_or(format!("give {name} `fused=True`{caveat}")),
+    }
+}
+
+fn shard_model(ShardModel { trainer, blocks, from }: &ShardModel) -> String {
+    let plain = match from {
+        Parallelism::FsdpWrapper => {
+            "give FullyShardedDataParallel `auto_wrap_policy=ModuleWrapPolicy({{blocks}})`"
+        }
+        Parallelism::FullyShard => {
+            "call `torch.distributed.fsdp.fully_shard` on each {blocks}, and only then on the model"
+        }
+        Parallelism::Ddp => {
+            "wrap each {blocks} with `torch.distributed.fsdp.fully_shard` (PyTorch 2.6 or later), and then the model, \
+             in place of DDP and before the optimizer is made"
+        }
+    };
+    let blocks = if blocks.is_empty() { "block".into() } else { blocks.join(", ") };
+    spelled(*trainer, Setting::ShardModel).unwrap_or(plain.into()).replace("{blocks}", &blocks)
+}

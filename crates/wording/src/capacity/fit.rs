@@ -1,0 +1,88 @@
+//! The need of a simulated job. No allocation fails on a simulated card, so no rule finds that it is too large.
+
+use vramscope_capacity::{Analysis, Assessment, Fraction, Room};
+use vramscope_ledger::Ledger;
+use vramscope_report::{
+    Affected, Device, Ending, Finding, Kind, ProcessReport, Report, Severity, Verdict, real_name,
+};
+
+use super::need;
+
+/// Gives the fullest process of each GPU the need that `report.fit` states. If the job does not fit and no other
+/// finding says why, adds the finding that `run` would have given.
+pub fn add_needs(ledgers: &[Ledger], report: &mut Report) {
+    let Report { fit: Some(fit), processes, findings, devices, .. } = report else { return };
+    let moments = devices.iter_mut().flat_map(|device| device.own_peak.iter_mut().chain([&mut device.peak]));
+    for name in moments.flat_map(|moment| &mut moment.rows).filter_map(|row| row.name.as_mut()) {
+        *name = real_name(name);
+    }
+    if fit.ending == Ending::RanOut {
+        fit.need = findings.iter().find_map(|finding| finding.need);
+        return;
+    }
+    let recorded =
+        || ledgers.iter().flat_map(|ledger| ledger.processes.iter().map(move |process| (ledger, process)));
+    let fullest = fit.fullest().map(|gpu| gpu.device);
+    for gpu in fit.gpus.clone() {
+        let heaps = recorded().enumerate().filter_map(|(index, (ledger, process))| {
+            let heap = process
+                .heaps
+                .iter()
+                .position(|it| it.is_tensors() && ledger.device_of(it).device == gpu.device)?;
+            Some((index, ledger, process, heap))
+        });
+        let Some((index, ledger, process, heap)) =
+            heaps.min_by_key(|(.., it, heap)| std::cmp::Reverse(it.heaps[*heap].peak))
+        else {
+            continue;
+        };
+        let analysis = Analysis::new(ledger, process, heap, None);
+        let tensors = analysis.tensor_bytes();
+        let rest = fit.need_on(&gpu).saturating_sub(tensors);
+        let most_cache = process.heaps[heap].peak_reserved.saturating_sub(tensors);
+        let cache = rest.saturating_sub(gpu.estimated_bytes).min(most_cache);
+        let room = Room {
+            available: fit.total_bytes,
+            overhead: rest - cache,
+            cache: Fraction { times: cache, over: tensors.max(1) },
+            // The need of a job that fits has its cache in it, and that can be given back.
+            slack: if fit.verdict == Verdict::Fits { 0 } else { fit.margin_bytes },
+        };
+        let assessment = analysis.assess(Some(room));
+        for used in processes[index].devices.iter_mut().filter(|used| used.device == gpu.device) {
+            used.capacity = need::report(&assessment);
+        }
+        if Some(gpu.device) == fullest {
+            fit.need = Some(assessment.need);
+            let leaks =
+                findings.iter().any(|it| it.is_alarm() && it.growth.is_some() && it.device == fullest);
+            if matches!(fit.verdict, Verdict::DoesNotFit | Verdict::WithinMargin) && !leaks {
+                let severity =
+                    if fit.verdict == Verdict::DoesNotFit { Severity::Error } else { Severity::Warning };
+                findings.insert(0, too_large(&processes[index], gpu.device, severity, &assessment));
+            }
+        }
+    }
+}
+
+fn too_large(
+    process: &ProcessReport,
+    device: Device,
+    severity: Severity,
+    assessment: &Assessment,
+) -> Finding {
+    let who = process.rank.map_or("the job".into(), |rank| format!("rank {rank}"));
+    let summary = format!("{who} {}", need::sentence(assessment, &format!("{device} has")));
+    Finding {
+        fix: Some(need::fix(assessment)),
+        device: Some(device),
+        bytes: Some(assessment.need.tensor_bytes),
+        locations: need::with_largest_lines(Vec::new(), assessment),
+        need: Some(assessment.need),
+        table: Some(need::table(assessment, false)),
+        saves_bytes: need::saved_bytes(assessment),
+        pids: process.pid.into_iter().collect(),
+        processes: vec![Affected { node: process.node, rank: process.rank, pid: process.pid }],
+        ..Finding::new(Kind::OomCapacity, severity, summary)
+    }
+}
