@@ -127,14 +127,14 @@ def deep_calls(tensor):
 def longest_pause(depth):
     if depth:
         return longest_pause(depth - 1)
-    census, pauses = ctypes.PyDLL(None).vramscope_errands_now, []
-    for errands in CENSUS | SEARCH, CENSUS | OOM, CENSUS:
+    census, pauses = ctypes.PyDLL(None).vramscope_run_tasks_now, []
+    for tasks in CENSUS | SEARCH, CENSUS | OOM, CENSUS:
         # No name reaches this, so the census goes on to search.
         cycle = [sys.modules["torch"].empty(16 << 20)]
         cycle.append(cycle)
         del cycle
         began = time.thread_time()
-        census(errands)
+        census(tasks)
         pauses.append(time.thread_time() - began)
     return pauses
 

@@ -58,7 +58,7 @@ def main():
     sized = enumerate(dtypes, 100)
     shapes = [torch.empty(16 * size, dtype=torch.uint8).view(dtype) for size, dtype in sized]
     shapes.append(torch.empty(1, 2, 3, 1, 2, 3, 5))
-    ctypes.PyDLL(None).vramscope_errands_now(2)
+    ctypes.PyDLL(None).vramscope_run_tasks_now(2)
     print(json.dumps({tensor.data_ptr(): f"{tensor.dtype}{list(tensor.shape)}"[6:] for tensor in shapes}))
 
 main()
@@ -140,9 +140,9 @@ def test_what_an_emptied_ctx_leaves_behind_is_not_taken_for_its_tensors(record):
         used = [Keep.apply(weight * 2, weight) for _ in range(200)]
         (first := sum(used)).backward()
         ballast = torch.empty(16 << 20)
-        ctypes.PyDLL(None).vramscope_errands_now(2)
+        ctypes.PyDLL(None).vramscope_run_tasks_now(2)
         unused = Keep.apply(weight, torch.ones(300_001))
-        ctypes.PyDLL(None).vramscope_errands_now(2)
+        ctypes.PyDLL(None).vramscope_run_tasks_now(2)
     """)
     assert run.status == 0, run.stderr
     *_, census = (fields for kind, fields in events(run.recording) if kind == "Census")

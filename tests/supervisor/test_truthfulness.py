@@ -116,3 +116,15 @@ def test_the_table_has_the_lines_of_the_tensors_peak_when_the_card_is_fullest_of
     assert re.search(
         r"1000 MiB +live tensors at their own peak.*\n +1000 MiB +other tensors +train.py:3", table
     )
+
+
+def test_a_mapping_that_fails_hides_no_later_event(record):
+    job = """
+        import contextlib, torch
+        shared = torch.UntypedStorage._new_shared(8 << 20)
+        with contextlib.suppress(RuntimeError):
+            torch.UntypedStorage.from_file("missing", False, 4096)
+        del shared
+        shared = torch.UntypedStorage._new_shared(16 << 20)
+    """
+    assert record(job).use("cpu")["peak_shared_bytes"] == 16 << 20

@@ -11,7 +11,7 @@
 
 int Py_AddPendingCall(int (*call)(void *), void *argument);
 
-static void (*census)(unsigned errands);
+static void (*census)(unsigned tasks);
 static unsigned random_state, longest_gap, calls_left, censuses_left, is_queued;
 
 static int at_safe_point(void *unused) {
@@ -28,7 +28,7 @@ static int at_safe_point(void *unused) {
 
 // A gap of 1 is every safe point. Longer gaps are drawn from the seed.
 void force(unsigned seed, unsigned gap, unsigned most) {
-    census = dlsym(RTLD_DEFAULT, "vramscope_errands_now");
+    census = dlsym(RTLD_DEFAULT, "vramscope_run_tasks_now");
     random_state = seed, longest_gap = gap, calls_left = 0, censuses_left = most;
     if (!is_queued) is_queued = Py_AddPendingCall(at_safe_point, 0) == 0;
 }

@@ -26,7 +26,7 @@ def make_jump(function, target):
     overwrite(function, ctypes.cast(target, ctypes.c_void_p).value, b"\\xff\\xe0")
 
 def census():
-    ctypes.PyDLL(None).vramscope_errands_now(2)
+    ctypes.PyDLL(None).vramscope_run_tasks_now(2)
 """
 
 LEAK = """
@@ -114,8 +114,8 @@ def test_a_pass_that_waits_for_a_census_goes_on_if_the_agent_turns_off(record):
         backward = threading.Thread(target=loss.backward, daemon=True)
 
         @ctypes.PYFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32, ctypes.c_uint64)
-        def slow_census(errands, live):
-            if errands & 2:
+        def slow_census(tasks, live):
+            if tasks & 2:
                 backward.start()
                 syscall = Path(f"/proc/self/task/{backward.native_id}/syscall")
                 while syscall.read_text().split()[0] != CLOCK_NANOSLEEP:
@@ -126,7 +126,7 @@ def test_a_pass_that_waits_for_a_census_goes_on_if_the_agent_turns_off(record):
 
         maps = Path("/proc/self/maps").read_text().splitlines()
         library = next(line[line.index("/") :] for line in maps if "census" in line.rpartition("/")[2])
-        make_jump(ctypes.CDLL(library).vramscope_run_errands, slow_census)
+        make_jump(ctypes.CDLL(library).vramscope_run_tasks, slow_census)
         census()
         backward.join(60)
         print("finished", weight.grad is not None)

@@ -31,9 +31,9 @@ def deferred_in_a_while():
 
 thread = threading.Thread(target=replace_graphs_and_storages)
 thread.start(), watcher.start()
-for _ in range(100):
+for census in range(30):
     vramscope.holders()
-    if deferred.value and _ >= 5:
+    if deferred.value and census >= 2:
         break
 is_done = True
 thread.join()

@@ -1,6 +1,18 @@
 //! The library that `vramscope run` preloads, and `vramscope attach` loads late. It turns calls into events,
 //! and otherwise does nothing: a process that never reaches PyTorch or CUDA never gets a ring.
 //!
+//! Each layer uses only those above it in this table.
+//!
+//! | Layer | Is |
+//! |---|---|
+//! | `libraries`, `symbols`, `cuda`, `unwinding` | Finding and calling other libraries' functions. |
+//! | `state` | What is known of this process. |
+//! | `session` | One value that has all of that state, and the connection to the supervisor. |
+//! | `redirect`, `tasks` | Work that needs the GIL, such as a census. |
+//! | `blocks` | The events of allocations, whichever hook saw them. |
+//! | `driver`, `torch` | The hooks. |
+//! | `attach` | Joining a process that is already running. |
+//!
 //! Three rules keep it from harming the job:
 //!
 //! - C++ exceptions pass through the wrappers, and the unwinder that is linked in here cannot resume
@@ -12,14 +24,16 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64", target_env = "gnu")))]
 compile_error!("vramscope runs on x86-64 Linux with glibc");
 
+mod attach;
+mod blocks;
+mod cuda;
 mod driver;
-mod errands;
-mod late;
 mod libraries;
-mod memo;
+mod redirect;
 mod session;
-mod stacks;
+mod state;
 mod symbols;
+mod tasks;
 mod torch;
 mod unwinding;
 
@@ -41,15 +55,23 @@ static ON_LOAD: extern "C" fn() = {
 #[unsafe(link_section = ".fini_array")]
 static ON_EXIT: extern "C" fn() = {
     extern "C" fn on_exit() {
-        session::exiting();
+        exiting();
     }
     on_exit
 };
 
+fn exiting() {
+    // The child of a `vfork` shares its parent's memory, and so its session.
+    if let Some(session) = session::current().filter(|session| session.pid == std::process::id()) {
+        torch::allocator::report_failed_request();
+        session.ring.exit();
+    }
+}
+
 /// `multiprocessing` ends its children with this, which runs no destructors.
 #[unsafe(no_mangle)]
 extern "C" fn _exit(status: std::ffi::c_int) -> ! {
-    session::exiting();
+    exiting();
     loop {
         // SAFETY: this is all that glibc's own does. Looking that up would not be safe in a signal handler.
         unsafe { libc::syscall(libc::SYS_exit_group, status) };

@@ -6,29 +6,45 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use vramscope_wire::handshake::Call;
-use vramscope_wire::{Detail, Ring, SUPERVISOR_VARIABLE};
+use vramscope_wire::{Detail, Ring, SUPERVISOR_VARIABLE, StackId};
 
-use crate::driver::Contexts;
-use crate::errands::Errands;
-use crate::late::{self, Late};
-use crate::stacks::Stacks;
-use crate::torch::allocator::Totals;
-use crate::torch::autograd::Passes;
-use crate::torch::operations::Operations;
+use crate::redirect;
+use crate::state::contexts::Contexts;
+use crate::state::late::{self, Late};
+use crate::state::operations::{Operations, Sink};
+use crate::state::passes::Passes;
+use crate::state::schedule::Schedule;
+use crate::state::stacks::{self, Stacks, python};
+use crate::state::totals::Totals;
 
 /// All state that a forked child must not inherit. The child starts a new one, so no lock in here can be
 /// left held by a thread that it does not have.
 pub struct Session {
-    pid: u32,
+    pub pid: u32,
     pub ring: Ring,
     pub stacks: Stacks,
     pub operations: Operations,
     pub totals: Totals,
     pub passes: Passes,
     pub contexts: Contexts,
-    pub errands: Errands,
+    pub schedule: Schedule,
     /// Present if the process was running before it was recorded.
     pub late: Option<Late>,
+}
+
+impl Session {
+    /// The stack to blame for an allocation, and whether it is part of a backward pass.
+    #[inline(never)]
+    pub fn origin(&self) -> (StackId, bool) {
+        let base = self.passes.base_stack();
+        (self.stacks.capture(&self.ring, base.unwrap_or(0)), base.is_some())
+    }
+
+    /// See [`Operations::identify`].
+    #[inline(always)]
+    pub fn identify(&self, size: u64, origin: (StackId, bool)) -> StackId {
+        self.operations.identify(Sink { ring: &self.ring, stacks: &self.stacks }, size, origin)
+    }
 }
 
 /// One of the three states below, or the address of the session.
@@ -63,14 +79,6 @@ pub fn current() -> Option<&'static Session> {
     (state > OFF).then(|| unsafe { &*(state as *const Session) })
 }
 
-/// The child of a `vfork` shares its parent's memory, and so its session.
-pub fn exiting() {
-    if let Some(session) = current().filter(|session| session.pid == std::process::id()) {
-        crate::torch::allocator::report_failed_request();
-        session.ring.exit();
-    }
-}
-
 #[cold]
 fn start() -> Option<&'static Session> {
     if STATE.load(Relaxed) == OFF {
@@ -95,10 +103,18 @@ pub fn replace(call: Call) -> Option<&'static Session> {
     open(Some(call), true)
 }
 
-/// Turns the agent off if this is its session, and says whether it is now without one.
-pub fn end(session: &'static Session) -> bool {
+/// Ends a late session, and puts PyTorch's calls back unless another has begun. The caller holds the GIL.
+pub fn leave(session: &'static Session) {
     _ = STATE.compare_exchange(&raw const *session as usize, OFF, AcqRel, Acquire);
-    STATE.load(Acquire) == OFF
+    if STATE.load(Acquire) == OFF {
+        redirect::undo();
+    }
+    // A thread may still be inside a wrapper, so the session is emptied and never freed.
+    session.ring.exit();
+    session.ring.discard();
+    session.stacks.clear();
+    session.operations.clear();
+    session.late.iter().for_each(Late::clear);
 }
 
 /// The state is `STARTING`, and this thread has set it.
@@ -119,17 +135,25 @@ fn open(call: Option<Call>, is_late: bool) -> Option<&'static Session> {
         totals: Totals::new(),
         passes: Passes::default(),
         contexts: Contexts::default(),
-        errands: Errands::new(),
+        schedule: Schedule::new(is_late),
         late: is_late.then(|| Late::new(supervisor)),
     }));
     STATE.store(&raw const *session as usize, Release);
-    if let Err(reason) = crate::stacks::find_python() {
+    if let Err(reason) = stacks::find_python(free_code) {
         session.ring.detail(&Detail::Notice(reason));
     }
-    if is_late {
-        session.errands.after_attaching(session);
-    }
     Some(session)
+}
+
+/// Stands in `PyCode_Type.tp_dealloc`. A dead code object's address is reused, so what is known of it must go.
+unsafe extern "C-unwind" fn free_code(code: usize) {
+    if current().is_some() {
+        record(|session| session.stacks.forget(code));
+    }
+    if let Some(python) = python() {
+        // SAFETY: CPython's own argument, passed on.
+        unsafe { (python.free_code)(code) }
+    }
 }
 
 /// What children inherit, and so must not do again.

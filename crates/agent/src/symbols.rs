@@ -116,11 +116,35 @@ macro_rules! real {
 }
 pub(crate) use real;
 
-/// Declares the real functions behind a file's wrappers, and lists their names as `WRAPPED`.
-macro_rules! wrapped {
-    ($($constant:ident: $signature:ty = $library:expr, $name:expr;)*) => {
-        $crate::symbols::real! { $($constant: $signature = $library, $name;)* }
-        pub const WRAPPED: &[&std::ffi::CStr] = &[$($name),*];
+/// Exports each function under the symbol that it wraps, and lists those symbols as `WRAPPED`. The first
+/// parameter is bound to the real function, which takes the other parameters.
+macro_rules! hooks {
+    ($(
+        $(#[doc = $doc:literal])*
+        #[wraps($library:literal, $symbol:literal)]
+        fn $name:ident($real:ident: Real, $($parameter:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block
+    )*) => {
+        pub const WRAPPED: &[&std::ffi::CStr] = &[$($crate::symbols::terminated(concat!($symbol, "\0"))),*];
+        $(
+            $(#[doc = $doc])*
+            #[unsafe(export_name = $symbol)]
+            extern "C-unwind" fn $name($($parameter: $type),*) $(-> $result)? {
+                $crate::symbols::real! {
+                    REAL: extern "C-unwind" fn($($type),*) $(-> $result)?
+                        = $library, $crate::symbols::terminated(concat!($symbol, "\0"));
+                }
+                // Whatever calls this symbol was linked against a library that has it.
+                let Some($real) = REAL.get() else { return Default::default() };
+                $body
+            }
+        )*
     };
 }
-pub(crate) use wrapped;
+pub(crate) use hooks;
+
+pub const fn terminated(name: &'static str) -> &'static CStr {
+    match CStr::from_bytes_with_nul(name.as_bytes()) {
+        Ok(name) => name,
+        Err(_) => panic!("not terminated"),
+    }
+}

@@ -3,11 +3,26 @@
 //! A destructor cannot: it would have to resume the unwinding, and the unwinder that is linked in here cannot
 //! resume another's. A personality routine is only told that the frame is going, and resumes nothing.
 
-/// Defines `$name(argument, function)`, which returns `function(argument)`, and calls `$on_unwind` if that unwinds.
+pub type Thunk = extern "C-unwind" fn(usize) -> usize;
+
+/// Has `watcher` call `work`. That is `Copy`, and so has no destructor for an exception to run.
+#[inline]
+pub fn call_through<F: Fn() -> usize + Copy>(
+    watcher: extern "C-unwind" fn(usize, Thunk) -> usize,
+    work: F,
+) -> usize {
+    extern "C-unwind" fn thunk<F: Fn() -> usize>(work: usize) -> usize {
+        // SAFETY: that is the address of `work` below, which outlives the call.
+        unsafe { (*(work as *const F))() }
+    }
+    watcher(&raw const work as usize, thunk::<F>)
+}
+
+/// Returns `$work()`, and calls `$on_unwind` if that unwinds.
 macro_rules! watched_call {
-    ($name:ident, $on_unwind:expr) => {
+    ($work:expr, on_unwind = $on_unwind:expr) => {{
         #[unsafe(naked)]
-        extern "C-unwind" fn $name(argument: usize, function: extern "C-unwind" fn(usize) -> usize) -> usize {
+        extern "C-unwind" fn watcher(argument: usize, thunk: $crate::unwinding::Thunk) -> usize {
             /// Its arguments and answer are those of the Itanium ABI.
             extern "C" fn personality(_version: i32, actions: i32) -> i32 {
                 const CLEANUP_PHASE: i32 = 2;
@@ -32,6 +47,7 @@ macro_rules! watched_call {
                 personality = sym personality,
             )
         }
-    };
+        $crate::unwinding::call_through(watcher, $work)
+    }};
 }
 pub(crate) use watched_call;

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicPtr, AtomicU64};
 
-use vramscope_wire::errand::{CENSUS, EXIT, INTRODUCE, OOM};
+use vramscope_wire::task::{CENSUS, EXIT, INTRODUCE, OOM};
 use vramscope_wire::{Detail, Ring};
 
 /// What the latest failure said that the allocator may reserve.
@@ -33,7 +33,7 @@ pub fn submit(detail: &Detail) {
 }
 
 pub(crate) fn take_last_census() {
-    run_errands_now(INTRODUCE | CENSUS | EXIT);
+    run_tasks_now(INTRODUCE | CENSUS | EXIT);
 }
 
 pub(crate) fn take_census_at_failure(allowed: u64) {
@@ -42,7 +42,7 @@ pub(crate) fn take_census_at_failure(allowed: u64) {
     let count = FAILURES.fetch_add(1, Relaxed) + 1;
     if count <= 4 || count.is_power_of_two() {
         ALLOWED.store(allowed, Relaxed);
-        run_errands_now(CENSUS | OOM);
+        run_tasks_now(CENSUS | OOM);
     }
 }
 
@@ -51,11 +51,11 @@ pub(crate) fn take_allowed() -> Option<u64> {
     Some(ALLOWED.swap(0, Relaxed)).filter(|&bytes| bytes > 0)
 }
 
-/// Has the agent call back at once, with the job's other threads held off as for any errand.
-fn run_errands_now(errands: u32) {
-    // SAFETY: it takes the errands.
-    if let Some(run) = unsafe { export::<extern "C-unwind" fn(u32)>(c"vramscope_errands_now") } {
-        run(errands);
+/// Has the agent call back at once, with the job's other threads held off as for any task.
+fn run_tasks_now(tasks: u32) {
+    // SAFETY: it takes the tasks.
+    if let Some(run) = unsafe { export::<extern "C-unwind" fn(u32)>(c"vramscope_run_tasks_now") } {
+        run(tasks);
     }
 }
 

@@ -6,22 +6,22 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use vramscope_wire::Detail;
 use vramscope_wire::census::Release;
-use vramscope_wire::errand::{ATTACHED, CAPTURING, CENSUS, EXIT, GRAPH_BUSY, LATE, OOM, RELEASE};
+use vramscope_wire::task::{ATTACHED, CAPTURING, CENSUS, EXIT, GRAPH_BUSY, LATE, OOM, RELEASE};
 
 use crate::inert::{Call, Still, Torch};
 use crate::interpreter::{self, Gil};
 use crate::{agent, identity, survey};
 
-/// `live` is roughly how many bytes of tensors there are. Returns the errands that it is too early for.
+/// `live` is roughly how many bytes of tensors there are. Returns the tasks that it is too early for.
 ///
 /// # Safety
-/// The calling thread holds the GIL. Backward passes are held off, unless the errands say otherwise.
+/// The calling thread holds the GIL. Backward passes are held off, unless the tasks say otherwise.
 #[unsafe(no_mangle)]
-unsafe extern "C-unwind" fn vramscope_run_errands(errands: u32, live: u64) -> u32 {
+unsafe extern "C-unwind" fn vramscope_run_tasks(tasks: u32, live: u64) -> u32 {
     // SAFETY: the caller's promise.
     let gil = unsafe { Gil::assume() };
-    if errands & RELEASE != 0 {
-        let refusal = match errands & CAPTURING {
+    if tasks & RELEASE != 0 {
+        let refusal = match tasks & CAPTURING {
             // SAFETY: as above. This thread may be ended in there, which could not pass `fenced`.
             0 => unsafe { interpreter::release() }.err(),
             _ => Some("it is capturing a CUDA graph"),
@@ -31,11 +31,11 @@ unsafe extern "C-unwind" fn vramscope_run_errands(errands: u32, live: u64) -> u3
     }
     interpreter::watch_for_exit(gil);
     interpreter::watch_for_oom(gil);
-    if errands & ATTACHED != 0 {
+    if tasks & ATTACHED != 0 {
         identity::forget();
         survey::forget();
     }
-    if errands & (LATE | CENSUS) == LATE | CENSUS && gil.has_started_cuda() {
+    if tasks & (LATE | CENSUS) == LATE | CENSUS && gil.has_started_cuda() {
         agent::find_contexts();
         fenced(|| {
             interpreter::totals(gil).into_iter().for_each(|totals| agent::submit(&Detail::Totals(totals)))
@@ -45,19 +45,19 @@ unsafe extern "C-unwind" fn vramscope_run_errands(errands: u32, live: u64) -> u3
     let look_around = |still: &Still| {
         let mut calls = Vec::new();
         let has_all_calls = still.with_share(0.25, || still.completes(|| calls = still.calls()));
-        if identity::is_unpickling_itself(&calls) && errands & (OOM | EXIT) == 0 {
-            return errands & CENSUS;
+        if identity::is_unpickling_itself(&calls) && tasks & (OOM | EXIT) == 0 {
+            return tasks & CENSUS;
         }
         if identity::introduce(still, &calls, group).loader_worker.is_some() {
             survey::describe_dataset(still, &calls);
         }
-        if errands & CENSUS != 0 {
+        if tasks & CENSUS != 0 {
             // The agent cannot hold off a pass that began before it came.
             let may_be_in_pass =
-                errands & LATE != 0 && (!has_all_calls || calls.iter().any(Call::runs_backward));
+                tasks & LATE != 0 && (!has_all_calls || calls.iter().any(Call::runs_backward));
             // SAFETY: the caller's promise.
-            let torch = unsafe { Torch::find(still, errands & GRAPH_BUSY == 0 && !may_be_in_pass) };
-            survey::take_census(torch.as_ref(), calls, errands, live);
+            let torch = unsafe { Torch::find(still, tasks & GRAPH_BUSY == 0 && !may_be_in_pass) };
+            survey::take_census(torch.as_ref(), calls, tasks, live);
         }
         0
     };

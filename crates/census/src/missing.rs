@@ -3,7 +3,7 @@
 //! A healthy job misses some too: cuBLAS's workspaces, and a result that has no name yet. But those do not keep
 //! rising, and a search is made only for bytes that the last one did not already miss.
 
-use vramscope_wire::errand::{EXIT, MAY_SEARCH, OOM, SEARCH};
+use vramscope_wire::task::{EXIT, MAY_SEARCH, OOM, SEARCH};
 
 use crate::heap::Search;
 
@@ -28,18 +28,17 @@ impl Missing {
         Missing { after_any: i64::MIN, after_everywhere: i64::MIN, rises: 0 }
     }
 
-    pub fn choose(&mut self, missing: i64, errands: u32, is_building_module: bool) -> Option<Search> {
+    pub fn choose(&mut self, missing: i64, tasks: u32, is_building_module: bool) -> Option<Search> {
         if self.after_any.saturating_sub(missing) >= WORTH_A_SEARCH {
             self.rises = 0;
         }
         self.after_any = self.after_any.min(missing);
         self.after_everywhere = self.after_everywhere.min(missing);
-        if errands & (SEARCH | OOM | EXIT) != 0 {
+        if tasks & (SEARCH | OOM | EXIT) != 0 {
             return is_news(missing, self.after_everywhere).then_some(Search::Everywhere);
         }
         let search = if self.rises < MOST_RISES { Search::Garbage } else { Search::Everywhere };
-        (errands & MAY_SEARCH != 0 && !is_building_module && is_news(missing, self.after_any))
-            .then_some(search)
+        (tasks & MAY_SEARCH != 0 && !is_building_module && is_news(missing, self.after_any)).then_some(search)
     }
 
     pub fn note(&mut self, search: Search, still_missing: i64) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use vramscope_wire::Detail;
 use vramscope_wire::census::Census;
-use vramscope_wire::errand::INTRODUCE;
+use vramscope_wire::task::INTRODUCE;
 
 use crate::agent;
 use crate::heap::{self, Reached};
@@ -32,16 +32,16 @@ pub fn forget() {
 pub fn describe_dataset(still: &Still, calls: &[Call]) {
     let dataset = still.with_share(0.25, || heap::dataset_containers(calls));
     if !dataset.is_empty() {
-        agent::submit(&Detail::Census(Census { errands: INTRODUCE, dataset, ..Census::default() }));
+        agent::submit(&Detail::Census(Census { tasks: INTRODUCE, dataset, ..Census::default() }));
     }
 }
 
-pub fn take_census<'s>(torch: Option<&'s Torch<'s>>, calls: Vec<Call<'s>>, errands: u32, live: u64) {
+pub fn take_census<'s>(torch: Option<&'s Torch<'s>>, calls: Vec<Call<'s>>, tasks: u32, live: u64) {
     let missing = |found: u64| live as i64 - found as i64;
     // Only a thread that vanished in a fork can have left it locked.
     let mut history = MISSING.try_lock().ok();
     let choose = |reached: Reached| {
-        history.as_mut()?.choose(missing(reached.bytes), errands, reached.is_building_module)
+        history.as_mut()?.choose(missing(reached.bytes), tasks, reached.is_building_module)
     };
     let unread = || (Census { partial: true, ..Census::default() }, None);
     let (census, searched) =
@@ -49,7 +49,7 @@ pub fn take_census<'s>(torch: Option<&'s Torch<'s>>, calls: Vec<Call<'s>>, erran
     if let Some((mut history, (search, found))) = history.zip(searched) {
         history.note(search, missing(found));
     }
-    agent::submit(&Detail::Census(Census { errands, allowed: agent::take_allowed(), ..census }));
+    agent::submit(&Detail::Census(Census { tasks, allowed: agent::take_allowed(), ..census }));
 }
 
 /// Each is told once.

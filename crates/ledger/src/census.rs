@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use vramscope_recording::Time;
 use vramscope_report::Role;
 use vramscope_wire::census::{Census, Container, Length, Path, Root, Seen, Step, Usage};
-use vramscope_wire::errand;
+use vramscope_wire::task;
 
 use crate::heap::Block;
 use crate::ownership::Ownership;
@@ -68,7 +68,7 @@ impl CensusFacts {
         self.pause_micros = self.pause_micros.saturating_add(census.pause_micros);
         self.longest_pause_micros = self.longest_pause_micros.max(census.pause_micros);
         self.latest_is_partial = census.partial;
-        if census.errands & errand::EXIT == 0 {
+        if census.tasks & task::EXIT == 0 {
             self.in_eval_mode = census.eval_bytes > census.train_bytes;
         }
         if !census.optimizers.is_empty() {
@@ -91,16 +91,16 @@ impl CensusFacts {
 impl Process {
     pub(crate) fn join_census(&mut self, census: &Census, books: &Books) {
         self.census.add_dataset(&census.dataset);
-        if census.errands & errand::CENSUS == 0 {
+        if census.tasks & task::CENSUS == 0 {
             return;
         }
         self.census.add(census);
-        if let Some(failure) = self.failures.last_mut().filter(|_| census.errands & errand::OOM != 0) {
+        if let Some(failure) = self.failures.last_mut().filter(|_| census.tasks & task::OOM != 0) {
             (failure.allowed, failure.in_eval_mode) = (census.allowed, self.census.in_eval_mode);
         }
         let (mut traced, mut ownership) = (FxHashSet::default(), Ownership::default());
-        let only_at_exit = census.errands & errand::EXIT != 0;
-        let at_failure = census.errands & errand::OOM != 0;
+        let only_at_exit = census.tasks & task::EXIT != 0;
+        let at_failure = census.tasks & task::OOM != 0;
         // The exception that ends a program, or is being handled, holds its frames only in passing.
         let is_in_flight = |root: &Root| match root {
             Root::Handling => !at_failure,

@@ -11,7 +11,7 @@ use vramscope_recording::ProcessId;
 use vramscope_report::Role;
 use vramscope_wire::allocator::Totals;
 use vramscope_wire::census::{Census, Module, Step};
-use vramscope_wire::{Space, errand};
+use vramscope_wire::{Space, task};
 
 use crate::{Block, Books, HeapKind, Holder, LARGEST_BLOCK, Ledger, Process, Site, Tape};
 
@@ -164,7 +164,7 @@ impl Process {
     /// Makes blocks of the storages that the census lists and no event has.
     fn adopt(&mut self, census: &Census, books: &mut Books) {
         let Some(earlier) = &mut self.earlier else { return };
-        let is_census = census.errands & errand::CENSUS != 0;
+        let is_census = census.tasks & task::CENSUS != 0;
         let adopts = is_census && !earlier.is_whole && earlier.censuses < MOST_CENSUSES;
         let is_first = adopts && earlier.censuses == 0;
         earlier.censuses += u32::from(adopts);

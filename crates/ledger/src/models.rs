@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_wire::census::{Census, Module, Optimizer};
-use vramscope_wire::errand;
+use vramscope_wire::task;
 
 use crate::Process;
 
@@ -34,7 +34,7 @@ impl Process {
         }
         for module in &census.modules {
             // By its exit a program may have moved its model, or changed its mode.
-            if census.errands & errand::EXIT != 0 && self.models.modules.contains_key(&module.address) {
+            if census.tasks & task::EXIT != 0 && self.models.modules.contains_key(&module.address) {
                 continue;
             }
             let births = module.parameters.iter().map(|p| self.block(p.address).map(|b| b.born)).collect();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_wire::census::{Census, Path, Seen, Variable};
-use vramscope_wire::errand;
+use vramscope_wire::task;
 
 use crate::{Block, Process};
 
@@ -53,7 +53,7 @@ impl Ownership {
 
 impl Process {
     pub(crate) fn keep_ownership(&mut self, ownership: Ownership, census: &Census) {
-        let at_failure = census.errands & errand::OOM != 0;
+        let at_failure = census.tasks & task::OOM != 0;
         let finish = |((owners, heap), tally): ((u32, u16), Tally)| {
             let (&site, &site_bytes) = tally.by_site.iter().max_by_key(|&(site, bytes)| (bytes, site))?;
             Some(Owned {

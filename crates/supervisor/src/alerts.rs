@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use vramscope_ledger::Ledger;
 use vramscope_report::{Bytes, Finding, Kind};
-use vramscope_wire::errand::{CENSUS, SEARCH};
+use vramscope_wire::task::{CENSUS, SEARCH};
 
 use crate::members::Members;
 use crate::say;

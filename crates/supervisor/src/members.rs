@@ -240,9 +240,9 @@ impl Members {
         }
     }
 
-    pub fn request(&self, pid: u32, errands: u32) {
+    pub fn request(&self, pid: u32, tasks: u32) {
         if let Some(ring) = self.by_pid.get(&pid).and_then(|member| member.ring.as_ref()) {
-            ring.request(errands);
+            ring.request(tasks);
         }
     }
 }

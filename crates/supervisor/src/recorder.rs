@@ -9,7 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use vramscope_ledger::Ledger;
 use vramscope_recording::Record;
 use vramscope_report::Numbered;
-use vramscope_wire::errand::CENSUS;
+use vramscope_wire::task::CENSUS;
 use vramscope_wire::{Detail, handshake};
 
 use super::{deaths, launch, signals, symbols};

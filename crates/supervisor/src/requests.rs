@@ -10,7 +10,7 @@ use vramscope_recording::ProcessId;
 use vramscope_report::Location;
 use vramscope_top::control::{Connection, Holding, Listener, Released, Request};
 use vramscope_wire::census::Census;
-use vramscope_wire::errand::{CENSUS, RELEASE};
+use vramscope_wire::task::{CENSUS, RELEASE};
 use vramscope_wire::{Detail, Space};
 
 use crate::members::Members;

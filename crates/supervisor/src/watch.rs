@@ -11,8 +11,8 @@ use vramscope_attach::{Agent, Method, Refusal, Target};
 use vramscope_ledger::Ledger;
 use vramscope_monitor::process;
 use vramscope_recording::Job;
-use vramscope_wire::errand::{CENSUS, LEAVE, SEARCH};
 use vramscope_wire::handshake::{self, Listener};
+use vramscope_wire::task::{CENSUS, LEAVE, SEARCH};
 
 use crate::destination::{self, Destination, Storage};
 use crate::journal::Journal;

@@ -5,8 +5,9 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Census {
-    /// The [`errand`](crate::errand) bits that it answers.
-    pub errands: u32,
+    /// The [`task`](crate::task) bits that it answers.
+    #[serde(rename = "errands")]
+    pub tasks: u32,
     /// It ran out of time, or had to leave autograd graphs alone.
     pub partial: bool,
     /// It looked everywhere, so Python holds no storage that it does not list.

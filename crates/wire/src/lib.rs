@@ -21,7 +21,7 @@ pub use shared::prefetch;
 pub const SUPERVISOR_VARIABLE: &str = "VRAMSCOPE_SUPERVISOR";
 
 /// Work that is done inside a process, under the GIL. These are bits, so that requests merge.
-pub mod errand {
+pub mod task {
     /// Say which rank or worker this is.
     pub const INTRODUCE: u32 = 1;
     /// Walk the heap from the user's names.
@@ -34,15 +34,15 @@ pub mod errand {
     pub const OOM: u32 = 1 << 4;
     /// The interpreter is about to exit.
     pub const EXIT: u32 = 1 << 5;
-    /// Not an errand: a backward pass is changing the autograd graph, so it must not be read.
+    /// Not a task: a backward pass is changing the autograd graph, so it must not be read.
     pub const GRAPH_BUSY: u32 = 1 << 6;
-    /// Not an errand: a CUDA graph is being captured, so nothing may be freed.
+    /// Not a task: a CUDA graph is being captured, so nothing may be freed.
     pub const CAPTURING: u32 = 1 << 7;
     /// A new supervisor has attached, and has been told nothing yet.
     pub const ATTACHED: u32 = 1 << 8;
     /// Stop recording, and undo what attaching did.
     pub const LEAVE: u32 = 1 << 9;
-    /// Not an errand: the process was running before it was recorded.
+    /// Not a task: the process was running before it was recorded.
     pub const LATE: u32 = 1 << 10;
     /// As [`SEARCH`], though nothing is suspected yet. So only garbage is searched, until memory stays missing.
     pub const MAY_SEARCH: u32 = 1 << 11;

@@ -247,9 +247,9 @@ impl Ring {
         (self.header(DRIVER_ENTERED).load(SeqCst) == left).then_some(left)
     }
 
-    /// Wakes the process's helper thread with these [`errand`](crate::errand) bits. Either side may call it.
-    pub fn request(&self, errands: u32) {
-        self.0.futex(DOORBELL).fetch_or(errands, AcqRel);
+    /// Wakes the process's helper thread with these [`task`](crate::task) bits. Either side may call it.
+    pub fn request(&self, tasks: u32) {
+        self.0.futex(DOORBELL).fetch_or(tasks, AcqRel);
         let _ = futex::wake(self.0.futex(DOORBELL), futex::Flags::empty(), 1);
     }
 }

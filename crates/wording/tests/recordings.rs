@@ -10,7 +10,7 @@ use vramscope_recording::{
 use vramscope_report::{Category, Kind, MIB, Report};
 use vramscope_wire::census::{self, Census, Holding, Root, Seen, Step};
 use vramscope_wire::driver::{Driver, Owner, Route};
-use vramscope_wire::{Alloc, Backward, Detail, Event, Frame, Function, Identity, Oom, Space, errand};
+use vramscope_wire::{Alloc, Backward, Detail, Event, Frame, Function, Identity, Oom, Space, task};
 
 /// Rank 0 leaks 4 MiB a step until it runs out, while a loader worker has a context for nothing.
 fn story() -> Vec<Entry> {
@@ -113,7 +113,7 @@ fn story() -> Vec<Entry> {
         total,
         native,
     };
-    let census = Census { errands: errand::CENSUS, holdings, ..Census::default() };
+    let census = Census { tasks: task::CENSUS, holdings, ..Census::default() };
     let last = [Detail::Census(census), Detail::Mark("epoch".into()), Detail::Oom(oom)];
     entries.extend(last.map(|detail| Entry::Event(Time(5000), 0, detail.into())));
     entries.extend(

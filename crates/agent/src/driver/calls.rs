@@ -3,18 +3,15 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::hash::BuildHasher;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxBuildHasher;
 use vramscope_wire::driver::{Driver, Owner, Route};
-use vramscope_wire::{Detail, Space, StackId};
+use vramscope_wire::{Detail, Space};
 
-use super::queries;
-use crate::libraries;
 use crate::session::Session;
-use crate::torch::{allocator, autograd};
+use crate::{blocks, cuda, libraries, tasks};
 
 const OUT_OF_MEMORY: c_int = 2;
 
@@ -77,28 +74,6 @@ impl Arguments {
     }
 }
 
-/// What is known of this process's use of the driver.
-#[derive(Default)]
-pub struct Contexts {
-    /// Bit sets of devices.
-    described: AtomicU64,
-    primary: AtomicU64,
-    /// The contexts that it has that are not primary ones.
-    created: Mutex<Vec<u64>>,
-    code_loaded_at: AtomicU64,
-    captures: AtomicU64,
-    /// By Python stack and depth of the native one, since unwinding is too slow to do for every tensor.
-    pool_owners: Mutex<FxHashMap<(StackId, usize), Owner>>,
-    /// Each pool's device and last size.
-    pools: Mutex<FxHashMap<u64, (u8, u64)>>,
-}
-
-impl Contexts {
-    pub fn is_capturing(&self) -> bool {
-        self.captures.load(Relaxed) > 0
-    }
-}
-
 thread_local! {
     static REFUSED: Cell<bool> = const { Cell::new(false) };
 }
@@ -123,9 +98,9 @@ pub fn before(session: &'static Session, call: Call, arguments: &Arguments) {
         Call::Free => {
             session.totals.forget_reserved();
             emit(session, Driver::Free { address: first });
-            allocator::uncount(session, first);
+            blocks::uncount(session, first);
         }
-        Call::FreeAsync => allocator::freed_sized(session, first),
+        Call::FreeAsync => blocks::freed_sized(session, first),
         Call::ReleaseHandle => {
             session.totals.forget_reserved();
             emit(session, Driver::Release { handle: first });
@@ -173,8 +148,8 @@ pub fn after(session: &'static Session, call: Call, arguments: &Arguments, statu
 fn succeeded(session: &'static Session, call: Call, arguments: &Arguments) {
     let [first, second, third, fourth, ..] = arguments.registers;
     let result = || arguments.behind::<u64>(0);
-    let stack = || autograd::origin(session).0;
-    let device = || describe(session, queries::current_device().unwrap_or(0));
+    let stack = || session.origin().0;
+    let device = || describe(session, cuda::current_device().unwrap_or(0));
     let allocated = |key, size, device, route| {
         REFUSED.set(false);
         // A pool may have made the room, or have shrunk at a wait that was not seen.
@@ -195,7 +170,7 @@ fn succeeded(session: &'static Session, call: Call, arguments: &Arguments) {
         Call::RetainPrimary if set_bit(&session.contexts.primary, second as u8) => {
             opened_context(session, u64::from(second as u8), describe(session, second as u8));
         }
-        Call::ReleasePrimary if !queries::has_primary_context(first as u8) => {
+        Call::ReleasePrimary if !cuda::has_primary_context(first as u8) => {
             session.contexts.primary.fetch_and(!bit(first as u8), Relaxed);
             emit(session, Driver::ContextEnd { id: u64::from(first as u8) });
         }
@@ -218,12 +193,12 @@ fn succeeded(session: &'static Session, call: Call, arguments: &Arguments) {
         Call::AllocManaged => allocated(result(), second, device(), Route::Managed),
         Call::AllocPinned => {
             allocated(result(), second, device(), Route::Pinned);
-            allocator::count(session, result(), second);
+            blocks::count(session, result(), second);
         }
         Call::Pin => allocated(first, second, device(), Route::Pinned),
         Call::AllocAsync => allocated_in_pool(session, result(), second, device(), None),
         Call::AllocFromPool => allocated_in_pool(session, result(), second, device(), Some(third)),
-        Call::TrimPool => resize_pool(session, first, None, queries::pool_size(first)),
+        Call::TrimPool => resize_pool(session, first, None, cuda::pool_size(first)),
         Call::CreateHandle => match handle_device(arguments) {
             Some(device) => allocated(result(), second, describe(session, device), Route::Virtual),
             None => allocated(result(), second, device(), Route::PinnedVirtual),
@@ -234,7 +209,7 @@ fn succeeded(session: &'static Session, call: Call, arguments: &Arguments) {
         Call::ImportHandle => {
             let owner = libraries::owner_of_call();
             if owner == Owner::Allocator {
-                session.errands.after_import(session);
+                tasks::after_import(session);
             }
             emit(session, Driver::ImportHandle { handle: result(), device: device(), owner, stack: stack() });
         }
@@ -246,9 +221,9 @@ fn succeeded(session: &'static Session, call: Call, arguments: &Arguments) {
         }
         Call::Import => {
             let (address, token) = (result(), token(arguments.ipc_handle));
-            let size = queries::mapping_size(address).unwrap_or(0);
+            let size = cuda::mapping_size(address).unwrap_or(0);
             emit(session, Driver::Import { address, size, token, device: device(), stack: stack() });
-            session.errands.after_import(session);
+            tasks::after_import(session);
         }
         _ => (),
     }
@@ -258,7 +233,7 @@ fn refused(session: &Session, call: Call, arguments: &Arguments) {
     let size = arguments.registers[1];
     let (device, size) = match call {
         Call::RetainPrimary => (Some(size as u8), 0),
-        Call::Alloc | Call::AllocAsync | Call::AllocFromPool => (queries::current_device(), size),
+        Call::Alloc | Call::AllocAsync | Call::AllocFromPool => (cuda::current_device(), size),
         Call::CreateHandle => (handle_device(arguments), size),
         _ => return,
     };
@@ -266,9 +241,9 @@ fn refused(session: &Session, call: Call, arguments: &Arguments) {
     match (libraries::owner_of_call(), call) {
         // The caching allocator flushes and tries again, and reports by itself if that fails too.
         (Owner::Allocator, Call::Alloc | Call::CreateHandle) => REFUSED.set(true),
-        (Owner::Allocator, _) => allocator::out_of_gpu_memory(session, device, size, None, false),
+        (Owner::Allocator, _) => blocks::out_of_gpu_memory(session, device, size, None, false),
         (Owner::Library(library), _) => {
-            allocator::out_of_gpu_memory(session, device, size, Some(library), false)
+            blocks::out_of_gpu_memory(session, device, size, Some(library), false)
         }
     }
 }
@@ -291,8 +266,7 @@ fn set_bit(set: &AtomicU64, device: u8) -> bool {
 
 fn describe(session: &Session, device: u8) -> u8 {
     if set_bit(&session.contexts.described, device) {
-        let (uuid, total) =
-            (queries::uuid(device).unwrap_or_default(), queries::total_memory(device).unwrap_or(0));
+        let (uuid, total) = (cuda::uuid(device).unwrap_or_default(), cuda::total_memory(device).unwrap_or(0));
         emit(session, Driver::Device { device, uuid, total });
     }
     device
@@ -300,14 +274,14 @@ fn describe(session: &Session, device: u8) -> u8 {
 
 fn opened_context(session: &'static Session, id: u64, device: u8) {
     let thread = std::fs::read_to_string("/proc/thread-self/comm").unwrap_or_default().trim_end().into();
-    let (stack, native) = (autograd::origin(session).0, libraries::native_stack());
+    let (stack, native) = (session.origin().0, libraries::native_stack());
     emit(session, Driver::Context { id, device, stack, thread, native });
-    session.errands.after_context(session);
+    tasks::after_context(session);
 }
 
 /// Reports the primary contexts that were opened unseen.
 pub fn find_contexts(session: &'static Session) {
-    for device in (0..queries::device_count()).filter(|&device| queries::has_primary_context(device)) {
+    for device in (0..cuda::device_count()).filter(|&device| cuda::has_primary_context(device)) {
         if set_bit(&session.contexts.primary, device) {
             let (id, device) = (device.into(), describe(session, device));
             emit(
@@ -321,18 +295,18 @@ pub fn find_contexts(session: &'static Session) {
 /// This thread's context, unless it is a primary one.
 fn created_context(session: &Session) -> Option<u64> {
     let created = session.contexts.created.lock().ok().filter(|created| !created.is_empty())?.clone();
-    queries::current_context().filter(|current| created.contains(current))
+    cuda::current_context().filter(|current| created.contains(current))
 }
 
 /// Under `backend:cudaMallocAsync` this is the only trace that a tensor leaves.
 fn allocated_in_pool(session: &'static Session, address: u64, size: u64, device: u8, pool: Option<u64>) {
     // Asking about a pool invalidates a graph capture, whose allocations do not come from it anyway.
     if !session.contexts.is_capturing()
-        && let Some(pool) = pool.or_else(|| queries::current_pool(device))
+        && let Some(pool) = pool.or_else(|| cuda::current_pool(device))
     {
-        resize_pool(session, pool, Some(device), queries::pool_size(pool));
+        resize_pool(session, pool, Some(device), cuda::pool_size(pool));
     }
-    let origin = autograd::origin(session);
+    let origin = session.origin();
     let Ok(mut owners) = session.contexts.pool_owners.lock() else { return };
     if owners.len() > 50_000 {
         owners.clear();
@@ -341,7 +315,7 @@ fn allocated_in_pool(session: &'static Session, address: u64, size: u64, device:
         owners.entry((origin.0, &raw const origin as usize)).or_insert_with(libraries::owner_of_call).clone();
     drop(owners);
     match owner {
-        Owner::Allocator => allocator::allocated_sized(session, address, size, Space::Gpu(device), origin),
+        Owner::Allocator => blocks::allocated_sized(session, address, size, Space::Gpu(device), origin),
         owner => emit(
             session,
             Driver::Alloc { key: address, size, device, route: Route::Pool, owner, stack: origin.0 },
@@ -355,7 +329,7 @@ fn measure_pools(session: &Session) {
     // An empty pool cannot shrink, and may have been destroyed.
     let in_use = pools.iter_mut().filter(|(_, (_, bytes))| *bytes > 0 && !session.contexts.is_capturing());
     for (&pool, (device, known)) in in_use {
-        if let Some(bytes) = queries::pool_size(pool).filter(|bytes| bytes != known) {
+        if let Some(bytes) = cuda::pool_size(pool).filter(|bytes| bytes != known) {
             *known = bytes;
             report_pool(session, pool, *device, bytes);
         }

@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 use super::calls::{self, Arguments, Call};
-use super::queries::DRIVER;
-use crate::symbols::{self, Dlsym, real};
+use crate::cuda::DRIVER;
+use crate::symbols::{self, Dlsym, real, terminated};
 use crate::{libraries, session};
 
 /// The first 64 bytes of stack arguments: a `CUipcMemHandle`, or parameters past the sixth. Where the
@@ -36,13 +36,6 @@ macro_rules! entry_points {
             }
         )*)*
     };
-}
-
-const fn terminated(name: &'static str) -> &'static CStr {
-    match CStr::from_bytes_with_nul(name.as_bytes()) {
-        Ok(name) => name,
-        Err(_) => panic!("not terminated"),
-    }
 }
 
 entry_points! {

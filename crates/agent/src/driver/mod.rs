@@ -4,7 +4,5 @@
 
 mod calls;
 pub mod lookup;
-mod queries;
 
-pub use calls::{Contexts, find_contexts, take_refusal};
-pub use queries::free_and_total;
+pub use calls::{find_contexts, take_refusal};

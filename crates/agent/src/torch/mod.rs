@@ -1,15 +1,11 @@
 //! Wrappers for C++ functions that PyTorch calls through its PLT. Nothing is compiled against PyTorch.
 
 pub mod allocator;
-pub mod autograd;
+mod autograd;
 mod cache;
-mod nodes;
-pub mod operations;
 mod shapes;
-mod sizes;
-pub mod workers;
 
 /// The name of each function that has a wrapper here.
 pub fn wrapped() -> impl Iterator<Item = &'static std::ffi::CStr> {
-    [allocator::WRAPPED, autograd::WRAPPED, nodes::WRAPPED, shapes::WRAPPED].into_iter().flatten().copied()
+    [allocator::WRAPPED, autograd::WRAPPED, shapes::WRAPPED].into_iter().flatten().copied()
 }

@@ -1,95 +1,47 @@
-//! The shape of the tensor that this thread is allocating.
-//!
 //! Nearly every tensor is made by one of two functions, which are told its shape and then call the allocator.
+//!
+//! Every argument is of the integer class, so each is passed on as the word that it came in.
 
-use std::cell::Cell;
+use crate::state::shapes::around;
+use crate::symbols::hooks;
 
-use vramscope_wire::operation::{Dtype, SMALLEST_DESCRIBED, Shape};
-
-use crate::symbols::wrapped;
-
-const MOST_DIMS: usize = 8;
-
-/// A copy of the arguments, which an exception could leave behind after they are gone.
-#[derive(Clone, Copy)]
-pub struct Request {
-    pub bytes: u64,
-    dims: [u64; MOST_DIMS],
-    rank: u8,
-    dtype: Dtype,
-}
-
-impl Request {
-    pub fn shape(&self) -> Shape {
-        Shape { dtype: self.dtype, dims: self.dims[..usize::from(self.rank)].to_vec() }
+hooks!(
+    /// `at::detail::empty_generic`. `result` is the returned tensor.
+    #[wraps(
+        c"libtorch_cpu.so",
+        "_ZN2at6detail13empty_genericEN3c108ArrayRefIlEEPNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeESt8optionalINS1_12MemoryFormatEE"
+    )]
+    fn empty(
+        real: Real,
+        result: usize,
+        dims: usize,
+        rank: usize,
+        allocator: usize,
+        keys: usize,
+        dtype: usize,
+        format: usize,
+    ) -> usize {
+        around(dims, rank, dtype, move || real(result, dims, rank, allocator, keys, dtype, format))
     }
-}
 
-thread_local! {
-    static REQUEST: Cell<Option<Request>> = const { Cell::new(None) };
-}
-
-/// The tensor that a block of this size is for. The allocator rounds up, but never by half.
-#[inline]
-pub fn take(size: u64) -> Option<Request> {
-    REQUEST.take().filter(|request| request.bytes <= size && size / 2 < request.bytes)
-}
-
-/// `make` is `Copy`, and so has no destructor for an exception to run.
-#[inline]
-fn around(dims: usize, rank: usize, dtype: usize, make: impl Fn() -> usize + Copy) -> usize {
-    if !(1..=MOST_DIMS).contains(&rank) {
-        return make();
+    /// `at::detail::empty_strided_generic`.
+    #[wraps(
+        c"libtorch_cpu.so",
+        "_ZN2at6detail21empty_strided_genericEN3c108ArrayRefIlEES3_PNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeE"
+    )]
+    fn empty_strided(
+        real: Real,
+        result: usize,
+        dims: usize,
+        rank: usize,
+        strides: usize,
+        stride_count: usize,
+        allocator: usize,
+        keys: usize,
+        dtype: usize,
+    ) -> usize {
+        around(dims, rank, dtype, move || {
+            real(result, dims, rank, strides, stride_count, allocator, keys, dtype)
+        })
     }
-    // SAFETY: the two are an `IntArrayRef` that is not empty, and the caller keeps its items alive.
-    let given = unsafe { std::slice::from_raw_parts(dims as *const u64, rank) };
-    let dtype = Dtype(dtype as u8);
-    let bytes = given.iter().fold(dtype.size(), |bytes, &dim| bytes.saturating_mul(dim));
-    if bytes < SMALLEST_DESCRIBED {
-        return make();
-    }
-    let dims = std::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
-    REQUEST.set(Some(Request { bytes, dims, rank: rank as u8, dtype }));
-    let tensor = make();
-    REQUEST.set(None);
-    tensor
-}
-
-// Every argument is of the integer class, so each is passed on as the word that it came in.
-wrapped! {
-    EMPTY: extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize) -> usize = c"libtorch_cpu.so",
-        c"_ZN2at6detail13empty_genericEN3c108ArrayRefIlEEPNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeESt8optionalINS1_12MemoryFormatEE";
-    EMPTY_STRIDED: extern "C-unwind" fn(usize, usize, usize, usize, usize, usize, usize, usize) -> usize = c"libtorch_cpu.so",
-        c"_ZN2at6detail21empty_strided_genericEN3c108ArrayRefIlEES3_PNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeE";
-}
-
-/// `at::detail::empty_generic`. `result` is the returned tensor.
-#[unsafe(export_name = "_ZN2at6detail13empty_genericEN3c108ArrayRefIlEEPNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeESt8optionalINS1_12MemoryFormatEE")]
-extern "C-unwind" fn empty(
-    result: usize,
-    dims: usize,
-    rank: usize,
-    allocator: usize,
-    keys: usize,
-    dtype: usize,
-    format: usize,
-) -> usize {
-    let Some(real) = EMPTY.get() else { return result };
-    around(dims, rank, dtype, move || real(result, dims, rank, allocator, keys, dtype, format))
-}
-
-/// `at::detail::empty_strided_generic`.
-#[unsafe(export_name = "_ZN2at6detail21empty_strided_genericEN3c108ArrayRefIlEES3_PNS1_9AllocatorENS1_14DispatchKeySetENS1_10ScalarTypeE")]
-extern "C-unwind" fn empty_strided(
-    result: usize,
-    dims: usize,
-    rank: usize,
-    strides: usize,
-    stride_count: usize,
-    allocator: usize,
-    keys: usize,
-    dtype: usize,
-) -> usize {
-    let Some(real) = EMPTY_STRIDED.get() else { return result };
-    around(dims, rank, dtype, move || real(result, dims, rank, strides, stride_count, allocator, keys, dtype))
-}
+);

@@ -3,29 +3,31 @@
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use vramscope_wire::errand::{
+use vramscope_wire::task::{
     CAPTURING, CENSUS, EXIT, GRAPH_BUSY, INTRODUCE, LATE, LEAVE, OOM, RELEASE, SEARCH,
 };
 use vramscope_wire::{Detail, now, thread_time};
 
-use super::{MILLISECOND, Reason};
-use crate::late::{self, Late};
+use super::workers;
 use crate::session::{self, Session};
-use crate::stacks::python;
+use crate::state::late::Late;
+use crate::state::level::WORTH_A_CENSUS;
+use crate::state::schedule::Reason;
+use crate::state::stacks::python;
 use crate::symbols::{self, real};
-use crate::torch::workers;
 
-/// How long the helper leaves an errand to the main thread.
-const GRACE: Duration = Duration::from_millis(40);
+const MILLISECOND: u64 = 1_000_000;
+/// How long the helper leaves a task to the main thread.
+const MAIN_THREAD_TIMEOUT: Duration = Duration::from_millis(40);
 /// How long a census waits for a backward pass to end.
 const LONGEST_WAIT: u64 = 2000 * MILLISECOND;
 /// How often a late session looks whether its supervisor is still there.
-const VIGIL: Duration = Duration::from_millis(250);
-/// A doorbell bit that only wakes the helper.
+const SUPERVISOR_CHECK: Duration = Duration::from_millis(250);
+/// A bit of a request that only wakes the helper.
 const WAKE: u32 = 1 << 31;
 
 real! {
@@ -34,38 +36,29 @@ real! {
     DROP_GIL: extern "C-unwind" fn(c_int) = c"", c"PyGILState_Release";
 }
 
-/// Takes the errands and the live bytes, and returns the errands that it was too early for.
+/// Takes the tasks and the live bytes, and returns the tasks that it was too early for.
 type CensusEntry = extern "C-unwind" fn(u32, u64) -> u32;
-
-#[derive(Default)]
-pub struct Runner {
-    summoned: AtomicBool,
-    running: AtomicBool,
-    has_helper: AtomicBool,
-    /// The helper wants or holds the GIL.
-    helping: AtomicBool,
-    stopped: AtomicBool,
-    summoned_at: AtomicU64,
-    waiting_since: AtomicU64,
-}
 
 fn python_is_running() -> bool {
     python().is_some_and(|python| (python.is_initialized)() != 0 && (python.is_finalizing)() == 0)
 }
 
-pub fn summon(session: &'static Session) {
-    let runner = &session.errands.runner;
-    if runner.stopped.load(Relaxed) || !python_is_running() {
+/// Adds these to the pending tasks, and has a thread come for them.
+#[inline(never)]
+pub fn request(session: &'static Session, tasks: u32) {
+    let runner = &session.schedule.runner;
+    let pending = session.schedule.pending.fetch_or(tasks, AcqRel) | tasks;
+    if pending == 0 || runner.is_stopped.load(Relaxed) || !python_is_running() {
         return;
     }
-    if !runner.summoned.swap(true, AcqRel) {
-        runner.summoned_at.store(now(), Relaxed);
+    if !runner.is_queued.swap(true, AcqRel) {
+        runner.queued_at.store(now(), Relaxed);
         if ADD_PENDING_CALL.get().is_none_or(|add| add(on_main_thread, 0) != 0) {
-            runner.summoned.store(false, Release);
+            runner.is_queued.store(false, Release);
         }
     }
     // A process that holds little gets no thread: Python warns when one with threads forks.
-    if session.errands.pending.load(Relaxed) & CENSUS != 0 {
+    if session.schedule.pending.load(Relaxed) & CENSUS != 0 {
         start_helper(session);
     }
     if runner.has_helper.load(Relaxed) {
@@ -75,7 +68,7 @@ pub fn summon(session: &'static Session) {
 
 extern "C-unwind" fn on_main_thread(_: usize) -> c_int {
     session::record(|session| {
-        session.errands.runner.summoned.store(false, Release);
+        session.schedule.runner.is_queued.store(false, Release);
         session.stacks.adopt_main_thread();
     });
     run(0);
@@ -83,7 +76,7 @@ extern "C-unwind" fn on_main_thread(_: usize) -> c_int {
 }
 
 pub fn start_helper(session: &'static Session) {
-    if !python_is_running() || session.errands.runner.has_helper.swap(true, AcqRel) {
+    if !python_is_running() || session.schedule.runner.has_helper.swap(true, AcqRel) {
         return;
     }
     // A bare pthread, because CPython ends late threads with pthread_exit, which Rust's threads turn into
@@ -130,9 +123,9 @@ extern "C-unwind" fn helper(session: *mut c_void) -> *mut c_void {
         with_gil(|| match work {
             Work::Pending => run(0),
             Work::Release => [RELEASE, CENSUS].into_iter().for_each(run),
-            Work::Leave => _ = catch_unwind(AssertUnwindSafe(|| late::leave(session))),
+            Work::Leave => _ = catch_unwind(AssertUnwindSafe(|| session::leave(session))),
         });
-        session.errands.runner.helping.store(false, Release);
+        session.schedule.runner.helper_is_busy.store(false, Release);
         if work == Work::Leave {
             break;
         }
@@ -142,87 +135,90 @@ extern "C-unwind" fn helper(session: *mut c_void) -> *mut c_void {
 
 /// Returns once there is work for this thread, or `None` once there will be no more.
 fn await_work(session: &'static Session) -> Option<Work> {
-    let (errands, runner) = (&session.errands, &session.errands.runner);
-    let is_pending = || errands.pending.load(Acquire) != 0;
-    let is_neglected = || is_pending() && now() - runner.summoned_at.load(Relaxed) >= GRACE.as_nanos() as u64;
+    let (schedule, runner) = (&session.schedule, &session.schedule.runner);
+    let is_pending = || schedule.pending.load(Acquire) != 0;
+    let is_overdue =
+        || is_pending() && now() - runner.queued_at.load(Relaxed) >= MAIN_THREAD_TIMEOUT.as_nanos() as u64;
     loop {
-        let patience = is_pending().then_some(GRACE).or(session.late.as_ref().map(|_| VIGIL));
-        let asked = session.ring.await_requests(patience);
+        let timeout =
+            is_pending().then_some(MAIN_THREAD_TIMEOUT).or(session.late.as_ref().map(|_| SUPERVISOR_CHECK));
+        let asked = session.ring.await_requests(timeout);
         let is_current = session::current().is_some_and(|current| std::ptr::eq(current, session));
-        if is_current && asked & (RELEASE | CENSUS) == CENSUS && errands.affords(Reason::Supervisor) {
-            errands.request(session, asked & (CENSUS | SEARCH));
+        if is_current && asked & (RELEASE | CENSUS) == CENSUS && schedule.affords(Reason::Supervisor) {
+            request(session, asked & (CENSUS | SEARCH));
         }
-        runner.helping.store(true, SeqCst);
+        runner.helper_is_busy.store(true, SeqCst);
         let is_over = |late: &Late| !is_current || asked & LEAVE != 0 || late.is_abandoned();
         let work = match () {
-            _ if runner.stopped.load(SeqCst) || !python_is_running() => None,
+            _ if runner.is_stopped.load(SeqCst) || !python_is_running() => None,
             _ if session.late.as_ref().is_some_and(is_over) => Some(Work::Leave),
             _ if !is_current => None,
             _ if asked & RELEASE != 0 => Some(Work::Release),
-            _ if is_neglected() => Some(Work::Pending),
+            _ if is_overdue() => Some(Work::Pending),
             _ => {
-                runner.helping.store(false, SeqCst);
+                runner.helper_is_busy.store(false, SeqCst);
                 continue;
             }
         };
-        runner.summoned_at.store(now(), Relaxed);
-        runner.helping.store(work.is_some(), SeqCst);
+        runner.queued_at.store(now(), Relaxed);
+        runner.helper_is_busy.store(work.is_some(), SeqCst);
         return work;
     }
 }
 
-/// Does the pending errands and these. The caller holds the GIL.
+/// Does the pending tasks and these. The caller holds the GIL.
 ///
 /// A release runs finalisers, which may end this thread or fork, so the call is outside `record`.
-fn run(errands: u32) {
+fn run(tasks: u32) {
     let Some(session) = session::current() else { return };
-    if session.errands.runner.running.swap(true, AcqRel) {
+    if session.schedule.runner.is_running.swap(true, AcqRel) {
         return;
     }
-    if let Some(Some((entry, errands, live, began))) = session::record(|session| begin(session, errands)) {
-        let too_early = entry(errands, live);
+    if let Some(Some((entry, tasks, live, began))) = session::record(|session| begin(session, tasks)) {
+        let too_early = entry(tasks, live);
         session::record(|session| {
-            if errands & (RELEASE | OOM) == 0 {
-                session.errands.spent.fetch_add(thread_time().saturating_sub(began), Relaxed);
+            if tasks & (RELEASE | OOM) == 0 {
+                session.schedule.spent.fetch_add(thread_time().saturating_sub(began), Relaxed);
             }
             if too_early != 0 {
                 // Whichever comes first retries: the next event, or the helper.
-                session.errands.defer(too_early);
-                session.errands.pending.fetch_or(too_early, AcqRel);
+                session.schedule.defer(too_early);
+                session.schedule.pending.fetch_or(too_early, AcqRel);
             }
         });
     }
     // Not in `record`, which does nothing once the agent is off. A backward pass may be waiting for this.
     session.passes.resume();
-    session.errands.runner.running.store(false, Release);
+    session.schedule.runner.is_running.store(false, Release);
 }
 
 fn begin(session: &'static Session, extra: u32) -> Option<(CensusEntry, u32, u64, u64)> {
-    let (pending, runner) = (&session.errands.pending, &session.errands.runner);
-    let mut errands = match extra {
+    let (pending, runner) = (&session.schedule.pending, &session.schedule.runner);
+    let mut tasks = match extra {
         RELEASE if session.contexts.is_capturing() => RELEASE | CAPTURING,
         RELEASE => RELEASE,
         _ => pending.swap(0, AcqRel) | extra,
     };
-    let entry = census_entry(session).filter(|_| errands != 0 && python_is_running())?;
+    let entry = census_entry(session).filter(|_| tasks != 0 && python_is_running())?;
     let began = now();
-    if errands & CENSUS != 0 && session.passes.hold(session) {
+    let may_be_in_unseen_pass = session.late.as_ref().is_some_and(Late::may_be_in_unseen_pass);
+    if tasks & CENSUS != 0 && session.passes.hold() && !may_be_in_unseen_pass {
         runner.waiting_since.store(0, Relaxed);
-    } else if errands & CENSUS != 0 {
+    } else if tasks & CENSUS != 0 {
         session.passes.resume();
         let since =
             runner.waiting_since.compare_exchange(0, began, Relaxed, Relaxed).map_or_else(|at| at, |_| began);
-        if errands & (OOM | EXIT) == 0 && began - since < LONGEST_WAIT {
+        if tasks & (OOM | EXIT) == 0 && began - since < LONGEST_WAIT {
             // Saying who it is reads no graph, and a worker may be gone before the wait is over.
-            pending.fetch_or(errands & !INTRODUCE, AcqRel);
-            errands = Some(errands & INTRODUCE).filter(|&now| now != 0)?;
+            pending.fetch_or(tasks & !INTRODUCE, AcqRel);
+            tasks = Some(tasks & INTRODUCE).filter(|&now| now != 0)?;
         } else {
             runner.waiting_since.store(0, Relaxed);
-            errands |= GRAPH_BUSY;
+            tasks |= GRAPH_BUSY;
         }
     }
-    errands |= if session.late.is_some() { LATE } else { 0 };
-    Some((entry, errands, session.totals.live(), thread_time()))
+    tasks |= if session.late.is_some() { LATE } else { 0 };
+    Some((entry, tasks, session.totals.live(), thread_time()))
 }
 
 /// It lies beside the agent, under the same name but for one word.
@@ -241,7 +237,7 @@ fn load_census() -> Option<usize> {
             address.filter(|&address| address != 0)
         };
         std::mem::transmute::<usize, extern "C" fn(*mut c_void)>(find(c"vramscope_meet_agent")?)(agent);
-        find(c"vramscope_run_errands")
+        find(c"vramscope_run_tasks")
     }
 }
 
@@ -263,9 +259,9 @@ fn census_entry(session: &Session) -> Option<CensusEntry> {
 
 /// The census library calls this, with the GIL, from PyTorch's OOM observer and from Python's `atexit`.
 #[unsafe(no_mangle)]
-extern "C-unwind" fn vramscope_errands_now(errands: u32) {
-    let worthwhile = session::current().is_some_and(|session| session.totals.live() >= 32 << 20);
-    run(if worthwhile || errands & OOM != 0 { errands } else { errands & INTRODUCE });
+extern "C-unwind" fn vramscope_run_tasks_now(tasks: u32) {
+    let worthwhile = session::current().is_some_and(|session| session.totals.live() >= WORTH_A_CENSUS);
+    run(if worthwhile || tasks & OOM != 0 { tasks } else { tasks & INTRODUCE });
 }
 
 /// The census library calls this last in Python's `atexit`, without the GIL. Afterwards no other thread
@@ -273,11 +269,11 @@ extern "C-unwind" fn vramscope_errands_now(errands: u32) {
 #[unsafe(no_mangle)]
 extern "C" fn vramscope_python_exiting() {
     session::record(|session| {
-        let runner = &session.errands.runner;
-        runner.stopped.store(true, SeqCst);
+        let runner = &session.schedule.runner;
+        runner.is_stopped.store(true, SeqCst);
         session.ring.request(WAKE);
         let deadline = now() + 1000 * MILLISECOND;
-        while (runner.helping.load(SeqCst) || workers::are_busy()) && now() < deadline {
+        while (runner.helper_is_busy.load(SeqCst) || workers::are_busy()) && now() < deadline {
             std::thread::sleep(Duration::from_micros(200));
         }
         session.stacks.close_to_other_threads();

@@ -18,8 +18,8 @@ use vramscope_libraries::torch::MODULE_CALL;
 use vramscope_wire::operation::ModuleCall;
 use vramscope_wire::{Detail, Frame, Function, Ring, StackId};
 
-use crate::memo::{LARGEST_ID, Memo, mix};
-use crate::{session, symbols};
+use super::memo::{LARGEST_ID, Memo, mix};
+use crate::symbols;
 
 /// The tables start afresh at this size, which keeps them under 8 MB.
 const MOST_FRAMES: usize = 100_000;
@@ -31,7 +31,8 @@ pub struct Python {
     own_thread: extern "C" fn() -> usize,
     pub is_initialized: extern "C" fn() -> c_int,
     pub is_finalizing: extern "C" fn() -> c_int,
-    free_code: unsafe extern "C" fn(usize),
+    /// CPython's own `PyCode_Type.tp_dealloc`.
+    pub free_code: unsafe extern "C" fn(usize),
     /// Whether the layout has been tried on a real stack, and whether it failed.
     is_tested: AtomicBool,
     has_failed: AtomicBool,
@@ -53,6 +54,8 @@ impl Python {
     }
 }
 
+type FreeCode = unsafe extern "C-unwind" fn(usize);
+
 static PYTHON: OnceLock<Python> = OnceLock::new();
 
 pub fn python() -> Option<&'static Python> {
@@ -60,15 +63,17 @@ pub fn python() -> Option<&'static Python> {
 }
 
 /// Says why there will be no lines, if so. A process with no Python at all needs no explanation.
-pub fn find_python() -> Result<(), String> {
+///
+/// `free_code` takes the place of `PyCode_Type.tp_dealloc`.
+pub fn find_python(free_code: FreeCode) -> Result<(), String> {
     let Some(version) = python::version().filter(|_| python().is_none()) else { return Ok(()) };
-    Layout::of_this_process().and_then(attach).ok_or_else(|| {
+    Layout::of_this_process().and_then(|layout| attach(layout, free_code)).ok_or_else(|| {
         let number = version.split(' ').next().unwrap_or_default();
         format!("lines and holders are not seen in this Python ({number}): they need {}", python::SUPPORTED)
     })
 }
 
-fn attach(layout: &'static Layout) -> Option<()> {
+fn attach(layout: &'static Layout, free_code: FreeCode) -> Option<()> {
     let finalizing = symbols::global(c"Py_IsFinalizing").or_else(|| symbols::global(c"_Py_IsFinalizing"))?;
     let (own_thread, initialized) =
         (symbols::global(c"PyGILState_GetThisThreadState")?, symbols::global(c"Py_IsInitialized")?);
@@ -89,17 +94,6 @@ fn attach(layout: &'static Layout) -> Option<()> {
         dealloc.store(free_code as *const () as usize, Release);
     }
     Some(())
-}
-
-/// Stands in `PyCode_Type.tp_dealloc`. A dead code object's address is reused, so what is known of it must go.
-unsafe extern "C-unwind" fn free_code(code: usize) {
-    if session::current().is_some() {
-        session::record(|session| session.stacks.forget(code));
-    }
-    if let Some(python) = python() {
-        // SAFETY: CPython's own argument, passed on.
-        unsafe { (python.free_code)(code) }
-    }
 }
 
 pub struct Stacks {
@@ -265,7 +259,7 @@ impl Stacks {
         })
     }
 
-    fn forget(&self, code: usize) {
+    pub fn forget(&self, code: usize) {
         if self.tables.lock().is_ok_and(|mut tables| tables.codes.remove(&code).is_some()) {
             _ = self.module_call.compare_exchange(code, usize::MAX, Relaxed, Relaxed);
             self.epoch.fetch_add(1, Release);

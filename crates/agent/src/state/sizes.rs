@@ -17,7 +17,7 @@ pub struct Sizes(Box<[AtomicU64]>);
 
 impl Sizes {
     pub fn new() -> Sizes {
-        Sizes(crate::memo::zeroed(SLOTS))
+        Sizes(super::memo::zeroed(SLOTS))
     }
 
     /// Returns the size as it will be remembered.

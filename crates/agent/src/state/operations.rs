@@ -9,12 +9,12 @@ use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
 use vramscope_wire::operation::{Operation, Operator, SMALLEST_DESCRIBED};
-use vramscope_wire::{Detail, StackId};
+use vramscope_wire::{Detail, Ring, StackId};
 
+use super::memo::{Memo, mix};
 use super::nodes::{self, Nodes};
 use super::shapes::{self, Request};
-use crate::memo::{Memo, mix};
-use crate::session::Session;
+use super::stacks::Stacks;
 use crate::{libraries, symbols};
 
 /// Past this, allocations go by their stacks alone. It keeps the tables under 8 MB.
@@ -96,28 +96,34 @@ fn depth() -> u32 {
     ANCHOR.with(|anchor| (&raw const *anchor as usize).wrapping_sub(&raw const here as usize) as u32)
 }
 
-/// What an allocation from `stack` is to be recorded under: its operation, or else just the stack.
-#[inline(always)]
-pub fn identify(session: &Session, size: u64, (stack, in_backward): (StackId, bool)) -> StackId {
-    let operations = &session.operations;
-    let id = if size < SMALLEST_DESCRIBED || stack == 0 {
-        stack
-    } else {
-        let key = Key {
-            stack,
-            forward: if in_backward { nodes::forward() } else { 0 },
-            depth: depth(),
-            grad_enabled: operations.torch().is_grad_enabled.is_some_and(|is_enabled| is_enabled()),
-        };
-        operations.look_up(session, key, shapes::take(size))
-    };
-    if let Some(torch) = operations.torch.get() {
-        torch.nodes.note_allocation(id, in_backward);
-    }
-    id
+/// Where an operation is described, and what numbers it.
+#[derive(Clone, Copy)]
+pub struct Sink<'a> {
+    pub ring: &'a Ring,
+    pub stacks: &'a Stacks,
 }
 
 impl Operations {
+    /// What an allocation from `stack` is to be recorded under: its operation, or else just the stack.
+    #[inline(always)]
+    pub fn identify(&self, sink: Sink, size: u64, (stack, in_backward): (StackId, bool)) -> StackId {
+        let id = if size < SMALLEST_DESCRIBED || stack == 0 {
+            stack
+        } else {
+            let key = Key {
+                stack,
+                forward: if in_backward { nodes::FORWARD.get() } else { 0 },
+                depth: depth(),
+                grad_enabled: self.torch().is_grad_enabled.is_some_and(|is_enabled| is_enabled()),
+            };
+            self.look_up(sink, key, shapes::take(size))
+        };
+        if let Some(torch) = self.torch.get() {
+            torch.nodes.note_allocation(id, in_backward);
+        }
+        id
+    }
+
     pub fn new() -> Operations {
         Operations { known: Memo::new(), tables: Mutex::default(), torch: OnceLock::new() }
     }
@@ -139,36 +145,33 @@ impl Operations {
     }
 
     #[inline(always)]
-    fn look_up(&self, session: &Session, key: Key, request: Option<Request>) -> StackId {
+    fn look_up(&self, sink: Sink, key: Key, request: Option<Request>) -> StackId {
         let words = [
             u64::from(key.stack) << 32 | u64::from(key.forward),
             u64::from(key.depth) << 1 | u64::from(key.grad_enabled),
             request.map_or(0, |request| request.bytes),
         ];
         let hash = words.into_iter().fold(0, mix);
-        let describe = || self.describe(session, key, request).inspect(|&id| self.known.insert(hash, id));
+        let describe = || self.describe(sink, key, request).inspect(|&id| self.known.insert(hash, id));
         self.known.get(hash).or_else(describe).unwrap_or(key.stack)
     }
 
     /// `None` if a definition was dropped. It is tried again next time.
     #[cold]
     #[inline(never)]
-    fn describe(&self, session: &Session, key: Key, request: Option<Request>) -> Option<StackId> {
+    fn describe(&self, sink: Sink, key: Key, request: Option<Request>) -> Option<StackId> {
         let mut tables = self.tables.lock().ok()?;
         if !tables.operations.contains_key(&key) {
             if tables.operations.len() >= MOST_OPERATIONS {
                 return Some(key.stack);
             }
-            tables.define(session, self.torch(), key)?;
+            tables.define(sink, self.torch(), key)?;
         }
         let Known { id, sizes } = tables.operations.get_mut(&key)?;
         if let Some(request) = request.filter(|request| !sizes.contains(&request.bytes)) {
             let place = sizes.iter().position(|&size| size == 0).unwrap_or(SHAPES_SENT - 1);
             if request.bytes > sizes[place] {
-                session
-                    .ring
-                    .detail(&Detail::Shape { operation: *id, shape: request.shape() })
-                    .then_some(())?;
+                sink.ring.detail(&Detail::Shape { operation: *id, shape: request.shape() }).then_some(())?;
                 sizes[place] = request.bytes;
             }
         }
@@ -177,22 +180,22 @@ impl Operations {
 }
 
 impl Tables {
-    fn define(&mut self, session: &Session, torch: &Torch, key: Key) -> Option<()> {
-        let operator = self.operator(session, torch, key)?;
+    fn define(&mut self, sink: Sink, torch: &Torch, key: Key) -> Option<()> {
+        let operator = self.operator(sink, torch, key)?;
         let Key { stack, forward, grad_enabled, .. } = key;
         let autocast = torch.is_autocast_enabled.is_some_and(|is_enabled| is_enabled(CUDA));
-        let id = session.stacks.new_id()?;
+        let id = sink.stacks.new_id()?;
         let operation = Operation { id, stack, operator, forward, grad_enabled, autocast };
-        session.ring.detail(&Detail::Operation(operation)).then(|| {
+        sink.ring.detail(&Detail::Operation(operation)).then(|| {
             self.operations.insert(key, Known { id, sizes: [0; SHAPES_SENT] });
             self.operator_of.insert(id, operator);
         })
     }
 
-    fn operator(&mut self, session: &Session, torch: &Torch, key: Key) -> Option<u32> {
+    fn operator(&mut self, sink: Sink, torch: &Torch, key: Key) -> Option<u32> {
         let Some((library, base, span)) = &torch.library else { return Some(0) };
         let forward = self.operator_of.get(&key.forward).copied().unwrap_or(!key.forward);
-        let place = (session.stacks.position(key.stack).unwrap_or((0, key.stack)), forward, key.depth);
+        let place = (sink.stacks.position(key.stack).unwrap_or((0, key.stack)), forward, key.depth);
         if let Some(&id) = self.operators.get(&place) {
             return Some(id);
         }
@@ -201,6 +204,6 @@ impl Tables {
         let inside = addresses.into_iter().filter(|address| span.contains(address));
         let offsets = inside.map(|address| (address - base) as u64).collect();
         let operator = Operator { id, library: library.clone(), offsets, names: Vec::new() };
-        session.ring.detail(&Detail::Operator(operator)).then(|| *self.operators.entry(place).or_insert(id))
+        sink.ring.detail(&Detail::Operator(operator)).then(|| *self.operators.entry(place).or_insert(id))
     }
 }

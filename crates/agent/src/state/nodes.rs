@@ -10,26 +10,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use vramscope_internals::calls::sequence_number;
 use vramscope_wire::StackId;
 
-use crate::symbols::{self, wrapped};
-use crate::{memo, session};
+use super::memo;
+use crate::symbols;
 
 /// A longer forward pass overwrites its own beginning, whose gradients then have no module.
 const REMEMBERED: usize = 1 << 15;
 /// A view's node allocates nothing, so the next node that does stands in. They come a few at a time.
 const MOST_VIEWS_IN_A_ROW: u64 = 16;
 
-wrapped! {
-    EVALUATE: extern "C-unwind" fn(usize, usize, usize, usize, usize) = c"libtorch_cpu.so",
-        c"_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_11InputBufferERKS2_INS0_10ReadyQueueEE";
-}
-
 thread_local! {
     /// This thread's count of nodes at its latest allocation.
     static MADE: Cell<u64> = const { Cell::new(0) };
-    /// The forward operation of the node that this thread is running.
-    static FORWARD: Cell<StackId> = const { Cell::new(0) };
-    /// It runs a node from inside another, as reentrant checkpointing does.
-    static IS_NESTED: Cell<bool> = const { Cell::new(false) };
+    /// The forward operation of the node that this thread is running. It is stale outside a backward pass.
+    pub static FORWARD: Cell<StackId> = const { Cell::new(0) };
 }
 
 pub struct Nodes {
@@ -62,6 +55,20 @@ impl Nodes {
         }
     }
 
+    /// Sets [`FORWARD`]. A node `is_nested` if it runs inside another, as under reentrant checkpointing.
+    ///
+    /// # Safety
+    /// `node` is a live node.
+    #[inline]
+    pub unsafe fn enter(&self, node: usize, is_nested: bool) {
+        // SAFETY: the caller's promise.
+        let number = unsafe { sequence_number(node, self.held_by_shared_ptr) };
+        // A parameter's node has no number of its own, and runs straight after the one that feeds it.
+        if number != u64::MAX {
+            FORWARD.set(self.operation_of(number, is_nested).unwrap_or(0));
+        }
+    }
+
     fn operation_of(&self, node: u64, is_nested: bool) -> Option<StackId> {
         let in_table = |in_backward: bool| {
             (node..node.saturating_add(MOST_VIEWS_IN_A_ROW)).find_map(|number| {
@@ -71,29 +78,4 @@ impl Nodes {
         };
         in_table(is_nested).or_else(|| in_table(!is_nested))
     }
-}
-
-/// The forward operation whose gradient this thread is computing. It is stale outside a backward pass.
-#[inline]
-pub fn forward() -> StackId {
-    FORWARD.get()
-}
-
-/// `torch::autograd::Engine::evaluate_function`, which runs a node and adds its results to others.
-#[unsafe(export_name = "_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_11InputBufferERKS2_INS0_10ReadyQueueEE")]
-extern "C-unwind" fn evaluate(engine: usize, task: usize, node: usize, inputs: usize, queue: usize) {
-    let Some(real) = EVALUATE.get() else { return };
-    let is_nested = IS_NESTED.replace(true);
-    session::record(move |session| {
-        session.passes.note_node(session);
-        let nodes = &session.operations.torch().nodes;
-        // SAFETY: the engine holds the node while it runs.
-        let number = unsafe { sequence_number(node, nodes.held_by_shared_ptr) };
-        // A parameter's node has no number of its own, and runs straight after the one that feeds it.
-        if number != u64::MAX {
-            FORWARD.set(nodes.operation_of(number, is_nested).unwrap_or(0));
-        }
-    });
-    real(engine, task, node, inputs, queue);
-    IS_NESTED.set(is_nested);
 }

@@ -1,0 +1,86 @@
+//! The events of allocations, frees and failures, whether PyTorch's hooks saw them or the driver's.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use vramscope_wire::{Alloc, Detail, Oom, Space, StackId};
+
+use crate::session::Session;
+use crate::{cuda, libraries, tasks};
+
+/// It is not inlined, so that the seldom used allocators find its code in the processor's cache too.
+#[inline(never)]
+pub fn allocated(session: &Session, address: u64, size: u64, space: Space, origin: (StackId, bool)) {
+    let stack = session.identify(size, origin);
+    session.ring.alloc(Alloc { address, size, stack, space, in_backward: origin.1 });
+}
+
+/// For allocators that report no totals of their own.
+#[inline]
+pub fn allocated_sized(
+    session: &'static Session,
+    address: u64,
+    size: u64,
+    space: Space,
+    origin: (StackId, bool),
+) {
+    allocated(session, address, size, space, origin);
+    count(session, address, size);
+}
+
+/// Adds a block to the total that paces the census.
+#[inline]
+pub fn count(session: &'static Session, address: u64, size: u64) {
+    let totals = &session.totals;
+    match totals.sizes.insert(address, size) {
+        Some(size) => {
+            tasks::after_change(session, &totals.sized, totals.sized_bytes.fetch_add(size, Relaxed) + size)
+        }
+        None => tasks::tick(session),
+    }
+}
+
+#[inline]
+pub fn freed_sized(session: &'static Session, address: u64) {
+    session.ring.free(address);
+    uncount(session, address);
+}
+
+#[inline]
+pub fn uncount(session: &'static Session, address: u64) {
+    let totals = &session.totals;
+    // A job on a GPU frees small CPU blocks all the time, and often has no large one to look for.
+    if totals.sized_bytes.load(Relaxed) > 0
+        && let Some(size) = totals.sizes.remove(address)
+    {
+        tasks::after_change(
+            session,
+            &totals.sized,
+            totals.sized_bytes.fetch_sub(size, Relaxed).saturating_sub(size),
+        );
+    }
+}
+
+pub fn out_of_gpu_memory(
+    session: &Session,
+    device: u8,
+    requested: u64,
+    library: Option<String>,
+    capped: bool,
+) {
+    let (stack, in_backward) = session.origin();
+    let stack = if library.is_none() { session.identify(requested, (stack, in_backward)) } else { stack };
+    let (free, total) =
+        (!session.contexts.is_capturing()).then(|| cuda::free_and_total(device)).flatten().unzip();
+    let (space, native) = (Space::Gpu(device), libraries::native_stack());
+    session.ring.detail(&Detail::Oom(Oom {
+        space,
+        requested,
+        stack,
+        in_backward,
+        library,
+        capped,
+        free,
+        total,
+        native,
+    }));
+}

@@ -1,0 +1,14 @@
+//! What is known of this process. Nothing here knows of the session that holds it, or of the hooks that fill it.
+
+pub mod contexts;
+pub mod late;
+pub mod level;
+mod memo;
+pub mod nodes;
+pub mod operations;
+pub mod passes;
+pub mod schedule;
+pub mod shapes;
+mod sizes;
+pub mod stacks;
+pub mod totals;
