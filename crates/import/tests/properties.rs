@@ -14,6 +14,13 @@ fn read(text: &[u8]) -> Text {
     }
 }
 
+/// The exception's class, left alone on a line, is also noted as an unrecognised error. That has no figures, and
+/// counts only in a log where nothing is recognised.
+fn recognised(text: &[u8]) -> Vec<Message> {
+    let messages = read(text).failures.into_iter().map(|failure| failure.message);
+    messages.filter(|message| !matches!(message, Message::Unrecognised { .. })).collect()
+}
+
 fn message([request, total, free, other, live, idle]: [u64; 6], device: u32) -> String {
     format!(
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {request}.00 MiB. GPU {device} has a total \
@@ -49,15 +56,14 @@ proptest! {
     ) {
         let lines = message(sizes, device).into_bytes();
         let wrapped: Vec<u8> = lines.chunks(width).flat_map(|line| [prefix.as_bytes(), line, ending.as_bytes()].concat()).collect();
-        let messages: Vec<Message> = read(&wrapped).failures.into_iter().map(|failure| failure.message).collect();
-        prop_assert_eq!(messages, [Message::Allocator(figures(sizes, device))]);
+        prop_assert_eq!(recognised(&wrapped), [Message::Allocator(figures(sizes, device))]);
     }
 
     #[test]
     fn a_message_that_is_cut_short_gives_no_wrong_figure(sizes in prop::array::uniform6(0..1024u64), length in 0..280usize) {
         let (text, whole) = (message(sizes, 13), figures(sizes, 13));
-        for failure in read(&text.as_bytes()[..length.min(text.len())]).failures {
-            let Message::Allocator(part) = failure.message else { panic!("{failure:?}") };
+        for message in recognised(&text.as_bytes()[..length.min(text.len())]) {
+            let Message::Allocator(part) = message else { panic!("{message:?}") };
             let all = |read: &Allocation| [read.requested, read.total, read.free, read.allocated, read.reserved, read.device.map(u64::from)];
             for (part, whole) in all(&part).into_iter().zip(all(&whole)) {
                 prop_assert!(part.is_none() || part == whole);
