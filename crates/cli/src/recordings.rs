@@ -63,7 +63,7 @@ impl Recording {
         let (parts, ledgers): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
         notices.extend(vramscope_ledger::nodes::check(&ledgers)?);
         notices.extend(errors.iter().map(ToString::to_string));
-        notices.extend(vramscope_ledger::nodes::gaps(&ledgers));
+        notices.extend(vramscope_wording::summary::gaps(&ledgers));
         Ok(Recording { parts, ledgers, notices, is_damaged: !errors.is_empty() })
     }
 

@@ -31,7 +31,8 @@ pub fn is_one_of_many(path: &Path) -> bool {
 pub fn is_cycle(site: &Site, holder: &Holder) -> bool {
     let Root::Garbage { cycle, .. } = holder.path.root else { return false };
     let mut onward = holder.path.steps.iter().skip(cycle as usize);
-    let piled_up = site.climb.latest.rounds > 1 || (holder.usage.is_none() && site.climb.latest.rises > 1);
+    let piled_up = site.retention.latest.rises_with_passes > 1
+        || (holder.usage.is_none() && site.retention.latest.rises > 1);
     !holder.only_at_exit || (piled_up && !onward.any(|step| growing_container(step).is_some()))
 }
 

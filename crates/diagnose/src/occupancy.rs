@@ -14,16 +14,18 @@ const USUAL_CONTEXT: u64 = 300 * MIB;
 /// The allocator asks the driver for up to this much more than the tensor needs.
 pub const SEGMENT_ROUNDING: u64 = 32 * MIB;
 /// A request of this many times a cap is at fault itself.
-const DWARFING: u64 = 4;
-/// Where only live tensors are known, the context and the cache may take one part in this many of the card, up to this.
+const TIMES_THE_CAP: u64 = 4;
+/// Where only live tensors are known, the context and the cache may take a seventh of the card, up to a limit.
 const UNSEEN_PART: u64 = 7;
 const MOST_UNSEEN: u64 = 2 * LARGEST_CONTEXT;
-/// A message's figures may disagree by one part in this many of the card.
+/// A message's figures may disagree by the card's size divided by this.
 pub const IMPRECISION: u64 = 50;
 const LEAST_MARGIN: u64 = 128 * MIB;
-/// One part in so many of the card is much idle cache, is notable in another's hands, and is abnormal outside tensors.
+/// Divisors of the card's size. Idle cache is large from 5% of the card.
 pub const MUCH_IDLE: u64 = 20;
+/// Another process's memory is notable from 10%.
 pub const NOTABLE_PART: u64 = 10;
+/// Memory outside tensors is abnormal from 20%.
 const ABNORMAL_PART: u64 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,9 +130,10 @@ impl Occupancy {
 
     pub fn cause(&self) -> Cause {
         let Occupancy { request, free, .. } = *self;
-        // Under a cap, a request that the card itself could hold is the cap's doing, unless it dwarfs the cap.
-        let dwarfs_cap = self.is_capped() && self.limit.is_some_and(|limit| request > DWARFING * limit);
-        if self.whole().is_some_and(|whole| request > whole) || dwarfs_cap {
+        // Under a cap, a request that the card itself could hold is the cap's doing, unless it is far above the cap.
+        let is_far_above_cap =
+            self.is_capped() && self.limit.is_some_and(|limit| request > TIMES_THE_CAP * limit);
+        if self.whole().is_some_and(|whole| request > whole) || is_far_above_cap {
             return Cause::GiantRequest;
         }
         let has_room = free.is_none_or(|free| free >= request);

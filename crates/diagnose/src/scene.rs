@@ -17,7 +17,7 @@ const ALLOCATIONS_TO_RECOVER: u64 = 200;
 /// One that makes no more than these was only unwinding.
 const ALLOCATIONS_WHILE_DYING: u64 = 2;
 /// A job that fails this often after it has begun to train is skipping its batches, not searching for their size.
-const FAILURES_OF_A_HABIT: u64 = 8;
+const REPEATED_FAILURES: u64 = 8;
 
 pub fn limits_addresses(process: &Process) -> bool {
     process.allocator.settings.as_ref().is_some_and(|settings| settings.value.contains(ADDRESSES_LIMIT))
@@ -55,7 +55,7 @@ pub fn was_fatal(ledger: &Ledger, process: &Process, failure: &Failure) -> bool 
     let last_allocation = process.heaps[failure.heap].sites.iter().map(|site| site.last_tick).max();
     let went_on = process.backwards > failure.backwards + 1
         || last_allocation > Some(failure.tick + ALLOCATIONS_TO_RECOVER);
-    let keeps_failing = process.failure_count >= FAILURES_OF_A_HABIT && process.failures[0].backwards > 1;
+    let keeps_failing = process.failure_count >= REPEATED_FAILURES && process.failures[0].backwards > 1;
     // A child's failure need not fail the job.
     let died_of_it = process.about.parent.is_some()
         && process.ended.is_some()

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use vramscope_recording::Time;
-use vramscope_report::Role;
+use vramscope_terms::Role;
 use vramscope_wire::census::{Census, Container, Length, Path, Root, Seen, Step, Usage};
 use vramscope_wire::task;
 

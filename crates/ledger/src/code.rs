@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_libraries::{Class, Installed, Library, Origin, Purpose, Purposes, torch};
-use vramscope_report::Location;
 use vramscope_source::Source;
+use vramscope_terms::Location;
 use vramscope_wire::files::Folder;
 use vramscope_wire::{Frame, Function, StackId};
 

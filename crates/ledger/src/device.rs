@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use vramscope_recording::{Gpu, Listed, ProcessId, Sample, Time};
-use vramscope_report::{Device, LARGEST_CONTEXT};
+use vramscope_terms::{Device, LARGEST_CONTEXT};
 
 use crate::share::take;
 use crate::{Account, Heap, LARGEST_BLOCK, Ledger, Process, Share};

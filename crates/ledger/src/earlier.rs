@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_recording::ProcessId;
-use vramscope_report::Role;
+use vramscope_terms::Role;
 use vramscope_wire::allocator::Totals;
 use vramscope_wire::census::{Census, Module, Step};
 use vramscope_wire::{Space, task};

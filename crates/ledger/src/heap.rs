@@ -3,10 +3,10 @@
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_recording::Time;
-use vramscope_report::Role;
+use vramscope_terms::Role;
 use vramscope_wire::{Space, StackId};
 
-use crate::{Call, Climb, Holder, Series, Stack, Tape};
+use crate::{Call, Holder, Retention, Series, Stack, Tape};
 
 /// GPUs are the process's own ordinals.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,19 +42,21 @@ pub struct Heap {
     pub first_reserved: u64,
     /// Idle cache that live blocks keep from being given back. Only a snapshot shows it.
     #[serde(default)]
-    pub splinters: u64,
+    #[serde(rename = "splinters")]
+    pub cache_between_blocks: u64,
     /// The most that was live at the start of a backward pass, or during one.
     pub peak_in_training: u64,
     /// What was live at the peak of the first step.
     pub first_step: Vec<Account>,
     /// The largest autograd graph that was dropped with no backward pass.
-    pub unused_graph: Burst,
+    pub unused_graph: SavedGraph,
     pub sites: Vec<Site>,
     /// The ledger's sequence number at its peak.
     pub peak_mark: u64,
     #[serde(default)]
     pub tape: Tape,
-    pub(crate) burst: Burst,
+    #[serde(rename = "burst")]
+    pub(crate) current_graph: SavedGraph,
     site_index: FxHashMap<(Stack, bool, Option<String>), u32>,
     /// See [`crate::Ledger::skip_statistics`].
     #[serde(skip)]
@@ -64,7 +66,7 @@ pub struct Heap {
 /// Saved blocks that were freed one after another.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Burst {
+pub struct SavedGraph {
     pub bytes: u64,
     pub blocks: u64,
     pub largest: u64,
@@ -102,7 +104,8 @@ pub struct Site {
     pub series: Series,
     pub call: Option<Call>,
     pub(crate) in_thread: bool,
-    pub climb: Climb,
+    #[serde(rename = "climb")]
+    pub retention: Retention,
     /// Blocks that autograd saved, and of those, the ones that were freed with no backward pass in between.
     pub saved: u64,
     pub saved_in_vain: u64,
@@ -187,7 +190,7 @@ pub struct Block {
 }
 
 impl Heap {
-    pub(crate) fn new(kind: HeapKind, device: usize) -> Heap {
+    pub fn new(kind: HeapKind, device: usize) -> Heap {
         Heap {
             kind,
             device,
@@ -201,14 +204,14 @@ impl Heap {
             peak_reserved: 0,
             reserved_series: Series::default(),
             first_reserved: 0,
-            splinters: 0,
+            cache_between_blocks: 0,
             peak_in_training: 0,
             first_step: Vec::new(),
-            unused_graph: Burst::default(),
+            unused_graph: SavedGraph::default(),
             sites: Vec::new(),
             peak_mark: 0,
             tape: Tape::default(),
-            burst: Burst::default(),
+            current_graph: SavedGraph::default(),
             site_index: FxHashMap::default(),
             skips_statistics: false,
         }
@@ -297,23 +300,23 @@ impl Heap {
 
     pub(crate) fn drop_unused(&mut self, block: &Block) {
         self.sites[block.site as usize].saved_in_vain += 1;
-        self.burst.live = self.burst.live.max(self.live);
-        self.burst.step = block.saved_in.unwrap_or_default();
-        self.burst.bytes += block.size;
-        self.burst.blocks += 1;
-        self.burst.largest = self.burst.largest.max(block.size);
-        *self.burst.by_site.entry(block.site).or_default() += block.size;
+        self.current_graph.live = self.current_graph.live.max(self.live);
+        self.current_graph.step = block.saved_in.unwrap_or_default();
+        self.current_graph.bytes += block.size;
+        self.current_graph.blocks += 1;
+        self.current_graph.largest = self.current_graph.largest.max(block.size);
+        *self.current_graph.by_site.entry(block.site).or_default() += block.size;
     }
 
     #[inline]
     pub(crate) fn end_burst(&mut self) {
-        if self.burst.blocks > 0 {
-            let (burst, largest) = (std::mem::take(&mut self.burst), &mut self.unused_graph);
-            let is_alike = burst.bytes.abs_diff(largest.bytes) * 2 <= burst.bytes.max(largest.bytes);
-            let is_repeated = is_alike && (largest.is_repeated || burst.step == largest.step);
+        if self.current_graph.blocks > 0 {
+            let (graph, largest) = (std::mem::take(&mut self.current_graph), &mut self.unused_graph);
+            let is_alike = graph.bytes.abs_diff(largest.bytes) * 2 <= graph.bytes.max(largest.bytes);
+            let is_repeated = is_alike && (largest.is_repeated || graph.step == largest.step);
             largest.is_repeated |= is_repeated;
-            if (burst.bytes, burst.live) > (largest.bytes, largest.live) {
-                *largest = Burst { is_repeated, ..burst };
+            if (graph.bytes, graph.live) > (largest.bytes, largest.live) {
+                *largest = SavedGraph { is_repeated, ..graph };
             }
         }
     }
@@ -332,7 +335,7 @@ impl Heap {
         for site in &mut self.sites {
             (site.allocations, site.first_tick, site.last_tick, site.series) =
                 (0, 0, 0, Series::level(site.live));
-            site.climb = Climb::default();
+            site.retention = Retention::default();
         }
     }
 

@@ -7,7 +7,6 @@
 
 mod allocator;
 mod census;
-mod climb;
 mod code;
 mod device;
 mod driver;
@@ -22,39 +21,37 @@ pub mod nodes;
 mod operations;
 mod ownership;
 mod process;
+mod retention;
 mod roles;
 mod routines;
-mod rows;
 mod series;
 mod share;
 mod steps;
-mod summary;
 mod tape;
 
 pub use allocator::Allocator;
 pub use census::{CensusFacts, Holder};
-pub use climb::{Climb, Mark, Run};
 pub use code::{Code, Place, Stack};
 pub use device::{CardPeak, DeviceState, Peak, Split};
 pub use driver::{Context, DriverState, Stranded};
 pub use earlier::Earlier;
 pub use failure::{Failure, Neighbour};
-pub use heap::{Account, Block, Burst, Heap, HeapKind, Site};
+pub use heap::{Account, Block, Heap, HeapKind, SavedGraph, Site};
 pub use load::Loaded;
 pub use models::{FoundModule, Models};
 pub use names::Title;
 pub use operations::{Module, Operation, Operations};
 pub use ownership::Owned;
 pub use process::{BackwardSite, Process};
+pub use retention::{Observation, Retention, Run};
 pub use routines::{Call, Routine};
-pub use rows::EXITING;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 pub use series::{Bucket, Clock, Level, Series};
 pub use share::{Remainder, Share};
 pub use tape::{Life, Tape, Window};
 use vramscope_recording::{Entry, Job, ProcessId, Record, Time};
-use vramscope_report::Device;
+use vramscope_terms::Device;
 use vramscope_wire::{Detail, Event, Space};
 
 /// Larger sizes come only from damage, and would overflow sums.
@@ -76,7 +73,7 @@ pub struct Ledger {
     pub code: Code,
     pub notices: Vec<String>,
     /// A notice says that some of the job was not recorded.
-    has_uncounted_gap: bool,
+    pub has_uncounted_gap: bool,
     /// Counts events, to say which of two came first.
     sequence: u64,
     /// Who exported each IPC handle.
@@ -217,7 +214,7 @@ impl Ledger {
             Record::Splinters { process, device, bytes } if known(process) => {
                 let (process, mut books) = self.open(*process);
                 let heap = process.heap_index(HeapKind::Tensors(Space::Gpu(*device)), &mut books);
-                process.heaps[heap].splinters = (*bytes).min(LARGEST_BLOCK);
+                process.heaps[heap].cache_between_blocks = (*bytes).min(LARGEST_BLOCK);
             }
             Record::Exit(_)
             | Record::Dropped(..)
@@ -258,6 +255,14 @@ impl Ledger {
     #[inline]
     pub fn sequence(&self) -> u64 {
         self.sequence
+    }
+
+    pub fn host(&self) -> Option<String> {
+        self.job.as_ref().map(|job| job.host.clone())
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.job.is_some() && self.exit_status.is_none()
     }
 
     pub fn device_of(&self, heap: &Heap) -> &DeviceState {

@@ -3,7 +3,7 @@
 use vramscope_source::Source;
 use vramscope_wire::census::{Census, Root, Variable};
 
-use crate::{Climb, Code, Ledger};
+use crate::{Code, Ledger, Retention};
 
 /// An early census marks the blocks whose variables will never be read again, and lists those variables' names
 /// together. Today's lists each block's owners, with the line that their frame is at. A variable that is never
@@ -52,7 +52,7 @@ fn end_of_scope(root: &Root, code: &Code) -> Option<u32> {
 pub(crate) fn unversioned_checkpoint(mut ledger: Ledger) -> Ledger {
     for process in &mut ledger.processes {
         for site in process.heaps.iter_mut().flat_map(|heap| &mut heap.sites) {
-            site.climb = Climb::of_series(&site.series, &process.clock, site.largest_block);
+            site.retention = Retention::of_series(&site.series, &process.clock, site.largest_block);
         }
     }
     ledger

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_recording::{HostMemory, ProcessId, Time};
-use vramscope_report::Role;
+use vramscope_terms::Role;
 use vramscope_wire::{Alloc, Backward, Identity, Space, StackId};
 
 use crate::census::CensusFacts;
@@ -14,8 +14,8 @@ use crate::driver::DriverState;
 use crate::heap::Block;
 use crate::routines::{self, Calls};
 use crate::{
-    Allocator, Books, Bucket, Call, Clock, Earlier, Failure, Heap, HeapKind, LARGEST_BLOCK, Mark, Models,
-    Operations, Routine, Site, Stack, roles,
+    Allocator, Books, Bucket, Call, Clock, Earlier, Failure, Heap, HeapKind, LARGEST_BLOCK, Models,
+    Observation, Operations, Routine, Site, Stack, roles,
 };
 
 /// In `x + 1` the number becomes a tensor too, of at most this size, and that is no turn of its own.
@@ -247,10 +247,10 @@ impl Process {
         }
         let (bytes, blocks, tick, time) = (site.live, site.live_blocks, self.clock.ticks, books.now);
         let (backwards, forwards) = (self.backwards, self.calls.forwards);
-        site.climb.allocate(
+        site.retention.allocate(
             call,
             books.sequence,
-            Mark { turn: 0, bytes, blocks, tick, time, backwards, forwards },
+            Observation { iteration: 0, bytes, blocks, tick, time, backwards, forwards },
         );
     }
 
@@ -287,8 +287,8 @@ impl Process {
         } else if block.saved_in.is_some() && self.passes_running > 0 && !self.pass_retains {
             let site = &mut heap.sites[block.site as usize];
             site.used += 1;
-            site.climb.latest.used += block.size;
-            site.used_later += u64::from(block.born < site.climb.turn_began && !site.in_backward);
+            site.retention.latest.used += block.size;
+            site.used_later += u64::from(block.born < site.retention.turn_began && !site.in_backward);
         } else if block.role == Role::Gradient
             && self.passes_running == 0
             && std::mem::take(&mut self.has_fresh_gradients)
@@ -413,9 +413,9 @@ impl Process {
             self.remove_block(&block, books);
         }
         for heap in &mut self.heaps {
-            heap.burst = Default::default();
+            heap.current_graph = Default::default();
             for site in heap.sites.iter_mut().filter(|site| site.live_blocks == 0) {
-                (site.series, site.climb) = Default::default();
+                (site.series, site.retention) = Default::default();
             }
         }
     }

@@ -1,7 +1,7 @@
 //! What a block is for, as far as its stack shows. A census knows better, and corrects this.
 
 use vramscope_libraries::Purpose;
-use vramscope_report::Role;
+use vramscope_terms::Role;
 
 use crate::{Code, Stack};
 

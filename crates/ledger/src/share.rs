@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use vramscope_recording::{ProcessId, Time};
-use vramscope_report::LARGEST_CONTEXT;
+use vramscope_terms::LARGEST_CONTEXT;
 
 use crate::{Account, HeapKind, Process, Series};
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use crate::{Code, Heap, Process, Site};
 
-/// A loop may train only every few turns. One that does so more seldom is taken for an inner loop.
-const MOST_TURNS_PER_BACKWARD: u64 = 8;
+/// A loop may train only every few iterations. One that does so more seldom is taken for an inner loop.
+const MOST_ITERATIONS_PER_BACKWARD: u64 = 8;
 /// Below this many passes a step, the difference is a skipped step now and then, as a gradient scaler makes.
 const FEWEST_ACCUMULATED: f64 = 1.5;
 
@@ -22,7 +22,7 @@ impl Process {
         let commonest = self.backward_sites.values().map(|site| (site.accumulates, site.calls)).max();
         let Some((_, calls)) = commonest.filter(|&(_, calls)| calls > 1) else {
             let mut votes = BTreeMap::<u64, usize>::new();
-            // In `x + 1` the number becomes tensors too, so such a line allocates several times each turn.
+            // In `x + 1` the number becomes tensors too, so such a line allocates several times each iteration.
             let wraps_numbers =
                 |site: &Site| site.smallest_block <= 8 && site.largest_block > site.smallest_block;
             outermost
@@ -31,18 +31,20 @@ impl Process {
                 .for_each(|site| *votes.entry(site.allocations).or_default() += 1);
             return votes.into_iter().rev().max_by_key(|&(_, votes)| votes).map(|(count, _)| count);
         };
-        // An inner loop's turns look the same as those that skip training, so a count of steps is trusted over both.
+        // An inner loop's iterations look the same as those that skip training, so a count of steps is trusted over both.
         if self.optimizer_steps > 1 {
             return Some(calls);
         }
-        // One operation can allocate several tensors of different sizes each turn.
+        // One operation can allocate several tensors of different sizes each iteration.
         let top_of_loop = outermost
             .iter()
             .min_by_key(|site| site.first_tick)
             .filter(|site| site.smallest_block == site.largest_block)
             .map(|site| site.allocations);
-        let is_main_loop = |turns: &u64| {
-            calls >= 8 && turns.is_multiple_of(calls) && *turns <= calls * MOST_TURNS_PER_BACKWARD
+        let is_main_loop = |iterations: &u64| {
+            calls >= 8
+                && iterations.is_multiple_of(calls)
+                && *iterations <= calls * MOST_ITERATIONS_PER_BACKWARD
         };
         Some(top_of_loop.filter(is_main_loop).unwrap_or(calls))
     }

@@ -8,7 +8,7 @@ use std::borrow::Cow;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_libraries::Purpose;
-use vramscope_report::Role;
+use vramscope_terms::Role;
 use vramscope_wire::StackId;
 use vramscope_wire::operation::SMALLEST_DESCRIBED;
 

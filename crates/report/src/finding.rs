@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Need, ProcessReport};
+use crate::{Device, Location, Need, ProcessReport};
 
 /// One cause, with its evidence and its cure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,6 +16,9 @@ pub struct Finding {
     pub bytes: Option<u64>,
     /// The path from a name in the user's code to the memory.
     pub holder: Option<String>,
+    /// The start of that path, which stays the same from run to run. The rest may count graph nodes.
+    #[serde(default)]
+    pub holder_root: Option<String>,
     /// Most important first, the user's lines before a library's.
     pub locations: Vec<Location>,
     /// Out-of-memory findings only.
@@ -54,6 +57,7 @@ impl Finding {
             device: None,
             bytes: None,
             holder: None,
+            holder_root: None,
             locations: Vec::new(),
             figures: None,
             need: None,
@@ -73,6 +77,15 @@ impl Finding {
         self.processes
             .iter()
             .any(|it| (it.node, it.pid, it.rank) == (process.node, process.pid, process.rank))
+    }
+
+    /// Fills in the fields that the first release's JSON has only as a part of its text.
+    pub fn migrate(&mut self) {
+        let root = self.holder.as_deref().and_then(|holder| holder.split(" -> ").next());
+        self.holder_root = self.holder_root.take().or(root.map(String::from));
+        for location in &mut self.locations {
+            location.is_caller |= location.label.as_deref() == Some("called from here");
+        }
     }
 
     pub fn is_alarm(&self) -> bool {
@@ -131,25 +144,6 @@ impl std::str::FromStr for Kind {
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         Kind::deserialize(serde::de::value::StrDeserializer::new(name))
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Location {
-    pub file: String,
-    pub line: u32,
-    pub function: Option<String>,
-    /// The line's text when the job ran.
-    pub source: Option<String>,
-    /// What happens there, such as "kept here".
-    pub label: Option<String>,
-    /// The first column that is meant, and the one after the last. Absent where it is the whole line.
-    pub columns: Option<(u32, u32)>,
-}
-
-impl Location {
-    /// The label of a line that only leads to the others.
-    pub const CALLER: &str = "called from here";
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

@@ -2,7 +2,6 @@
 //! may be added here but never renamed or removed. What is not known is `None`.
 
 mod capacity;
-mod device;
 pub mod diff;
 mod finding;
 mod fit;
@@ -11,16 +10,13 @@ mod text;
 mod usage;
 
 pub use capacity::{Basis, Capacity, Need, Outcome, Part, PartGroup, PartKind, Remedy};
-pub use device::Device;
-pub use finding::{
-    Affected, Applicability, Edit, Figures, Finding, Growth, Kind, Location, Position, Severity, Table,
-};
+pub use finding::{Affected, Applicability, Edit, Figures, Finding, Growth, Kind, Position, Severity, Table};
 pub use fit::{Ending, Fit, GpuNeed, Guess, SearchTrial, Verdict, real_name};
 pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, Unit, printable};
 pub use usage::{
-    Absence, Category, DeviceReport, DeviceUse, LARGEST_CONTEXT, LineUse, Moment, OffCard, ProcessReport,
-    Role, Row,
+    Absence, Category, DeviceReport, DeviceUse, EXITING, LineUse, Moment, OffCard, ProcessReport, Row,
 };
+pub use vramscope_terms::{Device, LARGEST_CONTEXT, Location, Node, Role};
 
 use serde::{Deserialize, Serialize};
 
@@ -49,19 +45,6 @@ pub struct Report {
     /// Only `vramscope fit` gives it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fit: Option<Fit>,
-}
-
-/// One `vramscope run` among those of a job.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Node {
-    pub node: u32,
-    pub host: String,
-    pub ranks: Vec<u32>,
-    /// On the job's clock, which starts with the earliest node.
-    pub started_seconds: f64,
-    pub seconds: f64,
-    pub exit_status: Option<i32>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Capacity, Device, Location};
+use crate::{Capacity, Device, Location, Role};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -13,6 +13,7 @@ pub struct ProcessReport {
     /// "rank 3", "loader worker 1 of rank 3", "launcher".
     pub role: String,
     pub rank: Option<u32>,
+    pub is_loader_worker: bool,
     pub host: Option<String>,
     /// Where the job has several.
     pub node: Option<u32>,
@@ -57,9 +58,6 @@ pub struct DeviceUse {
     #[serde(flatten)]
     pub capacity: Capacity,
 }
-
-/// No context, with its kernels loaded, is larger. Stray ones in public reports cost from 414 to 1387 MiB.
-pub const LARGEST_CONTEXT: u64 = 3 * crate::GIB / 2;
 
 /// Live tensors of one role that one line allocated.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -179,39 +177,5 @@ impl fmt::Display for Category {
     }
 }
 
-/// What a tensor is for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Role {
-    Parameter,
-    Buffer,
-    Gradient,
-    OptimizerState,
-    /// DDP's buckets and other buffers for collectives.
-    Communication,
-    /// Saved for a backward pass.
-    Activation,
-    Input,
-    Workspace,
-    /// Sent to another process by CUDA IPC.
-    Sent,
-    #[default]
-    Other,
-}
-
-impl fmt::Display for Role {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Role::Parameter => "parameters",
-            Role::Buffer => "module buffers",
-            Role::Gradient => "gradients",
-            Role::OptimizerState => "optimizer state",
-            Role::Communication => "communication buffers",
-            Role::Activation => "activations",
-            Role::Input => "inputs",
-            Role::Workspace => "workspaces",
-            Role::Sent => "sent by IPC",
-            Role::Other => "other tensors",
-        })
-    }
-}
+/// The row of a recorded process that has exited, while the driver still frees its memory.
+pub const EXITING: &str = "being freed as the process exits";

@@ -64,7 +64,7 @@ impl<'a> Launcher<'a> {
         let default = || {
             let cache =
                 || folder("XDG_CACHE_HOME", "huggingface").or_else(|| folder("HOME", ".cache/huggingface"));
-            Some(folder("HF_HOME", "").or_else(cache)?.join("accelerate/default_config.yaml"))
+            Some(folder("HF_HOME", "").or_else(cache)?.join(vramscope_libraries::accelerate::DEFAULT_CONFIG))
         };
         let path =
             self.is("accelerate").then(|| self.flag("config_file").map(PathBuf::from).or_else(default))??;

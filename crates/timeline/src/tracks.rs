@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
-use vramscope_ledger::{Account, EXITING, Ledger, Split};
+use vramscope_ledger::{Account, Ledger, Split};
 use vramscope_recording::ProcessId;
-use vramscope_report::{Category, Role};
+use vramscope_report::{Category, EXITING, Role};
 
 use crate::{Moment, Timeline};
 

@@ -70,7 +70,7 @@ proptest! {
         let mut timeline = timelines(&end, &history, 8).remove(0);
         let before = totals(&timeline);
         prop_assert!(timeline.moments.len() < 90 && timeline.moments.is_sorted_by_key(|moment| moment.time));
-        prop_assert_eq!(before[timeline.peak], end.summary().devices[0].jobs_peak().used_bytes);
+        prop_assert_eq!(before[timeline.peak], vramscope_wording::summary::of_machine(&end).devices[0].jobs_peak().used_bytes);
         for (moment, total) in timeline.moments.iter().zip(&before).filter(|(moment, _)| moment.is_exact) {
             prop_assert_eq!(*total, after(&entries[..moment.time.0 as usize + 2]).devices[0].live);
         }

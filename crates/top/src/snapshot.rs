@@ -55,6 +55,9 @@ pub struct ProcessUse {
     pub name: Option<String>,
     pub rank: Option<u32>,
     pub role: Option<String>,
+    /// Known only of a recorded process.
+    #[serde(skip)]
+    pub is_loader_worker: bool,
     pub bytes: Option<u64>,
     /// The MIG instance that it is on.
     pub instance: Option<u32>,

@@ -34,6 +34,11 @@ impl Path {
         shortened(&self.unlabelled_words(scope))
     }
 
+    /// The first of its words: the expression, and what its root is unless `scope` says that.
+    pub fn start(&self, scope: Option<&str>) -> String {
+        scope.map_or_else(|| self.words(), |scope| self.unlabelled_words(scope)).swap_remove(0)
+    }
+
     fn words(&self) -> Vec<String> {
         if let Root::Garbage { class, cycle } = &self.root {
             let (cycle, onward) = self.steps.split_at((*cycle as usize).min(self.steps.len()));

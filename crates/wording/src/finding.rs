@@ -49,11 +49,13 @@ pub fn write(finding: &Finding) -> report::Finding {
     let mut pids: Vec<u32> = processes.iter().filter_map(|process| process.pid).collect();
     pids.sort();
     pids.dedup();
+    let (holder, holder_root) = finding.holder.as_ref().map(holder).unzip();
     report::Finding {
         fix: Some(words.fix),
         device: Some(finding.device),
         bytes: finding.bytes,
-        holder: finding.holder.as_ref().map(holder),
+        holder,
+        holder_root,
         locations: (words.locations)
             .unwrap_or_else(|| finding.lines.iter().map(|line| labels::location(case, line)).collect()),
         figures: finding.failure.as_ref().map(|failed| failed.scene.figures()),
@@ -70,12 +72,18 @@ pub fn write(finding: &Finding) -> report::Finding {
     }
 }
 
-fn holder(held: &Held) -> String {
+/// The whole path, and its start.
+fn holder(held: &Held) -> (String, String) {
     match held {
-        Held::Path(path) => path.to_string(),
-        Held::Object { path, reached_from: Some(name) } => path.labelled(&format!(" (reached from {name})")),
-        Held::Object { path, reached_from: None } => path.labelled(""),
-        Held::BySource(name) => format!("{name}[*] (by the source alone)"),
+        Held::Path(path) => (path.to_string(), path.start(None)),
+        Held::Object { path, reached_from } => {
+            let scope = reached_from.as_ref().map_or(String::new(), |name| format!(" (reached from {name})"));
+            (path.labelled(&scope), path.start(Some(&scope)))
+        }
+        Held::BySource(name) => {
+            let text = format!("{name}[*] (by the source alone)");
+            (text.clone(), text)
+        }
     }
 }
 

@@ -10,6 +10,7 @@ pub fn location(case: &Case, line: &Line) -> Location {
     Location {
         label: Some(labels.join(", and ")),
         columns: line.columns,
+        is_caller: matches!(line.labels[..], [Label::Caller]),
         ..case.ledger.code.location(line.place)
     }
 }
@@ -17,7 +18,7 @@ pub fn location(case: &Case, line: &Line) -> Location {
 fn text(case: &Case, label: Label) -> String {
     let pass = |in_backward| if in_backward { ", in the backward pass" } else { "" };
     match label {
-        Label::Caller => Location::CALLER.into(),
+        Label::Caller => "called from here".into(),
 
         Label::Leaks { bytes, blocks, in_backward } => {
             let what = blocks

@@ -4,6 +4,7 @@
 //! | Module | Words |
 //! |---|---|
 //! | `verdict`, `finding` | A whole job, and what all findings have in common. |
+//! | `summary` | Who held what, by process and by device. |
 //! | `kinds` | Each kind's summary and fix. |
 //! | `leak`, `failure`, `labels` | What all leaks say, what all failed allocations say, and each line's label. |
 //! | `oom` | Each cause of a failed allocation, for recordings, snapshots and logs alike. |
@@ -21,6 +22,7 @@ mod leak;
 pub mod logs;
 mod oom;
 mod phrases;
+pub mod summary;
 mod verdict;
 
 pub use capacity::fit::add_needs;

@@ -25,7 +25,7 @@ pub fn report(ledgers: &[Ledger]) -> Report {
 /// The same without each process's parts and remedies, which take too long to be asked for every second.
 pub fn live_report(ledgers: &[Ledger]) -> Report {
     let layout = Layout::of(ledgers);
-    Report { findings: findings_across(ledgers, &layout), ..layout.summary(ledgers) }
+    Report { findings: findings_across(ledgers, &layout), ..crate::summary::of_job(&layout, ledgers) }
 }
 
 /// Most important first.

@@ -81,7 +81,9 @@ fn read_report(file: File) -> anyhow::Result<Report> {
         .filter(|_| json["processes"].is_array())
         .context("it lacks a report's fields")?;
     ensure!(format <= FORMAT.into(), "it has format {format}, and this vramscope reads up to {FORMAT}");
-    Ok(serde_json::from_value(json)?)
+    let mut report: Report = serde_json::from_value(json)?;
+    report.findings.iter_mut().for_each(vramscope_report::Finding::migrate);
+    Ok(report)
 }
 
 /// A report names only its largest lines, and a change may be spread over many small ones.
@@ -106,7 +108,7 @@ fn name_every_line(report: &mut Report, recording: &Recording) {
                         accounts = share.on_card(accounts);
                     }
                     accounts.retain(|account| account.role != Role::Sent);
-                    row.lines = ledger.lines_up_to(usize::MAX, heap, &accounts);
+                    row.lines = vramscope_wording::summary::lines(ledger, usize::MAX, heap, &accounts);
                 }
             }
         }

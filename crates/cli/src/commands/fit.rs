@@ -137,7 +137,8 @@ fn simulate(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::Resul
             ledger.exit_status = Some(0);
         }
         // The ranks that did not run would be said to be missing.
-        let folded = vramscope_ledger::nodes::missing(&recording.ledgers).filter(|_| !trial.ran_every_rank());
+        let folded =
+            vramscope_wording::summary::missing(&recording.ledgers).filter(|_| !trial.ran_every_rank());
         recording.notices.retain(|notice| Some(notice) != folded.as_ref());
         let mut report = recording.report();
         let fit = vramscope_fit::judge(plan, &trial, &mut report)?;

@@ -13,7 +13,7 @@ use crate::retainer::Retainer;
 pub enum Fate<'a> {
     /// The loop gathers them, and this then uses them all.
     Gathered(Node<'a>),
-    /// Every turn reads all of them here, as attention reads its cache.
+    /// Every iteration reads all of them here, as attention reads its cache.
     ReadEachIteration(Node<'a>),
     /// It takes no more than so many, where that is known, and is not full yet.
     Bounded(Option<u64>),
@@ -125,7 +125,7 @@ fn collecting_expression<'a>(
     let depth = loops.iter().rposition(|around| around.collects())?;
     let (collection, is_outermost) = (loops[depth].node, depth + 1 == loops.len());
     let target = collection.statement()?.assignment().map(|(target, _)| target);
-    // In an outer loop, only a name that is bound anew lets the last turn's result go.
+    // In an outer loop, only a name that is bound anew lets the last iteration's result go.
     let is_replaced = target.is_some_and(|target| matches!(target.usage(), Use::Bound));
     let is_being_built = part.holder.is_none_or(|holder| matches!(holder.path.root, Root::Unnamed { .. }));
     let is_named =
@@ -166,7 +166,7 @@ fn is_handed_down(case: &Case, read: Node, part: &Part) -> bool {
     case.ledger.code.places(part.site.stack).any(|place| place.is_users && Some(place.function) == callee)
 }
 
-/// Whether `other` runs in every turn that a store does.
+/// Whether `other` runs in every iteration that a store does.
 fn runs_with(store: &Store, other: Node) -> bool {
     let guards: Vec<Node> = store.target.guards().collect();
     store.target.scope() == other.scope()

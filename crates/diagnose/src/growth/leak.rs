@@ -17,15 +17,15 @@ use crate::kinds::Evidence;
 use crate::lines::{Label, Line, in_order};
 use crate::paths::{first_container, has_graph, starts_in_passing};
 use crate::retainer::Retainer;
-use crate::thresholds::is_most;
+use crate::thresholds::{Percent, is_most};
 
 /// The latest block or two are usually still in a loop variable, which is not the holder.
 pub const IN_LOOP_VARIABLES: u64 = 2;
 const WORTH_A_NOTE: u64 = 256 * KIB;
-/// A line with no holder of its own goes with one that has, and is at least one part in this many of its size.
-const COMPARABLE: u64 = 4;
-/// A line is shown beside the largest if it is at least one part in this many of its size.
-const WORTH_SHOWING: u64 = 8;
+/// A line with no known holder joins the leak of a line that has one, if that line is this share of its size.
+const COMPARABLE: Percent = Percent(25.0);
+/// A line is shown beside the largest if it is at least this share of its size.
+const WORTH_SHOWING: Percent = Percent(12.5);
 const OTHERS_SHOWN: usize = 2;
 
 /// One line's part in a leak.
@@ -139,7 +139,7 @@ pub fn group<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Vec<Leak<'a>> {
         let is_comparable = |other: &Part| {
             part.is_beside(other)
                 && std::ptr::eq(other.heap, part.heap)
-                && other.bytes * COMPARABLE >= part.bytes
+                && COMPARABLE.is_reached(other.bytes, part.bytes)
         };
         let traced = || {
             parts
@@ -253,7 +253,8 @@ impl<'a> Leak<'a> {
         let trend = trend.filter(|trend| trend.course == Course::Growing);
         let established = self.is_mostly(|part| part.trend.is_none_or(|trend| trend.established));
         let worst = if trend.is_some() { Severity::Error } else { Severity::Warning };
-        let others = self.parts[1..].iter().filter(|part| part.bytes * WORTH_SHOWING >= self.lead().bytes);
+        let others =
+            self.parts[1..].iter().filter(|part| WORTH_SHOWING.is_reached(part.bytes, self.lead().bytes));
         let lines = [self.line_of(case, self.lead())]
             .into_iter()
             .chain(keeping.into_iter().map(Some))

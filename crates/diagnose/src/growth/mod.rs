@@ -1,4 +1,4 @@
-//! Finds the memory that outlives its turn, and groups it by what holds it. The rules in `kinds` name each group.
+//! Finds the memory that outlives its iteration, and groups it by what holds it. The rules in `kinds` name each group.
 
 pub(crate) mod fate;
 pub mod leak;
@@ -32,11 +32,11 @@ pub(crate) fn find<'a>(case: &'a Case<'a>) -> Vec<Leak<'a>> {
         let heaps =
             process.heaps.iter().filter(|heap| matches!(heap.kind, HeapKind::Tensors(_) | HeapKind::Pinned));
         for (heap, site) in heaps.flat_map(|heap| heap.sites.iter().map(move |site| (heap, site))) {
-            let Some(trend) = Trend::of(&site.climb, site.series.highest(), process) else { continue };
+            let Some(trend) = Trend::of(&site.retention, site.series.highest(), process) else { continue };
             let part =
                 Part { process, heap, site, holder: holder(site), bytes: trend.bytes, trend: Some(trend) };
             let is_growth =
-                |part: &Part| outlives_its_turn(case, part, &trend) && !replaces_earlier(part, &trend);
+                |part: &Part| outlives_its_iteration(case, part, &trend) && !replaces_earlier(part, &trend);
             parts.extend(Some(part).filter(is_growth));
         }
     }
@@ -68,7 +68,7 @@ fn replaces_earlier(Part { process, holder, .. }: &Part, trend: &Trend) -> bool 
         && !holder.is_some_and(|holder| earlier.has_lengthened(holder))
 }
 
-fn outlives_its_turn(case: &Case, part: &Part, trend: &Trend) -> bool {
+fn outlives_its_iteration(case: &Case, part: &Part, trend: &Trend) -> bool {
     let Part { site, holder, .. } = *part;
     let is_graph = holder.is_some_and(|holder| has_graph(&holder.path));
     // What levels off is a fault only as a graph, or where a library gathers it.
@@ -105,12 +105,12 @@ fn piles_up_models(Part { site, holder, .. }: &Part, trend: &Trend, is_known: bo
     let is_weights = site.role == Role::Parameter || matches!(usage, Some(Usage::Parameter | Usage::Buffer));
     let is_in_a_collection = holder.is_some_and(|holder| is_one_of_many(&holder.path));
     // A network that is deepened stage by stage trains for many steps between additions.
-    let grows_with_each_step = is_half_or_more(trend.run.rounds, trend.backwards());
-    trend.run.rounds >= RISES_TO_MENTION
+    let grows_with_each_step = is_half_or_more(trend.run.rises_with_passes, trend.backwards());
+    trend.run.rises_with_passes >= RISES_TO_MENTION
         && (is_in_a_collection || (is_weights && (is_known || holder.is_none() || grows_with_each_step)))
 }
 
-/// Whether the growth spans turns of a loop that could go on, and is not the work of one bounded call.
+/// Whether the growth spans iterations of a loop that could go on, and is not the work of one bounded call.
 fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
     let Part { site, holder, .. } = *part;
     let code = &case.ledger.code;
@@ -125,7 +125,7 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
             .flatten()
             .collect()
     };
-    if let Some(call) = site.call.filter(|_| site.climb.calls <= 1) {
+    if let Some(call) = site.call.filter(|_| site.retention.calls <= 1) {
         // Calls from one line cannot be told apart if their loop allocates nothing else.
         let is_alone_in = |around: &Loop| !allocates_elsewhere_in(case, part, call.caller, around);
         let inside = code.places(site.stack).count().saturating_sub(code.places(call.caller).count());
@@ -138,7 +138,7 @@ fn has_steps(case: &Case, part: &Part, trend: &Trend) -> bool {
             |around: &Loop| (is_in_users_container && is_alone_in(around)) || (is_graph && around.collects());
         return !dies_with_the_call && loops_on(call.caller).first().is_some_and(keeps_each);
     }
-    if trend.run.rounds >= RISES_TO_MENTION {
+    if trend.run.rises_with_passes >= RISES_TO_MENTION {
         return true;
     }
     // A model is often read or sharded piece by piece, with no work in between.
@@ -170,7 +170,7 @@ fn allocates_elsewhere_in(case: &Case, part: &Part, caller: Stack, around: &Loop
     })
 }
 
-/// Each turn's tensor is larger than the last, as with batches sorted by length, but is not made from it.
+/// Each iteration's tensor is larger than the last, as with batches sorted by length, but is not made from it.
 fn only_lengthens(case: &Case, part: &Part, trend: &Trend) -> bool {
     let feeds_itself =
         |target: Node| matches!(target.usage(), Use::Filled(store) if store.how == How::Derived);

@@ -11,8 +11,8 @@ pub fn of(case: &Case, process: &Process, heap: &Heap, trend: &Trend, bytes: u64
     // The marks span one rise fewer than the bytes do.
     let whole = (trend.run.rises + 1) as f64 / trend.run.rises as f64;
     let steps = match trend.backwards() {
-        0 | 1 if trend.run.rounds > 1 => trend.run.rounds as f64,
-        0 | 1 => (trend.top.turn - trend.start.turn) as f64,
+        0 | 1 if trend.run.rises_with_passes > 1 => trend.run.rises_with_passes as f64,
+        0 | 1 => (trend.top.iteration - trend.start.iteration) as f64,
         passes => {
             let steps = process.steps(&case.ledger.code).unwrap_or(process.backwards);
             passes as f64 * steps as f64 / process.backwards.max(passes) as f64

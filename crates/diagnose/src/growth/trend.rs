@@ -1,10 +1,12 @@
-//! Tells growth that would go on from growth that has come to rest, or is let go now and then.
+//! Tells growth that would go on from growth that has levelled off, or is emptied now and then.
 //!
 //! Healthy jobs grow too: they load, warm up and fill buffers. What marks a leak is that it was still
 //! growing when the loop around it ended.
 
-use vramscope_ledger::{Climb, Mark, Process, Run, Stack};
+use vramscope_ledger::{Observation, Process, Retention, Run, Stack};
 use vramscope_report::KIB;
+
+use crate::thresholds::Percent;
 
 /// Fewer rises than this are no trend.
 pub const RISES_TO_MENTION: u64 = 3;
@@ -13,14 +15,14 @@ pub const RISES_TO_JUDGE: u64 = 5;
 const SMALLEST: u64 = 64 * KIB;
 /// A first rise of this many times the usual one is something else that the line holds.
 const OUTLIER: u64 = 8;
-/// Growth has all but stopped if its second half adds less than one part in this many.
-const SATURATED: u64 = 5;
-/// A run that is this many times as high as any that was emptied is no tooth of the same saw.
+/// Growth has all but stopped if its second half adds less than this share of it.
+const SATURATED: Percent = Percent(20.0);
+/// Memory that was emptied before counts as growing again once it is this many times as high as it was then.
 const OUTGROWN: u64 = 2;
-/// A wait of one part in this many of a run's length is no sign that it has ended.
-const SLACK: u64 = 16;
-/// The loop goes on if one in this many of the lines that ran beside the growth does.
-const COMPANIONS_GOING_ON: usize = 3;
+/// A pause of this share of a run's length does not show that the run has ended.
+const SLACK: Percent = Percent(6.25);
+/// The loop continues if this share of the lines that ran beside the growth still run.
+const COMPANIONS_GOING_ON: Percent = Percent(33.3);
 /// Outside training, growth must span this share of the process's allocations to be sure of.
 const LASTING_SHARE: f64 = 0.25;
 /// Growth that spans less than this share, and that other work follows, is set-up.
@@ -35,7 +37,7 @@ pub enum Course {
     /// It was still rising when its loop ended.
     Growing,
     /// Its loop went on without it, as around a buffer that is full.
-    Rested,
+    Level,
     /// It falls back now and then.
     Emptied,
     /// It came before the work, as loading data or a model does.
@@ -51,33 +53,38 @@ pub struct Trend<'a> {
     pub established: bool,
     /// Its blocks get larger, rather than more numerous.
     pub is_resizing: bool,
-    pub start: Mark,
-    pub top: Mark,
+    pub start: Observation,
+    pub top: Observation,
 }
 
 impl<'a> Trend<'a> {
     /// `highest` is the most that the line ever held.
-    pub fn of(climb: &'a Climb, highest: u64, process: &Process) -> Option<Trend<'a>> {
-        let emptied =
-            climb.emptied.as_deref().filter(|run| run.top().bytes * OUTGROWN >= climb.latest.top().bytes);
-        let run = emptied.filter(|run| run.top().bytes > climb.latest.top().bytes).unwrap_or(&climb.latest);
+    pub fn of(retention: &'a Retention, highest: u64, process: &Process) -> Option<Trend<'a>> {
+        let emptied = retention
+            .emptied
+            .as_deref()
+            .filter(|run| run.top().bytes * OUTGROWN >= retention.latest.top().bytes);
+        let run =
+            emptied.filter(|run| run.top().bytes > retention.latest.top().bytes).unwrap_or(&retention.latest);
         let [start, first, .., top] = run.marks[..] else { return None };
         if run.rises < RISES_TO_MENTION || top.bytes < SMALLEST {
             return None;
         }
         let usual_rise = (top.bytes - first.bytes) / (run.rises - 1);
         let base = if first.bytes - start.bytes > OUTLIER * usual_rise { first.bytes } else { start.bytes };
-        // The last turn's own addition is not in any mark.
+        // The last iteration's own addition is not in any mark.
         let bytes = (top.bytes + usual_rise).min(highest.max(top.bytes)) - base;
         let (middle, gain) =
             (run.marks[run.marks.len() / 2], |from: u64, to: u64| 1.0 - from as f64 / to.max(1) as f64);
         let is_resizing = gain(middle.blocks, top.blocks) * RESIZING < gain(middle.bytes, top.bytes);
         let mut trend =
             Trend { run, course: Course::Growing, bytes, established: false, is_resizing, start, top };
-        let (turns, ticks) = run.longest_wait;
-        let patience = |wait: u64, length: u64| (wait + wait / 2).max(length / SLACK) + 1;
-        let patience =
-            (patience(turns, top.turn - first.turn), patience(ticks, top.tick.saturating_sub(first.tick)));
+        let (iterations, ticks) = run.longest_wait;
+        let patience = |wait: u64, length: u64| (wait + wait / 2).max(SLACK.of(length)) + 1;
+        let patience = (
+            patience(iterations, top.iteration - first.iteration),
+            patience(ticks, top.tick.saturating_sub(first.tick)),
+        );
         let reaches_the_end = top.tick + WAITS_TO_BE_SURE * patience.1 >= process.clock.ticks;
         let later_backwards = process.backwards.saturating_sub(top.backwards);
         let in_training = trend.backwards() >= RISES_TO_MENTION
@@ -85,8 +92,8 @@ impl<'a> Trend<'a> {
         let share = trend.share(process);
         trend.course = match () {
             _ if emptied.is_some() => Course::Emptied,
-            _ if climb.turns > top.turn + patience.0 || !keeps_pace(run) => Course::Rested,
-            _ if loop_goes_on(process, first, top, patience.1) => Course::Rested,
+            _ if retention.iterations > top.iteration + patience.0 || !keeps_pace(run) => Course::Level,
+            _ if loop_goes_on(process, first, top, patience.1) => Course::Level,
             _ if !in_training && (later_backwards > 0 || (!reaches_the_end && share < SET_UP_SHARE)) => {
                 Course::SetUp
             }
@@ -120,11 +127,11 @@ fn keeps_pace(run: &Run) -> bool {
     let (first, top) = (run.marks[1], run.top());
     let halfway =
         run.marks[1..].iter().rfind(|mark| mark.tick <= first.tick.midpoint(top.tick)).unwrap_or(&first);
-    (top.bytes - halfway.bytes) * SATURATED >= top.bytes - first.bytes
+    SATURATED.is_reached(top.bytes - halfway.bytes, top.bytes - first.bytes)
 }
 
 /// Whether the lines that ran beside the growth went on running after it had stopped.
-fn loop_goes_on(process: &Process, first: Mark, top: Mark, patience: u64) -> bool {
+fn loop_goes_on(process: &Process, first: Observation, top: Observation, patience: u64) -> bool {
     // Allocations with no stack are shared by every loop.
     let sites =
         process.heaps.iter().flat_map(|heap| &heap.sites).filter(|site| site.stack != Stack::default());
@@ -134,7 +141,7 @@ fn loop_goes_on(process: &Process, first: Mark, top: Mark, patience: u64) -> boo
             && site.allocations >= RISES_TO_MENTION
     });
     let (going_on, all) = companions.fold((0, 0), |(going_on, all), site| {
-        (going_on + usize::from(site.last_tick > top.tick + WAITS_TO_BE_SURE * patience), all + 1)
+        (going_on + u64::from(site.last_tick > top.tick + WAITS_TO_BE_SURE * patience), all + 1)
     });
-    going_on * COMPANIONS_GOING_ON >= all && going_on > 0
+    COMPANIONS_GOING_ON.is_reached(going_on, all) && going_on > 0
 }

@@ -77,8 +77,10 @@ fn in_heap<'a>(case: &'a Case<'a>, process: &'a Process, heap: &'a Heap) -> Opti
         return None;
     }
     // What was reserved before a snapshot's history may have been needed then, unless it lies between live blocks.
-    let is_witnessed =
-        is_half_or_more(heap.peak_reserved.saturating_sub(heap.first_reserved).max(heap.splinters), wasted);
+    let is_witnessed = is_half_or_more(
+        heap.peak_reserved.saturating_sub(heap.first_reserved).max(heap.cache_between_blocks),
+        wasted,
+    );
     let severity = alarm_if(is_alarming && is_witnessed, wasted, Severity::Warning);
     let evidence =
         Fragmentation { process, heap, streams: split_streams(process, heap, wasted), scene: None };

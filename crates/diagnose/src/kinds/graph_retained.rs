@@ -95,7 +95,7 @@ pub(crate) fn claims(case: &Case, leak: &Leak) -> bool {
 fn keeps_whole_passes(case: &Case, leak: &Leak) -> bool {
     let Part { process, heap, site, trend, .. } = *leak.lead();
     let saving = || heap.sites.iter().filter(|other| other.call == site.call && other.saved > 0);
-    let growing = saving().filter(|other| other.climb.latest.rises >= RISES_TO_MENTION).count() as u64;
+    let growing = saving().filter(|other| other.retention.latest.rises >= RISES_TO_MENTION).count() as u64;
     // A job that stopped early may have been on its way to a pass.
     let has_had_its_chance = case.has_finished(process) || trend.is_some_and(|trend| trend.backwards() > 0);
     site.call.is_some() && has_had_its_chance && growing > 1 && is_most(growing, saving().count() as u64)

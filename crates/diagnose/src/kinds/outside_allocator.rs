@@ -14,7 +14,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use vramscope_ledger::{Climb, Heap, HeapKind, Process, Site};
+use vramscope_ledger::{Heap, HeapKind, Process, Retention, Site};
 use vramscope_report::{MIB, Severity};
 
 use super::Evidence;
@@ -42,8 +42,8 @@ pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
             findings.extend(in_libraries(case, process, heap));
         }
         for (&device, remainder) in process.driver.remainders.iter().filter(|_| process.dropped == 0) {
-            let climb = Climb::of_series(&remainder.unexplained_series, &process.clock, 1);
-            let trend = still_growing(&climb, remainder.unexplained_series.highest(), process);
+            let retention = Retention::of_series(&remainder.unexplained_series, &process.clock, 1);
+            let trend = still_growing(&retention, remainder.unexplained_series.highest(), process);
             if let Some((heap, trend)) = process.tensors_on(device).zip(trend) {
                 findings.push(growing(case, process, heap, &trend, None));
             }
@@ -56,7 +56,7 @@ pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
 fn in_libraries<'a>(case: &'a Case<'a>, process: &'a Process, heap: &'a Heap) -> Vec<Finding<'a>> {
     let mut by_library = BTreeMap::<&str, Vec<(&Site, Trend)>>::new();
     for site in &heap.sites {
-        let trend = still_growing(&site.climb, site.series.highest(), process);
+        let trend = still_growing(&site.retention, site.series.highest(), process);
         if let Some((library, trend)) = site.library.as_deref().zip(trend) {
             by_library.entry(library).or_default().push((site, trend));
         }
@@ -76,8 +76,8 @@ fn in_libraries<'a>(case: &'a Case<'a>, process: &'a Process, heap: &'a Heap) ->
     findings.collect()
 }
 
-fn still_growing<'a>(climb: &'a Climb, highest: u64, process: &Process) -> Option<Trend<'a>> {
-    Trend::of(climb, highest, process).filter(|trend| trend.course == Course::Growing)
+fn still_growing<'a>(retention: &'a Retention, highest: u64, process: &Process) -> Option<Trend<'a>> {
+    Trend::of(retention, highest, process).filter(|trend| trend.course == Course::Growing)
 }
 
 fn growing<'a>(

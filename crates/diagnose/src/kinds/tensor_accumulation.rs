@@ -15,7 +15,7 @@
 //! | A buffer that fills and stays level, or is emptied now and then | Left alone |
 //! | Results that the loop gathers and then uses whole | A note |
 //! | Records of which only other fields are used, or only the best | An error |
-//! | A history that every turn reads, such as a KV cache | A note |
+//! | A history that every iteration reads, such as a KV cache | A note |
 //! | A buffer that has a bound, and is not full yet | A note, unless the GPU fills first |
 //! | Results of a GPU job that are kept on the CPU, up to 1 GiB | A note |
 //!

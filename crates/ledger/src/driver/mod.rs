@@ -9,7 +9,7 @@ pub use contexts::Context;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use vramscope_recording::{ProcessId, Time};
-use vramscope_report::Device;
+use vramscope_terms::Device;
 use vramscope_wire::Space;
 use vramscope_wire::driver::{Driver, Owner, Route};
 

@@ -2,7 +2,7 @@
 //! where two hosts put the same steps at different times, the difference is their clocks'.
 
 use crate::{Bucket, Ledger, Process};
-use vramscope_report::Role;
+use vramscope_terms::Role;
 
 use crate::nodes::started;
 

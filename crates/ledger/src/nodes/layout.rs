@@ -1,7 +1,7 @@
 //! The nodes' numbers and their common clock, and their summaries as one.
 
 use crate::Ledger;
-use vramscope_report::{Node, Report};
+use vramscope_terms::Node;
 
 use crate::nodes::{clock, ranks_of, started};
 
@@ -10,7 +10,7 @@ use crate::nodes::{clock, ranks_of, started};
 pub struct Layout {
     pub nodes: Vec<Node>,
     /// The nodes whose clocks were corrected, and by how many seconds they were ahead.
-    pub(crate) skews: Vec<(u32, f64)>,
+    pub skews: Vec<(u32, f64)>,
 }
 
 /// By node number, or where the launcher gave none, by rank.
@@ -55,38 +55,5 @@ impl Layout {
     /// What to add to a time in that ledger.
     pub fn offset(&self, ledger: usize) -> f64 {
         self.node(ledger).map_or(0.0, |node| node.started_seconds)
-    }
-
-    /// Everything but the findings. Processes and devices keep the order of their ledgers.
-    pub fn summary(&self, ledgers: &[Ledger]) -> Report {
-        let mut report = Report { nodes: self.nodes.clone(), ..Report::default() };
-        for (index, ledger) in ledgers.iter().enumerate() {
-            let mut own = ledger.summary();
-            let node = self.node(index).map(|node| node.node);
-            own.processes.iter_mut().for_each(|process| process.node = node);
-            for device in &mut own.devices {
-                device.node = node;
-                let moments =
-                    [&mut device.peak].into_iter().chain(&mut device.own_peak).chain(&mut device.now);
-                moments.filter_map(|moment| moment.seconds.as_mut()).for_each(|at| *at += self.offset(index));
-            }
-            report.dropped_events = report.dropped_events.saturating_add(own.dropped_events);
-            report.approximate |= own.approximate;
-            report.processes.append(&mut own.processes);
-            report.devices.append(&mut own.devices);
-            own.notices.retain(|notice| !report.notices.contains(notice));
-            report.notices.append(&mut own.notices);
-            report.job = report.job.or(own.job);
-        }
-        if let Some(job) = report.job.as_mut().filter(|_| !self.nodes.is_empty()) {
-            job.seconds =
-                self.nodes.iter().map(|node| node.started_seconds + node.seconds).fold(0.0, f64::max);
-            let statuses = || self.nodes.iter().map(|node| node.exit_status);
-            // The job has failed once any node has, and succeeded only once all have.
-            job.exit_status = statuses().flatten().find(|&status| status != 0).or(statuses().min().flatten());
-            let first_to_fail = ledgers.iter().find(|ledger| ledger.exit_status == job.exit_status);
-            job.signal = first_to_fail.and_then(|ledger| ledger.fatal_signal.clone());
-        }
-        report
     }
 }

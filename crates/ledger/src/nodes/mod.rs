@@ -1,26 +1,24 @@
 //! Several nodes as one job. A node is one `vramscope run`, and leaves one part of a recording.
 //!
-//! This decides which parts belong together, numbers them, puts them on one clock, and says what is missing.
+//! This decides which parts belong together, numbers them, and puts them on one clock.
 
 mod clock;
-mod gaps;
 mod grouping;
 mod layout;
 
 use crate::Ledger;
-pub use gaps::{gaps, missing};
 pub use grouping::{Conflict, JOB_VARIABLE, Mismatch, SLURM_STEP, check, conflict, runs};
 pub use layout::{Layout, sort};
 
 /// In order, each once: a restarted rank is several processes.
-fn ranks_of(ledger: &Ledger) -> Vec<u32> {
+pub fn ranks_of(ledger: &Ledger) -> Vec<u32> {
     let mut ranks: Vec<u32> = ledger.processes.iter().filter_map(|process| ledger.rank_of(process)).collect();
     ranks.sort();
     ranks.dedup();
     ranks
 }
 
-fn world_size(ledger: &Ledger) -> Option<u32> {
+pub fn world_size(ledger: &Ledger) -> Option<u32> {
     ledger
         .processes
         .iter()

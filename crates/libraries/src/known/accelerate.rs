@@ -24,3 +24,6 @@ const CONTAINERS: &[Container] = &[Container {
         ..Cure::PLAIN
     }),
 }];
+
+/// Where `accelerate launch` finds its settings, below the Hugging Face cache.
+pub const DEFAULT_CONFIG: &str = "accelerate/default_config.yaml";

@@ -30,20 +30,14 @@ pub enum Status {
 fn share_a_line(before: &Finding, after: &Finding) -> bool {
     // Callers say little: every leak of a script is called from its `main()`.
     fn own(finding: &Finding) -> Vec<&Location> {
-        let is_caller = |at: &Location| at.label.as_deref() == Some(Location::CALLER);
-        finding.locations.iter().filter(|at| !is_caller(at)).collect()
+        finding.locations.iter().filter(|at| !at.is_caller).collect()
     }
     let (before, after) = (own(before), own(after));
     (before.is_empty() && after.is_empty()) || lines::pair(&before, &after).iter().any(Option::is_some)
 }
 
-/// The name that a holder's path starts from. The rest may count graph nodes, which differ by run.
-fn root(finding: &Finding) -> Option<&str> {
-    finding.holder.as_deref()?.split(" -> ").next()
-}
-
 fn same_holder(before: &Finding, after: &Finding) -> bool {
-    root(before).is_some() && root(before) == root(after)
+    before.holder_root.is_some() && before.holder_root == after.holder_root
 }
 
 /// `can_clear` says whether the later run shows enough to vouch for an earlier finding's cure.

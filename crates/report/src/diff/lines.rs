@@ -109,8 +109,7 @@ mod tests {
             line,
             function: Some(function.into()),
             source: (!source.is_empty()).then(|| source.into()),
-            label: None,
-            columns: None,
+            ..Location::default()
         };
         let [before, after] = [before, after].map(|side| side.iter().map(location).collect::<Vec<_>>());
         pair(&before.iter().collect::<Vec<_>>(), &after.iter().collect::<Vec<_>>())

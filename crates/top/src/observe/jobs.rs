@@ -101,6 +101,7 @@ impl Job {
             process.member =
                 Some(Member { supervisor: self.supervisor.clone(), pid, is_listed: listed.is_some() });
             process.role = Some(recorded.role.clone());
+            process.is_loader_worker = recorded.is_loader_worker;
             process.rank = recorded.rank.or(process.rank);
             let rest = unmeasured(&rows, process.bytes);
             process.rows =

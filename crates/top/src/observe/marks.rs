@@ -31,11 +31,7 @@ pub(crate) fn add(snapshot: &mut Snapshot) {
             // A finding names one GPU of several, and also the processes that suffer from the stray contexts.
             let is_named = snapshot.findings.iter().any(|finding| {
                 let fits = match finding.device == Some(gpu.device) {
-                    true => {
-                        is_away
-                            || is_idle
-                            || process.role.as_ref().is_some_and(|role| role.starts_with("loader"))
-                    }
+                    true => is_away || is_idle || process.is_loader_worker,
                     false => is_away && is_idle && process.imported_bytes.unwrap_or(0) == 0,
                 };
                 fits && finding.kind == Kind::StrayContext && finding.pids.contains(&process.pid)

@@ -82,6 +82,6 @@ fn locations(explained: &Explained) -> Vec<Location> {
     let caller = callers.iter().find(|frame| (&frame.file, frame.line) != (&innermost.file, innermost.line));
     [location(innermost, "failed here")]
         .into_iter()
-        .chain(caller.map(|frame| location(frame, "called from here")))
+        .chain(caller.map(|frame| Location { is_caller: true, ..location(frame, "called from here") }))
         .collect()
 }

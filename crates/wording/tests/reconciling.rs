@@ -63,7 +63,7 @@ impl Recorder {
     }
 
     fn device(&self) -> DeviceReport {
-        self.0.summary().devices.remove(0)
+        vramscope_wording::summary::of_machine(&self.0).devices.remove(0)
     }
 
     fn now(&self) -> Moment {

@@ -1,9 +1,10 @@
 //! Joins ledgers of a made-up job whose ranks take a step a second.
 
 use vramscope_ledger::Ledger;
-use vramscope_ledger::nodes::{Layout, check, gaps};
+use vramscope_ledger::nodes::{Layout, check};
 use vramscope_recording::{Entry, Job, Process, Record, Time};
 use vramscope_wire::{Alloc, Backward, Detail, Event, Frame, Function, Identity, Space};
+use vramscope_wording::summary::{gaps, of_job};
 
 const SECOND: u64 = 10_000;
 
@@ -59,7 +60,7 @@ fn missing_and_late_nodes_are_named() {
             "node 3 (h3) started 90 s late"
         ]
     );
-    let report = Layout::of(&ledgers).summary(&ledgers);
+    let report = of_job(&Layout::of(&ledgers), &ledgers);
     assert_eq!(
         report.devices.iter().map(|device| device.peak.seconds.unwrap()).collect::<Vec<_>>(),
         [90.0; 3]

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::Ledger;
+use vramscope_ledger::Ledger;
+use vramscope_ledger::nodes::{Layout, ranks_of, world_size};
 use vramscope_report::{Count, Node, Numbered};
-
-use crate::nodes::{Layout, ranks_of, world_size};
 
 /// Schedulers start a job's nodes closer together than this.
 const LATE_SECONDS: f64 = 30.0;
