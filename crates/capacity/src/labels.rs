@@ -60,6 +60,23 @@ pub fn assign(job: &Job, step: &mut Step) {
             _ => broadcast,
         };
     }
+    exclude_scratch(step);
+}
+
+/// A matrix product may take a buffer just after its result, and drop it at once. That is no result of the layer.
+fn exclude_scratch(step: &mut Step) {
+    for index in 1..step.tensors.len() {
+        let (result, buffer) = (&step.tensors[index - 1], &step.tensors[index]);
+        let is_scratch = buffer.is_forward()
+            && buffer.operator.is_product()
+            && !buffer.operator.is_convolution()
+            && buffer.dims.is_empty()
+            && !buffer.is_saved()
+            && buffer.call == result.call
+            && !result.dims.is_empty()
+            && buffer.died < result.died;
+        step.tensors[index].per_sample &= !is_scratch;
+    }
 }
 
 /// An embedding's result is made empty and then resized, so its shape is not seen. Its table has it.
