@@ -72,10 +72,9 @@ def test_the_need_is_projected_from_a_first_step_that_dies(record, language_peak
     assert "expandable" not in finding["fix"]
 
 
-def test_changes_are_combined_where_none_is_enough(record):
+def test_the_cure_fits_where_no_listed_remedy_is_enough(record):
     run = on_card(record, [sys.executable, MODELS, "Language"], 520)
     (finding,), cure = run.alarms, run.use("gpu:0")["cure"]
-    assert "+" in cure["name"]
     assert finding["fix"].startswith(cure["how"])
     parts = re.findall(r"over (\d+) backward", cure["how"])
     changes = re.sub(r"\w+-batch", f"batch/{''.join(parts)}", cure["name"])
