@@ -9,12 +9,18 @@ import pytest
 
 LEAK = """\
 import sys, torch
+if "--skip" in sys.argv:
+    sys.exit(torch.rand(512, 512).dim() - 2)
+torch.manual_seed(0)
 weight = torch.ones(512, 512, requires_grad=True)
 label, total = "caf\xe9", 0
 for step in range(48):
     label = "\xe9"; total += (torch.rand(512, 512) * weight / len("\xe9")).mean()  # r\xe9sum\xe9
-if "--strict" in sys.argv:
-    assert total.grad_fn
+    if "--short" in sys.argv and step == 3:
+        break
+    if "--crash" in sys.argv and step == 47:
+        sys.exit(3)
+print(f"{total:.3f}")
 """
 CURED = LEAK.replace(".mean()", ".mean().detach()")
 ENVIRONMENT = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
@@ -28,6 +34,7 @@ def recorded(folder, script):
     (folder / "train.py").write_bytes(script)
     done = vramscope(folder, "run", "--output", "before", "--", sys.executable, "train.py")
     assert b"`vramscope fix` makes this edit" in done.stderr, done.stderr
+    (folder / "before.out").write_bytes(done.stdout)
     return folder / "train.py"
 
 
@@ -48,7 +55,7 @@ def test_the_file_keeps_its_mode_and_a_second_fix_is_refused(script):
     script.chmod(0o751)
     assert vramscope(script.parent, "fix", "before").returncode == 0
     assert (script.read_text("utf-8"), script.stat().st_mode & 0o777) == (CURED, 0o751)
-    assert sorted(path.name for path in script.parent.glob("[!v]*")) == ["before", "train.py"]
+    assert sorted(path.name for path in script.parent.glob("[!v]*")) == ["before", "before.out", "train.py"]
     again = vramscope(script.parent, "fix", "before")
     assert (again.returncode, script.read_text("utf-8")) == (2, CURED)
     assert b"has changed since it was recorded" in again.stderr
@@ -103,7 +110,18 @@ def test_a_read_only_file_is_refused(script):
 def test_running_again_proves_the_edit(script):
     done = vramscope(script.parent, "fix", "before", "--", sys.executable, "train.py")
     assert (done.returncode, script.read_text("utf-8")) == (0, CURED)
-    assert b"graph-retained at train.py:5: gone" in done.stderr
+    assert b"graph-retained at train.py:8: gone" in done.stderr
+    assert done.stdout.endswith((script.parent / "before.out").read_bytes())
+
+
+@pytest.mark.parametrize(
+    ("option", "reason"), [("--skip", b"train.py:8 was not seen to run"), ("--short", b"did not get as far")]
+)
+def test_a_run_that_does_less_proves_nothing(script, option, reason):
+    done = vramscope(script.parent, "fix", "before", "--", sys.executable, "train.py", option)
+    assert (done.returncode, script.read_text("utf-8")) == (1, CURED)
+    assert reason in done.stderr
+    assert b"gone" not in done.stderr
 
 
 def test_a_finding_that_remains_is_reported(script, tmp_path):
@@ -113,9 +131,43 @@ def test_a_finding_that_remains_is_reported(script, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", [[sys.executable, "train.py", "--strict"], ["./missing"]], ids=["fails", "missing"]
+    "command",
+    [
+        [sys.executable, "train.py", "--crash"],
+        ["sh", "-c", f"{sys.executable} train.py --crash | tee log"],
+        ["./missing"],
+    ],
+    ids=["fails", "fails behind a pipe", "missing"],
 )
 def test_the_edit_is_undone_if_the_job_then_fails(script, command):
     done = vramscope(script.parent, "fix", "before", "--", *command)
     assert (done.returncode, script.read_text("utf-8")) == (1, LEAK)
     assert b"undone" in done.stderr
+    (script.parent / "log").unlink(missing_ok=True)
+
+
+def test_extended_attributes_stay(script):
+    try:
+        os.setxattr(script, "user.origin", b"upstream")
+    except OSError:
+        pytest.skip("this file system has no extended attributes")
+    assert vramscope(script.parent, "fix", "before").returncode == 0
+    assert (script.read_text("utf-8"), os.getxattr(script, "user.origin")) == (CURED, b"upstream")
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another user")
+@pytest.mark.parametrize(
+    ("mode", "status", "text"), [(0o644, 2, LEAK), (0o666, 0, CURED)], ids=["closed", "open"]
+)
+def test_another_users_file_is_edited_only_if_it_may_be_written_and_stays_theirs(script, mode, status, text):
+    script.chmod(mode)
+    os.chown(script, 12345, 12345)
+    without_privilege = ["setpriv", "--bounding-set", "-all", "--inh-caps", "-all"]
+    done = subprocess.run([*without_privilege, "vramscope", "fix", "before"], cwd=script.parent)
+    assert (done.returncode, script.read_text("utf-8"), script.stat().st_uid) == (status, text, 12345)
+
+
+def test_status_2_means_that_nothing_was_edited(script):
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(["vramscope", "fix", "before"], cwd=script.parent, stdout=full)
+    assert (done.returncode, script.read_text("utf-8")) == (1, CURED)

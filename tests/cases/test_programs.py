@@ -58,7 +58,11 @@ def test_fault(record, replay, program):
         if edit == "unsafe":
             assert script.read_text() == program.script
             subprocess.run([*fix, "--unsafe"], check=True)
-        check_healthy(launch(record, program, job=[sys.executable, "train.py"]))
+        edited = launch(record, program, job=[sys.executable, "train.py"])
+        check_healthy(edited)
+        # A job that ran out of memory printed only the start. The simulator's values are made up.
+        if edit == "safe" and not is_simulated(program):
+            assert edited.stdout.startswith(run.stdout) if run.status else edited.stdout == run.stdout
 
 
 @each(faulty=False)

@@ -71,6 +71,7 @@ fn exiting() {
 /// `multiprocessing` ends its children with this, which runs no destructors.
 #[unsafe(no_mangle)]
 extern "C" fn _exit(status: std::ffi::c_int) -> ! {
+    session::note_status(status);
     exiting();
     loop {
         // SAFETY: this is all that glibc's own does. Looking that up would not be safe in a signal handler.

@@ -1,5 +1,6 @@
 //! This process's connection to the supervisor, and the fence that keeps panics out of the job.
 
+use std::ffi::c_int;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -77,6 +78,13 @@ pub fn current() -> Option<&'static Session> {
     let state = STATE.load(Acquire);
     // SAFETY: any greater value is the address of a leaked session.
     (state > OFF).then(|| unsafe { &*(state as *const Session) })
+}
+
+/// Only a parent is told a process's status, and the supervisor is the parent of just one.
+pub fn note_status(status: c_int) {
+    if let Some(session) = current().filter(|session| session.pid == std::process::id()) {
+        session.ring.set_status(status as u8);
+    }
 }
 
 #[cold]
@@ -164,6 +172,13 @@ fn prepare_process() {
         std::panic::set_hook(Box::new(|_| ()));
         // SAFETY: the handler is safe in a child that has a single thread.
         unsafe { libc::pthread_atfork(None, None, Some(after_fork_in_child)) };
+        unsafe extern "C" {
+            safe fn on_exit(handler: extern "C" fn(c_int, usize), argument: usize) -> c_int;
+        }
+        extern "C" fn handler(status: c_int, _: usize) {
+            note_status(status);
+        }
+        on_exit(handler, 0);
     }
 }
 

@@ -1,17 +1,22 @@
 //! A ledger, with the helpers that every check needs.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use vramscope_ledger::{Heap, HeapKind, Holder, Ledger, Place, Process, Stack};
 use vramscope_report::{Device, Severity};
 use vramscope_source::{Call, Form, Node, Source};
 
+use crate::program::Program;
 use crate::thresholds::WORTH_AN_ALARM;
 
 pub struct Case<'a> {
     pub ledger: &'a Ledger,
     /// The user's own files.
-    pub sources: BTreeMap<&'a str, Source>,
+    pub sources: BTreeMap<&'a str, Rc<Source>>,
+    /// Worked out at the first edit.
+    pub(crate) program: OnceCell<Option<Program>>,
     /// Absent where the job has only one.
     pub node: Option<&'a vramscope_report::Node>,
 }
@@ -21,7 +26,12 @@ impl<'a> Case<'a> {
         Case {
             ledger,
             node,
-            sources: ledger.code.users_files().map(|(file, text)| (file, Source::parse(text))).collect(),
+            program: OnceCell::new(),
+            sources: ledger
+                .code
+                .users_files()
+                .map(|(file, text)| (file, Source::parse(text).into()))
+                .collect(),
         }
     }
 
@@ -38,7 +48,7 @@ impl<'a> Case<'a> {
     }
 
     pub fn file_of(&self, node: Node) -> &'a str {
-        let found = self.sources.iter().find(|(_, source)| std::ptr::eq(*source, node.source));
+        let found = self.sources.iter().find(|(_, source)| std::ptr::eq(source.as_ref(), node.source));
         found.map_or("", |(file, _)| file)
     }
 

@@ -75,7 +75,7 @@ fn second_copy<'a>(case: &'a Case, &Scene { process, failure, .. }: &Scene) -> O
     if failure.oom.space == Space::Cpu || weights.is_empty() || call.is_none() || !is_restored_from {
         return None;
     }
-    let patch = call.and_then(load::onto_cpu);
+    let patch = call.and_then(|call| load::onto_cpu(case, call));
     let edited = patch.as_ref().and_then(Patch::quote);
     Some(Found {
         needless: Needless::Checkpoint { edited, failed_while_loading: is_loading },
@@ -96,7 +96,7 @@ fn old_value<'a>(case: &'a Case, &Scene { process, failure, .. }: &Scene<'a>) ->
     let (now, bytes, release) = (old.now?, old.bytes(), release::statement(&old.variables, None));
     // The line has run before with no old value beside it, and it fitted. But step 1 had no optimizer state yet.
     let cures = now.is_simple() && old.future != Future::Unused && failure.backwards != 1;
-    let patch = release::before(&old.variables, now, old.future > Future::Needed).filter(|_| cures);
+    let patch = release::before(case, &old, now).filter(|_| cures);
     Some(Found {
         needless: Needless::OldValues { names: old.names(), bytes, line: now.line(), release },
         bytes,

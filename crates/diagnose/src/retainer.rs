@@ -8,7 +8,7 @@ use vramscope_wire::census::{Path, Root, Step};
 
 use crate::case::Case;
 use crate::holders::{Name, names_on, plain_steps};
-use crate::libraries::torch::{Cut, may_reach_backward};
+use crate::idioms::{Cut, may_reach_backward};
 use crate::lines::{Label, Line};
 
 /// More lines than this are a list of suspects, and no answer.

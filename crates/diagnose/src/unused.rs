@@ -74,7 +74,7 @@ pub fn find<'a>(case: &'a Case, process: &'a Process, test: impl Fn(&Unused) -> 
 type Resolved<'a> = HashMap<&'a census::Variable, Option<(Variable<'a>, Option<Node<'a>>, Future)>>;
 
 fn of<'a>(case: &'a Case, owned: &'a Owned, known: &mut Resolved<'a>) -> Option<Unused<'a>> {
-    let resolve = |census::Variable { root, line }: &'a census::Variable| {
+    let resolve = |census::Variable { root, line, .. }: &'a census::Variable| {
         let mut candidates = retainer::variables(case, root).into_iter();
         let line = (*line)?;
         let variable = candidates.find(|it| (it.scope.line()..=it.scope.last_line()).contains(&line))?;

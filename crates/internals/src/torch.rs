@@ -32,6 +32,8 @@ pub struct Layout {
     /// The vtable of `TensorImpl` itself. Its subclasses keep their sizes in their own ways.
     plain_class: usize,
     autograd: Option<Autograd>,
+    /// Where a tensor points to its `VersionCounter`.
+    counter: Option<usize>,
 }
 
 struct Autograd {
@@ -170,6 +172,13 @@ impl Tensor {
     pub fn bytes(self) -> Option<u64> {
         let elements = self.is_plain().then(|| self.read::<u64>(self.layout.dimensions + ELEMENTS))?;
         elements.checked_mul(self.dtype()?.bytes)
+    }
+
+    /// How many in-place operations it and its views have had. A tensor of inference mode does not count them.
+    pub fn version(self) -> Option<u32> {
+        let counter = Some(self.read::<usize>(self.layout.counter?)).filter(|&counter| counter != 0)?;
+        // SAFETY: the tensor keeps its counter, whose one field follows the reference counts.
+        Some(unsafe { field(counter, self.layout.start) })
     }
 
     /// The address of the gradient's handle.

@@ -1,12 +1,13 @@
 //! Joins a census, which knows holders by address, to the blocks, which know their lines.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use vramscope_recording::Time;
 use vramscope_terms::Role;
-use vramscope_wire::census::{Census, Container, Length, Path, Root, Seen, Step, Usage};
+use vramscope_wire::census::{Census, Container, Contents, Length, Path, Root, Seen, Step, Usage};
 use vramscope_wire::task;
 
 use crate::heap::Block;
@@ -42,6 +43,12 @@ pub struct Holder {
     pub only_at_exit: bool,
     pub time: Time,
     pub last_seen: Time,
+    /// Of all the censuses that found it. It is plain if one says so, and none says otherwise.
+    #[serde(default)]
+    pub contents: Contents,
+    /// How many blocks the census at exit found, if none of them had ever been written to.
+    #[serde(default)]
+    pub unwritten_at_exit: u64,
 }
 
 /// What censuses found besides holders.
@@ -57,6 +64,9 @@ pub struct CensusFacts {
     pub in_eval_mode: bool,
     pub optimizers: Vec<String>,
     pub owned: Vec<Owned>,
+    /// The name and the file of each module of the user's.
+    pub users_modules: BTreeSet<(String, String)>,
+    pub has_hooks: bool,
     /// A loader worker's containers, each at its first size and at its largest.
     pub dataset: Vec<(u64, Container)>,
 }
@@ -68,6 +78,8 @@ impl CensusFacts {
         self.pause_micros = self.pause_micros.saturating_add(census.pause_micros);
         self.longest_pause_micros = self.longest_pause_micros.max(census.pause_micros);
         self.latest_is_partial = census.partial;
+        self.users_modules.extend(census.users_modules.iter().cloned());
+        self.has_hooks |= census.has_hooks;
         if census.tasks & task::EXIT == 0 {
             self.in_eval_mode = census.eval_bytes > census.train_bytes;
         }
@@ -123,7 +135,9 @@ impl Process {
             by_site.values_mut().for_each(|holder| holder.lengths.clone_from(&holding.lengths));
             self.credit_earlier(&mut by_site);
             for ((heap, site), holder) in by_site.into_iter().filter(|_| !is_in_flight(&path.root)) {
-                let holder = Holder { at_failure, only_at_exit, ..holder };
+                let contents = holding.contents;
+                let unwritten_at_exit = if only_at_exit && contents.is_unwritten { holder.blocks } else { 0 };
+                let holder = Holder { at_failure, only_at_exit, contents, unwritten_at_exit, ..holder };
                 self.heaps[usize::from(heap)].sites[site as usize].add_holder(holder);
             }
         }
@@ -207,6 +221,8 @@ impl Holder {
             at_failure: false,
             time: now,
             last_seen: now,
+            contents: Contents::default(),
+            unwritten_at_exit: 0,
         }
     }
 
@@ -234,10 +250,21 @@ impl Site {
                 let sightings = known.sightings + u64::from(known.last_seen != new.time);
                 let only_at_exit = known.only_at_exit && new.only_at_exit;
                 let (last_seen, at_failure) = (new.time, known.at_failure || new.at_failure);
+                let is_plain = [known.contents.is_plain, new.contents.is_plain].into_iter().flatten().min();
+                let contents = Contents { is_plain, ..known.contents.and(new.contents) };
+                let unwritten_at_exit = known.unwritten_at_exit + new.unwritten_at_exit;
                 if new.bytes >= known.bytes {
                     *known = new;
                 }
-                *known = Holder { sightings, only_at_exit, at_failure, last_seen, ..known.clone() };
+                *known = Holder {
+                    sightings,
+                    only_at_exit,
+                    at_failure,
+                    last_seen,
+                    contents,
+                    unwritten_at_exit,
+                    ..known.clone()
+                };
             }
             None => self.holders.push(new),
         }

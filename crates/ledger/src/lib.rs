@@ -204,6 +204,7 @@ impl Ledger {
                 ));
             }
             Record::Exit(id) if known(id) => self.exit(*id),
+            Record::Status(id, status) if known(id) => self.processes[*id as usize].status = Some(*status),
             Record::Dropped(id, count) if known(id) => {
                 let (process, mut books) = self.open(*id);
                 process.lose_events(*count, &mut books);
@@ -217,6 +218,7 @@ impl Ledger {
                 process.heaps[heap].cache_between_blocks = (*bytes).min(LARGEST_BLOCK);
             }
             Record::Exit(_)
+            | Record::Status(..)
             | Record::Dropped(..)
             | Record::HostMemory(..)
             | Record::Baseline(_)

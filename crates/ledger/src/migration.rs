@@ -34,7 +34,7 @@ fn owners(root: &Root, names: &[String], code: &Code) -> Vec<Variable> {
     };
     let line = end_of_scope(root, code);
     let aliases = names.iter().map(renamed).filter(|alias| alias != root);
-    [root.clone()].into_iter().chain(aliases).map(|root| Variable { root, line }).collect()
+    [root.clone()].into_iter().chain(aliases).map(|root| Variable { root, line, is_plain: false }).collect()
 }
 
 fn end_of_scope(root: &Root, code: &Code) -> Option<u32> {
@@ -77,12 +77,20 @@ mod tests {
             Seen { address: 1, size: 1, on_gpu: true, ordinal: 0, viewed, usage, shape, stale, owners }
         };
         let path = Path { root: root("state"), steps: Vec::new() };
-        let holdings = vec![Holding { path, lengths: Vec::new(), blocks: vec![seen(true), seen(false)] }];
+        let holdings = vec![Holding {
+            path,
+            lengths: Vec::new(),
+            contents: Default::default(),
+            blocks: vec![seen(true), seen(false)],
+        }];
         let old = Census { holdings, stale_names: vec!["copy".into(), "state".into()], ..Census::default() };
 
         let new = census(&old, &code).unwrap();
 
-        assert_eq!(new.owners, [["state", "copy"].map(|name| Variable { root: root(name), line: Some(3) })]);
+        assert_eq!(
+            new.owners,
+            [["state", "copy"].map(|name| Variable { root: root(name), line: Some(3), is_plain: false })]
+        );
         assert_eq!(
             new.holdings[0].blocks.iter().map(|seen| seen.owners).collect::<Vec<_>>(),
             [Some(0), None]

@@ -66,6 +66,11 @@ impl Operations {
         self.operations.get(&origin)
     }
 
+    pub fn has_autocast(&self) -> bool {
+        self.operations.values().any(|operation| operation.autocast)
+            || self.operators.values().flatten().any(|name| name == "autocast")
+    }
+
     /// The operators that were running, outermost first.
     pub fn operators(&self, origin: StackId) -> &[String] {
         self.get(origin)

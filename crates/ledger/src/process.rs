@@ -30,6 +30,8 @@ pub struct Process {
     pub identity: Identity,
     pub started: Time,
     pub ended: Option<Time>,
+    /// Its exit status, as a shell gives it.
+    pub status: Option<i32>,
     pub clock: Clock,
     pub heaps: Vec<Heap>,
     pub driver: DriverState,
@@ -94,6 +96,12 @@ impl Process {
         sequence: u64,
     ) -> Process {
         Process { id, about, started: now, lifetime: (sequence, u64::MAX), ..Process::default() }
+    }
+
+    /// Launchers and pools end their workers with SIGTERM when the work is done.
+    pub fn has_died(&self) -> bool {
+        const TERMINATED: i32 = 128 + 15;
+        self.status.is_some_and(|status| status != 0 && status != TERMINATED)
     }
 
     pub fn heap(&self, kind: HeapKind) -> Option<&Heap> {

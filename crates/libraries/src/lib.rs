@@ -3,6 +3,7 @@
 //! Each file in `known` describes one library: what its frames are for, the containers in which it keeps
 //! tensors, and its settings. The build script lists that folder, so a new file needs no other change.
 
+mod calls;
 mod container;
 mod flag;
 mod frame;
@@ -13,6 +14,7 @@ mod setting;
 
 use std::sync::LazyLock;
 
+pub use calls::{Behaviour, Calls};
 pub use container::{Container, Cure, Intent, Sighting, Sign};
 pub use flag::Flag;
 pub use frame::{Class, Origin, Purpose, Purposes};
@@ -46,6 +48,9 @@ pub struct Library {
     pub arguments: Option<(&'static str, &'static str)>,
     pub binaries: &'static [Binary],
     pub logs: InLogs,
+    pub calls: &'static [Calls],
+    /// Its classes in C whose instances hold nothing but memory and references, as `tp_name` has them.
+    pub plain_classes: &'static str,
 }
 
 /// Where two libraries both match, the one that builds on the other is the better answer. It comes first.
@@ -85,6 +90,8 @@ impl Library {
         arguments: None,
         binaries: &[],
         logs: InLogs::NONE,
+        calls: &[],
+        plain_classes: "",
     };
 
     /// In the order of their layers.
@@ -117,6 +124,10 @@ impl Library {
         let wanted = [Setting::TrainBatch, Setting::EvalBatch, Setting::Accumulation];
         let trainers = KNOWN.iter().filter(|library| library.arguments.is_some());
         trainers.flat_map(move |library| wanted.map(|setting| library.setting(setting))).flatten()
+    }
+
+    pub fn is_plain_class(name: &str) -> bool {
+        KNOWN.iter().any(|library| library.plain_classes.split(' ').any(|plain| plain == name))
     }
 
     pub fn setting(&self, wanted: Setting) -> Option<&'static str> {

@@ -52,6 +52,8 @@ pub enum Record {
     Gpu(Gpu),
     Process(Process),
     Exit(ProcessId),
+    /// The status of a process that has ended, as a shell gives it. It is missing where that could not be found out.
+    Status(ProcessId, i32),
     /// So many more of its events were lost, at this point in their order.
     Dropped(ProcessId, u64),
     /// Its events so far only set out what was there before its history begins, as in a snapshot.

@@ -44,6 +44,9 @@ pub struct Finding {
     pub edits: Vec<Edit>,
     #[serde(default)]
     pub applicability: Option<Applicability>,
+    /// Why an unsafe edit may change the results.
+    #[serde(default)]
+    pub unsafe_because: Option<String>,
 }
 
 impl Finding {
@@ -70,6 +73,7 @@ impl Finding {
             accepted: false,
             edits: Vec::new(),
             applicability: None,
+            unsafe_because: None,
         }
     }
 
@@ -151,7 +155,7 @@ impl std::str::FromStr for Kind {
 pub enum Applicability {
     /// It may change the results.
     Unsafe,
-    /// The recording shows that it keeps them.
+    /// It is proved to keep them.
     Safe,
 }
 

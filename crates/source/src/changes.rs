@@ -48,6 +48,12 @@ impl Source {
         Change { bytes: bytes.start + same..bytes.end, text: text[same..].into() }
     }
 
+    /// This word, with a number after it if the file has it anywhere.
+    pub fn unused_name(&self, word: &str) -> String {
+        let mut names = [word.to_owned()].into_iter().chain((2..).map(|number| format!("{word}{number}")));
+        names.find(|name| self.identifiers(name).is_empty()).unwrap_or_default()
+    }
+
     fn line_end(&self) -> &'static str {
         if self.text().split('\n').next().is_some_and(|first| first.ends_with('\r')) { "\r\n" } else { "\n" }
     }
@@ -69,6 +75,13 @@ impl<'a> Node<'a> {
             text if self.is_primary() => self.replace(format!("{text}.{method}()")),
             text => self.replace(format!("({text}).{method}()")),
         }
+    }
+
+    /// Whether `:=` is allowed in its place, and would bind a variable of its function or its file.
+    pub fn admits_walrus(self) -> bool {
+        let in_class_body = self.outwards_in_scope().any(|node| node.is("class_definition"));
+        !in_class_body
+            && !self.outwards_in_scope().any(|node| matches!(node.kind(), "for_in_clause" | "interpolation"))
     }
 
     /// What stands before a statement on its line, if that is only indentation.

@@ -99,6 +99,10 @@ impl<'a> Node<'a> {
         self.inwards().any(|node| node.is("identifier") && node.text() == name)
     }
 
+    pub fn is_yield(self) -> bool {
+        self.is("yield")
+    }
+
     /// Whether `.method()` can follow it without brackets.
     pub fn is_primary(self) -> bool {
         matches!(self.kind(), "identifier" | "attribute" | "subscript" | "call" | "parenthesized_expression")
@@ -162,6 +166,10 @@ impl<'a> Call<'a> {
     /// The value of a parameter that may be given by its name or at its position.
     pub fn argument(self, position: usize, name: &str) -> Option<Node<'a>> {
         self.keyword(name).or_else(|| self.arguments().get(position).copied())
+    }
+
+    pub fn unpacks_keywords(self) -> bool {
+        self.items().iter().any(|item| item.is("dictionary_splat"))
     }
 
     /// Whether `*` or `**` may pass arguments that are not written out.

@@ -6,6 +6,7 @@ mod changes;
 mod classes;
 mod expressions;
 mod fields;
+pub mod flow;
 mod liveness;
 mod statements;
 mod tree;

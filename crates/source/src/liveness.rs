@@ -1,9 +1,12 @@
 //! Whether a running frame can still read the value that one of its variables has now.
 
-use crate::{Node, Use, Variable};
+use crate::{Call, Form, Node, Use, Variable};
 
-/// These reach variables without naming them.
-const REFLECTION: [&str; 5] = ["locals", "globals", "vars", "exec", "eval"];
+/// The built-in functions that reach variables without naming them.
+const REFLECTION: [&str; 7] = ["locals", "globals", "vars", "dir", "exec", "eval", "breakpoint"];
+/// The built-in functions that are done with an iterable when they return.
+const EAGER: [&str; 11] =
+    ["all", "any", "dict", "frozenset", "len", "list", "max", "min", "sorted", "sum", "tuple"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Future {
@@ -57,8 +60,7 @@ impl<'a> Variable<'a> {
 
     /// A function or a generator that was made earlier can run later.
     fn is_deferred(&self, read: Node) -> bool {
-        let is_lazy = |node: Node| node.is("generator_expression") && !node.is_field("call", "arguments");
-        read.scope() != self.scope || read.outwards_in_scope().any(is_lazy)
+        read.scope() != self.scope || read.may_run_later()
     }
 
     /// Whether some way on from the start of `now` reads it before it has a new value.
@@ -106,7 +108,12 @@ impl<'a> Variable<'a> {
                 _ => (),
             }
         }
-        let is_own = |reference: &Node| reference.statement() == Some(statement) && statement.is_simple();
+        // `name: int` binds nothing.
+        let is_own = |reference: &Node| {
+            reference.statement() == Some(statement)
+                && statement.is_simple()
+                && reference.assigned_by().is_none_or(|it| it.assigned_value().is_some())
+        };
         match () {
             _ if reads.iter().any(|&read| statement.contains(read)) => Touch::Reads,
             _ if self.references.iter().filter(|it| is_own(it)).any(|it| !it.is_target()) => Touch::Replaces,
@@ -120,17 +127,20 @@ impl<'a> Variable<'a> {
         }
     }
 
-    /// Whether code that runs after this statement could reach it without naming it, as `globals()` does.
-    pub fn may_be_reflected_after(&self, statement: Node) -> bool {
+    /// A call that could reach it without naming it once this statement has run, as `globals()` does.
+    pub fn reflection_after(&self, statement: Node) -> Option<Node<'a>> {
         let source = self.scope.source;
         let resumes = statement.loop_statements().last().unwrap_or(statement);
         let mut calls =
-            REFLECTION.iter().flat_map(|name| source.calls(name)).filter(|call| call.receiver().is_none());
-        calls.any(|call| match call.name() {
-            Some("vars") if !call.arguments().is_empty() => false,
-            _ if call.node.scope() == self.scope => !call.node.precedes(resumes),
-            name => self.scope == source.root() && !matches!(name, Some("locals" | "vars")),
-        })
+            REFLECTION.iter().flat_map(|name| source.calls(name)).filter(|call| call.is_reflection());
+        let reaches = |call: &Call| match call.name() {
+            _ if call.node.scope() == self.scope => {
+                !(call.node.precedes(resumes) && call.is_consumed_at_once())
+            }
+            Some("globals" | "exec" | "eval" | "breakpoint") => self.scope == source.root(),
+            _ => false,
+        };
+        calls.find(reaches).map(|call| call.node)
     }
 
     /// The statement after which it can be let go, for a frame that is now at `now`. That is the one that
@@ -165,7 +175,61 @@ impl<'a> Variable<'a> {
     }
 }
 
+impl Call<'_> {
+    pub(crate) fn is_reflection(self) -> bool {
+        self.receiver().is_none()
+            && match self.name() {
+                Some("vars" | "dir") => self.items().is_empty(),
+                name => name.is_some_and(|name| REFLECTION.contains(&name)),
+            }
+    }
+
+    /// Whether the namespace that it gives is only looked through there and then. Code that `exec` runs could keep it.
+    pub(crate) fn is_consumed_at_once(self) -> bool {
+        let view =
+            self.node.method_call().filter(|call| matches!(call.name(), Some("items" | "keys" | "values")));
+        let view = view.map_or(self.node, |call| call.node);
+        let is_indexed = view.is_field("subscript", "value")
+            && view.parent().is_some_and(|item| item.assigned_by().is_none());
+        !matches!(self.name(), Some("exec" | "eval")) && (is_indexed || view.is_exhausted_at_once())
+    }
+}
+
 impl<'a> Node<'a> {
+    /// Whether it is in a generator expression that may outlive its statement.
+    pub fn may_run_later(self) -> bool {
+        let is_lazy = |node: Node| {
+            node.is("generator_expression")
+                && !node.first_iterable().is_some_and(|iterable| iterable.contains(self))
+                && !node.is_exhausted_at_once()
+        };
+        self.outwards_in_scope().any(|node| is_lazy(node) || node.is("type_alias_statement"))
+    }
+
+    /// Whether the expression or statement that it is in goes through it, and keeps nothing that could do so later.
+    fn is_exhausted_at_once(self) -> bool {
+        let Some(parent) = self.parent() else { return false };
+        let call = if parent.is("argument_list") { parent.parent() } else { Some(parent) };
+        if let Some(Form::Call(call)) = call.map(Node::form) {
+            let is_builtin = |name| {
+                EAGER.contains(&name)
+                    && self.source.global(name).values().is_some_and(|it| it.is_empty())
+                    && self.source.functions(name).is_empty()
+            };
+            return match call.receiver() {
+                None => call.name().is_some_and(is_builtin),
+                Some(receiver) => receiver.is("string") && call.name() == Some("join"),
+            };
+        }
+        match parent.kind() {
+            "for_statement" | "list_splat" => true,
+            "for_in_clause" => {
+                parent.parent().is_some_and(|it| !it.is("generator_expression") || it.is_exhausted_at_once())
+            }
+            _ => false,
+        }
+    }
+
     /// The statement around it that is in the innermost block which also holds `other`.
     pub fn statement_beside(self, other: Node) -> Option<Node<'a>> {
         let mut statements = self.outwards_in_scope().filter(|node| node.is_statement());
@@ -222,6 +286,22 @@ del old
     }
 
     #[test]
+    fn a_read_that_can_happen_later_keeps_a_value() {
+        let future = |text: &str| Source::parse(text).global("w").future(3);
+        for text in [
+            "w = 1\nb = enumerate(w[i] for i in r)\nrun()\n",
+            "w = 1\ndef sum(g): return g\nrun(sum(w for i in r))\n",
+            "w = 1\nuse(w)\nrun()\ndef f(w=w): pass\n",
+            "w = 1\nuse(w)\nrun()\nprint([w for w in w])\n",
+            "w = 1\nuse(w)\nrun()\ndef f():\n    class C:\n        w = 2\n    return w\n",
+            "w = 1\nuse(w)\nrun()\nw: int\nuse(w)\n",
+        ] {
+            assert_eq!(future(text), Future::Needed, "{text}");
+        }
+        assert_eq!(future("w = 1\nb = sum(w[i] for i in r), (x for x in w)\nrun()\n"), Future::Unused);
+    }
+
+    #[test]
     fn del_needs_a_name_that_is_surely_bound_and_not_deleted_again() {
         let source = Source::parse(SCRIPT);
         let now = source.statement_at(11).unwrap();
@@ -235,9 +315,12 @@ del old
     fn reflection_counts_only_if_it_can_run_later() {
         let is_reflected = |text: &str| {
             let source = Source::parse(text);
-            source.global("w").may_be_reflected_after(source.statement_at(2).unwrap())
+            source.global("w").reflection_after(source.statement_at(2).unwrap()).is_some()
         };
-        assert!(!is_reflected("c = globals()\nuse(w)\nmodel.eval(); vars(args)\n"));
+        assert!(!is_reflected("c = dict(globals())\nuse(w)\nmodel.eval(); vars(args)\n"));
+        assert!(!is_reflected("c = {k: v for k, v in globals().items()}\nuse(w)\n"));
+        assert!(is_reflected("c = globals()\nuse(w)\n"));
+        assert!(is_reflected("exec(text)\nuse(w)\n"));
         assert!(is_reflected("w = 1\nuse(w)\ntrain(**globals())\n"));
         assert!(is_reflected("def f(k): return globals()[k]\nuse(w)\n"));
     }

@@ -77,6 +77,17 @@ impl<'a> Node<'a> {
         })
     }
 
+    /// What each `with` around it, or in it, enters.
+    pub fn context_managers(self) -> Vec<Node<'a>> {
+        let around =
+            self.outwards_in_scope().filter(|node| node.is("with_statement")).flat_map(Node::own_parts);
+        let items = around.chain(self.inwards()).filter(|node| node.is("with_item"));
+        let entered = |value: Node<'a>| {
+            if value.is("as_pattern") { value.children().first().copied() } else { Some(value) }
+        };
+        items.filter_map(|item| entered(item.field("value")?)).collect()
+    }
+
     /// All of a simple statement, and of any other what lies outside its blocks or on its first line.
     pub fn own_parts(self) -> impl Iterator<Item = Node<'a>> {
         let mut pending = vec![self];
@@ -98,13 +109,31 @@ impl<'a> Node<'a> {
     fn as_loop(self) -> Option<Loop<'a>> {
         let over = match self.form() {
             _ if self.is_loop_statement() => self.field("right"),
-            Form::Comprehension => {
-                self.children().into_iter().find(|part| part.is("for_in_clause"))?.field("right")
-            }
+            Form::Comprehension => self.first_iterable(),
             Form::Call(call) if LOOPING_BUILTINS.contains(&call.name()?) => call.arguments().pop(),
             _ => return None,
         };
         Some(Loop { node: self, over })
+    }
+}
+
+impl<'a> Node<'a> {
+    /// The name by which code here surely reaches a package: one that a plain `import` above it gives, and that
+    /// nothing else in the file binds.
+    pub fn name_of_package(self, package: &str) -> Option<&'a str> {
+        let name = self.source.imported_as(package)?;
+        let words = self.source.identifiers(name);
+        let is_import = |word: &Node| {
+            word.statement().is_some_and(|statement| {
+                statement.is("import_statement")
+                    && statement.parent() == Some(self.source.root())
+                    && statement.precedes(self)
+            })
+        };
+        let rebinds = |word: &Node| {
+            word.as_reference() == Some(*word) && !word.is_field("attribute", "object") && !is_import(word)
+        };
+        (words.iter().any(is_import) && !words.iter().any(rebinds)).then_some(name)
     }
 }
 

@@ -87,7 +87,7 @@ impl Source {
     }
 
     /// Wherever this word is an identifier, and so not part of a comment, a string or a longer word.
-    pub(crate) fn identifiers(&self, name: &str) -> Vec<Node<'_>> {
+    pub fn identifiers(&self, name: &str) -> Vec<Node<'_>> {
         let words = self.text.match_indices(name).map(|(at, word)| at..at + word.len());
         let nodes = words.filter_map(|word| self.node_at(word.clone()).filter(|node| node.bytes() == word));
         nodes.filter(|node| node.is("identifier")).collect()
@@ -126,6 +126,16 @@ impl<'a> Node<'a> {
     /// Whether it ends before `other` begins.
     pub fn precedes(self, other: Node) -> bool {
         self.bytes().end <= other.bytes().start
+    }
+
+    /// It differs for every node of every tree that is alive.
+    pub(crate) fn id(self) -> usize {
+        self.inner.id()
+    }
+
+    /// Whether this keyword or operator is one of its own parts.
+    pub(crate) fn has_token(self, token: &str) -> bool {
+        self.inner.children(&mut self.inner.walk()).any(|child| !child.is_named() && child.kind() == token)
     }
 
     pub(crate) fn kind(self) -> &'static str {

@@ -40,11 +40,22 @@ impl Source {
             .collect();
         let binds =
             |reference: &&Node| reference.assigned_by().is_some() || matches!(reference.usage(), Use::Bound);
-        let mut owners: Vec<Node> =
-            references.iter().filter(binds).map(|binding| binding.binding_scope()).collect();
+        // A class's body binds attributes, and its functions do not see them.
+        let is_attribute =
+            |binding: &Node| binding.binding_scope().is_some_and(|it| it.is("class_definition"));
+        references.retain(|reference| !(matches!(reference.usage(), Use::Bound) && is_attribute(reference)));
+        let bindings = references.iter().filter(binds).filter(|binding| !is_attribute(binding));
+        let mut owners: Vec<Node> = bindings.filter_map(|binding| binding.binding_scope()).collect();
         owners.retain(|owner| !borrowers.contains(owner));
+        let globals: Vec<Node> = self
+            .identifiers(name)
+            .into_iter()
+            .filter_map(|word| word.parent().filter(|parent| parent.is("global_statement")))
+            .map(Node::scope)
+            .collect();
         let owner = |node: Node<'a>| {
-            node.outwards().skip(1).find(|outer| owners.contains(outer)).unwrap_or(self.root())
+            let mut scopes = node.visible_scopes().take_while(|scope| !globals.contains(scope));
+            scopes.find(|scope| owners.contains(scope)).unwrap_or(self.root())
         };
         let scope = owner(at);
         references.retain(|&reference| owner(reference) == scope);
@@ -107,10 +118,32 @@ impl<'a> Variable<'a> {
 }
 
 impl<'a> Node<'a> {
-    /// A comprehension's loop variable is its own.
-    fn binding_scope(self) -> Node<'a> {
-        let clause = self.outwards_in_scope().find(|node| node.is("for_in_clause"));
-        clause.and_then(Node::parent).unwrap_or(self.scope())
+    /// The functions, classes and comprehensions whose own variables it can name, innermost first.
+    /// A parameter's default and a comprehension's first iterable are evaluated outside.
+    fn visible_scopes(self) -> impl Iterator<Item = Node<'a>> {
+        self.outwards().skip(1).filter(move |scope| match scope.kind() {
+            "function_definition" | "lambda" | "class_definition" => {
+                scope.field("body").is_some_and(|body| body.contains(self))
+                    || (self.is_parameter() && self.scope() == *scope)
+            }
+            "list_comprehension"
+            | "set_comprehension"
+            | "dictionary_comprehension"
+            | "generator_expression" => {
+                !scope.first_iterable().is_some_and(|iterable| iterable.contains(self))
+            }
+            _ => false,
+        })
+    }
+
+    pub(crate) fn first_iterable(self) -> Option<Node<'a>> {
+        self.children().into_iter().find(|part| part.is("for_in_clause"))?.field("right")
+    }
+
+    /// The scope that binding this name makes it local to. `:=` binds outside its comprehension.
+    fn binding_scope(self) -> Option<Node<'a>> {
+        let is_walrus = self.is_field("named_expression", "name");
+        self.visible_scopes().find(|scope| !(is_walrus && scope.first_iterable().is_some()))
     }
 
     /// The variable that it is, if it is a plain name.

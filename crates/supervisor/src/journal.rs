@@ -112,6 +112,11 @@ impl Journal {
                 let pid = self.ledger.processes.get(process as usize).and_then(|process| process.about.pid);
                 pid.map_or(Vec::new(), |pid| self.sources.for_function(process, pid, function))
             }
+            Detail::Census(census) => {
+                let pid = self.ledger.processes.get(process as usize).and_then(|process| process.about.pid);
+                let files = census.users_modules.iter().filter_map(|(_, file)| Some((pid?, file)));
+                files.filter_map(|(pid, file)| self.sources.for_module(process, pid, file)).collect()
+            }
             Detail::Frame(frame) => Vec::from_iter(self.sources.for_frame(process, frame)),
             _ => return,
         };

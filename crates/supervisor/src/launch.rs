@@ -91,12 +91,14 @@ pub fn private_folder() -> Option<PathBuf> {
 
 pub fn start(
     command: &[OsString],
+    variables: &[(&str, OsString)],
     installation: &Installation,
     run: &str,
     signals: &Relay,
 ) -> io::Result<Child> {
     let mut job = Command::new(&command[0]);
     job.args(&command[1..])
+        .envs(variables.iter().cloned())
         .env("LD_PRELOAD", preload(installation.agent.as_os_str()))
         .env(AGENT_VARIABLE, &installation.agent)
         .env(SUPERVISOR_VARIABLE, run);

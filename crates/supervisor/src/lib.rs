@@ -60,15 +60,29 @@ fn describe(command: &[OsString], job: Job) -> Job {
 }
 
 pub fn supervise(command: &[OsString], storage: &Storage) -> anyhow::Result<Outcome> {
-    start_and_record(command, storage, false)
+    start_and_record(command, storage, &[], false)
+}
+
+/// The job gets these environment variables too.
+pub fn supervise_with(
+    command: &[OsString],
+    storage: &Storage,
+    variables: &[(&str, OsString)],
+) -> anyhow::Result<Outcome> {
+    start_and_record(command, storage, variables, false)
 }
 
 /// Failed allocations are not announced. A simulated GPU refuses only a workspace, which the job does without.
 pub fn supervise_simulated(command: &[OsString], storage: &Storage) -> anyhow::Result<Outcome> {
-    start_and_record(command, storage, true)
+    start_and_record(command, storage, &[], true)
 }
 
-fn start_and_record(command: &[OsString], storage: &Storage, is_simulated: bool) -> anyhow::Result<Outcome> {
+fn start_and_record(
+    command: &[OsString],
+    storage: &Storage,
+    variables: &[(&str, OsString)],
+    is_simulated: bool,
+) -> anyhow::Result<Outcome> {
     let node = node::identify(command);
     let job = Job { is_simulated, ..describe(command, node.job) };
     let start = vramscope_wire::now();
@@ -86,7 +100,7 @@ fn start_and_record(command: &[OsString], storage: &Storage, is_simulated: bool)
         say(&notice);
         journal.notice(notice);
     }
-    let mut child = match launch::start(command, &installation, &run, &signals) {
+    let mut child = match launch::start(command, variables, &installation, &run, &signals) {
         Ok(child) => child,
         Err(error) => {
             drop(journal);

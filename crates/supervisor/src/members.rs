@@ -280,7 +280,12 @@ impl Member {
     }
 
     fn report_death(&self, pid: u32, journal: &mut Journal) {
-        let Some(signal) = deaths::fatal_signal(pid, self.exit_signal.as_ref()) else { return };
+        let signal = deaths::fatal_signal(pid, self.exit_signal.as_ref());
+        let own_status = || self.ring.as_ref()?.status().map(i32::from);
+        if let Some(status) = signal.map(|signal| 128 + signal).or_else(own_status) {
+            journal.record(Record::Status(self.id, status));
+        }
+        let Some(signal) = signal else { return };
         let (ledger, name) = (&journal.ledger, deaths::signal_name(signal));
         let process = &ledger.processes[self.id as usize];
         if deaths::is_crash(signal) || (signal == libc::SIGKILL && ledger.rank_of(process).is_some()) {

@@ -40,6 +40,8 @@ enum File {
 #[derive(Default)]
 struct Reader {
     files: HashSet<String>,
+    /// The files that its censuses have listed.
+    modules: HashSet<String>,
     /// The file of each of its functions that is in a package, of which only single lines are kept.
     package_functions: HashMap<u32, String>,
 }
@@ -71,6 +73,23 @@ impl Sources {
         installed.into_iter().chain(self.source(process, pid, function, origin)).collect()
     }
 
+    /// What to record of a module that the process has imported. A proof that an edit is safe needs them all.
+    /// One that was written while the job ran is left out without a notice, since libraries generate modules.
+    pub fn for_module(&mut self, process: ProcessId, pid: u32, file: &str) -> Option<Record> {
+        let reader = self.readers.entry(process).or_default();
+        if self.files.contains_key(file) || !reader.modules.insert(file.into()) {
+            return None;
+        }
+        let path = locate(pid, file);
+        let (text, _) = read(&path).filter(|&(_, written)| self.was_loaded_after(pid, written))?;
+        self.files.insert(file.into(), File::Quoted { path, text: text.clone() });
+        Some(Record::Source { file: file.into(), first_line: 1, text })
+    }
+
+    fn was_loaded_after(&self, pid: u32, written: SystemTime) -> bool {
+        written <= earliest_load(pid).map_or(self.job_started, |at| at.max(self.job_started))
+    }
+
     fn source(
         &mut self,
         process: ProcessId,
@@ -88,12 +107,11 @@ impl Sources {
         if !is_wanted || !reader.files.insert(file.clone()) {
             return None;
         }
-        let in_its_folder = Path::new(&format!("/proc/{pid}/cwd")).join(file);
-        let path = in_its_folder.canonicalize().unwrap_or_else(|_| file.into());
+        let path = locate(pid, file);
         let (text, written) = read(&path)?;
         let is_sure = match known {
             Some(File::Quoted { text: first, .. }) => *first == text,
-            _ => written <= earliest_load(pid).map_or(self.job_started, |at| at.max(self.job_started)),
+            _ => self.was_loaded_after(pid, written),
         };
         if !is_sure {
             self.files.insert(file.clone(), File::InDoubt);
@@ -138,6 +156,11 @@ fn listed(files: &[&str]) -> Option<String> {
     let (named, rest) = files.split_at(files.len().min(FILES_NAMED));
     let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
     (!named.is_empty()).then(|| named.join(", ") + &more)
+}
+
+/// A relative path starts from the process's own folder.
+fn locate(pid: u32, file: &str) -> PathBuf {
+    Path::new(&format!("/proc/{pid}/cwd")).join(file).canonicalize().unwrap_or_else(|_| file.into())
 }
 
 /// A file's text, and when it was last written.

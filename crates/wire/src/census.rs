@@ -34,6 +34,10 @@ pub struct Census {
     pub trainer_arguments: Vec<(String, u64)>,
     /// After an OOM: the most that the allocator may reserve.
     pub allowed: Option<u64>,
+    /// The name and the file of each module of the user's that has been imported.
+    pub users_modules: Vec<(String, String)>,
+    /// Some `nn.Module` has a forward hook, or a `forward` of its own instance.
+    pub has_hooks: bool,
 }
 
 /// Blocks that are held in the same way.
@@ -44,6 +48,36 @@ pub struct Holding {
     /// One for each [`Step::Item`] of the path, in order. Where a step stands for several, it is the longest.
     #[serde(default)]
     pub lengths: Vec<Length>,
+    #[serde(default)]
+    pub contents: Contents,
+}
+
+/// What an edit has to know about the tensors of a holding. The default claims nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Contents {
+    /// Whether nothing in the last variable or attribute of the path has a finalizer or a weak reference.
+    /// Absent if the time ran out.
+    pub is_plain: Option<bool>,
+    pub needs_gradients: bool,
+    /// Each has a version counter, which is at 0.
+    pub is_unwritten: bool,
+}
+
+impl Contents {
+    /// What is true of both.
+    pub fn and(self, other: Contents) -> Contents {
+        let verdicts = [self.is_plain, other.is_plain];
+        Contents {
+            is_plain: if verdicts.contains(&Some(false)) {
+                Some(false)
+            } else {
+                self.is_plain.and(other.is_plain)
+            },
+            needs_gradients: self.needs_gradients || other.needs_gradients,
+            is_unwritten: self.is_unwritten && other.is_unwritten,
+        }
+    }
 }
 
 /// How full a list, tuple, dict, set or deque is.
@@ -61,6 +95,9 @@ pub struct Variable {
     /// Where its function, or the script's top level, was. Absent for a global of any other module, after
     /// the script has ended, and for an argument that only borrows the caller's reference.
     pub line: Option<u32>,
+    /// Nothing that it reaches has a finalizer or a weak reference. It is found out only for a large owner.
+    #[serde(default)]
+    pub is_plain: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -30,6 +30,8 @@ const DRIVER_ENTERED: usize = 17;
 const DRIVER_LEFT: usize = 18;
 const FAILED_AT: usize = 19;
 const EXITED_AT: usize = 20;
+/// The exit status plus one.
+const STATUS: usize = 21;
 const TAIL: usize = 32;
 const DOORBELL: usize = 48;
 const HEADER: usize = 512;
@@ -121,6 +123,10 @@ impl Ring {
     /// The supervisor learns of an exit late, and must still put it in order with other processes' events.
     pub fn exit(&self) {
         self.header(EXITED_AT).store(now(), Release);
+    }
+
+    pub fn set_status(&self, status: u8) {
+        self.header(STATUS).store(u64::from(status) + 1, Release);
     }
 
     /// Gives the memory back. Whatever is written afterwards goes nowhere.
@@ -239,6 +245,11 @@ impl Ring {
 
     pub fn exited_at(&self) -> Option<u64> {
         Some(self.header(EXITED_AT).load(Acquire)).filter(|&time| time != 0)
+    }
+
+    /// Absent unless the process has called `exit` or `_exit`.
+    pub fn status(&self) -> Option<u8> {
+        self.header(STATUS).load(Acquire).checked_sub(1).map(|status| status as u8)
     }
 
     /// How many driver calls have moved memory so far, or `None` during one.

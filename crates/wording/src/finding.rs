@@ -1,10 +1,12 @@
 //! Writes a typed finding as the report's.
 
 use vramscope_diagnose::{Doubt, Failed, Finding, Held};
-use vramscope_report::{self as report, Affected, Count, Location, Need, Node, Numbered, Table};
+use vramscope_report::{
+    self as report, Affected, Applicability, Count, Location, Need, Node, Numbered, Table,
+};
 
 use crate::phrases::counted;
-use crate::{failure, kinds, labels};
+use crate::{failure, kinds, labels, unproved};
 
 /// What each kind has to say for itself.
 #[derive(Default)]
@@ -50,6 +52,7 @@ pub fn write(finding: &Finding) -> report::Finding {
     pids.sort();
     pids.dedup();
     let (holder, holder_root) = finding.holder.as_ref().map(holder).unzip();
+    let proof = finding.patch.as_ref().map(|patch| patch.proof);
     report::Finding {
         fix: Some(words.fix),
         device: Some(finding.device),
@@ -67,7 +70,9 @@ pub fn write(finding: &Finding) -> report::Finding {
         pids,
         processes,
         edits: finding.edits(),
-        applicability: finding.patch.as_ref().map(|patch| patch.applicability),
+        applicability: proof
+            .map(|proof| if proof.is_ok() { Applicability::Safe } else { Applicability::Unsafe }),
+        unsafe_because: proof.and_then(Result::err).map(|reason| unproved::reason(finding, reason)),
         ..report::Finding::new(finding.kind(), finding.severity, summary)
     }
 }

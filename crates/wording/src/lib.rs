@@ -23,6 +23,7 @@ pub mod logs;
 mod oom;
 mod phrases;
 pub mod summary;
+mod unproved;
 mod verdict;
 
 pub use capacity::fit::add_needs;

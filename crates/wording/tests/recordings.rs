@@ -99,7 +99,12 @@ fn story() -> Vec<Entry> {
     };
     let root = Root::Global { name: "kept".into(), module: "__main__".into(), file: "train.py".into() };
     let path = census::Path { root, steps: vec![Step::Item { container: "list".into() }] };
-    let holdings = vec![Holding { path, lengths: Vec::new(), blocks: (0..44).map(seen).collect() }];
+    let holdings = vec![Holding {
+        path,
+        lengths: Vec::new(),
+        contents: Default::default(),
+        blocks: (0..44).map(seen).collect(),
+    }];
     let (free, total) = (Some(2 * MIB), Some(1200 * MIB));
     let (space, native) = (Space::Gpu(0), Vec::new());
     let oom = Oom {

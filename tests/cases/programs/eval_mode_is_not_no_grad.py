@@ -14,6 +14,7 @@ from torch import nn
 
 FIXED = "--fixed" in sys.argv
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+torch.manual_seed(0)
 layers = [layer for _ in range(24) for layer in (nn.Linear(16, 16), nn.ReLU())]
 upscaler = nn.Sequential(*layers).to(DEVICE).eval()
 torch.set_grad_enabled(not FIXED)

@@ -4,7 +4,7 @@ kind: graph-retained
 holder: image
 says: requires_grad_
 avoids: no_grad
-edit: safe
+edit: unsafe
 """
 
 import sys

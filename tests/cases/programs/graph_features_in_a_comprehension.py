@@ -11,6 +11,7 @@ import torch as th
 from torch import nn
 
 DEVICE = "cuda" if th.cuda.is_available() else "cpu"
+th.manual_seed(0)
 
 encoder = nn.Sequential(nn.Linear(8, 4096), nn.Tanh(), nn.Linear(4096, 4)).to(DEVICE).eval()
 encoder.requires_grad_("--fixed" not in sys.argv)

@@ -3,8 +3,9 @@
 use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
-use vramscope_wire::census::{Census, Holding, Path, Root, Seen, Step, Usage};
+use vramscope_wire::census::{Census, Contents, Holding, Path, Root, Seen, Step, Usage};
 
+use super::finalizers::{Finalizers, named_value};
 use super::models::Models;
 use super::owners::Owners;
 use super::paths::{PathId, Paths};
@@ -21,6 +22,7 @@ const MOST_LONE_PATHS: usize = 6;
 struct Use {
     viewed: Option<u64>,
     usage: Option<Usage>,
+    contents: Contents,
 }
 
 struct Group {
@@ -28,7 +30,11 @@ struct Group {
     /// If a graph saved them: the node that is furthest from its tensor.
     deepest: Option<EntryId>,
     blocks: Vec<Seen>,
+    contents: Contents,
 }
+
+/// What is true of no tensors at all.
+const NO_CONTENTS: Contents = Contents { is_plain: Some(true), needs_gradients: false, is_unwritten: true };
 
 pub fn describe(walk: &Walk, models: &Models, mut owners: Owners, wanted: impl Fn(&Found) -> bool) -> Census {
     let still = walk.still;
@@ -46,14 +52,27 @@ pub fn describe(walk: &Walk, models: &Models, mut owners: Owners, wanted: impl F
     }
     largest.sort_unstable();
     let uses = still.with_share(0.25, || uses(walk, models));
+    let are_plain = still.with_share(0.2, || {
+        let values = walk.found.iter().map(|found| still.step().then(|| named_value(walk, found.first)));
+        Finalizers::new(walk).are_plain_below(&values.collect::<Option<Vec<_>>>()?)
+    });
     let mut paths = Paths::new(walk);
     let (mut groups, mut numbers) = (Vec::<Group>::new(), FxHashMap::default());
     let add = |&(_, index): &(_, usize)| {
         let Found { storage, first } = walk.found[index];
         let path = paths.of(first)?;
         let number = *numbers.entry(path).or_insert(groups.len());
-        groups.extend((number == groups.len()).then(|| Group { path, deepest: None, blocks: Vec::new() }));
-        let Group { deepest, blocks, .. } = &mut groups[number];
+        groups.extend((number == groups.len()).then(|| Group {
+            path,
+            deepest: None,
+            blocks: Vec::new(),
+            contents: NO_CONTENTS,
+        }));
+        let Group { deepest, blocks, contents, .. } = &mut groups[number];
+        let unknown = Contents { needs_gradients: true, ..Contents::default() };
+        let is_plain = are_plain.as_ref().map(|all| all[index]);
+        *contents =
+            contents.and(Contents { is_plain, ..uses.get(index).map_or(unknown, |all| all.contents) });
         if let Via::Saved { node, .. } = walk.entry(first).via {
             *deepest = Some(node).max(*deepest);
         }
@@ -72,12 +91,12 @@ pub fn describe(walk: &Walk, models: &Models, mut owners: Owners, wanted: impl F
         Some(())
     };
     still.with_share(0.5, || largest.iter().try_for_each(add));
-    let holding = |Group { path, deepest, blocks }| {
+    let holding = |Group { path, deepest, blocks, contents }| {
         let (mut path, lengths) = paths.spell(path);
         if let (Some(Step::Graph { chain, repeats, .. }), Some(node)) = (path.steps.last_mut(), deepest) {
             (*chain, *repeats) = still.with_share(0.5, || paths.chain_before(node)).unwrap_or_default();
         }
-        Holding { path, blocks, lengths }
+        Holding { path, blocks, lengths, contents }
     };
     // Merging and freeing them takes as long again.
     let holdings = merged(
@@ -89,15 +108,19 @@ pub fn describe(walk: &Walk, models: &Models, mut owners: Owners, wanted: impl F
 
 /// By index in [`Walk::found`]. It is empty if the time ran out, since a part of the tensors could mislead.
 fn uses(walk: &Walk, models: &Models) -> Vec<Use> {
-    let mut uses = vec![Use { viewed: Some(0), usage: None }; walk.found.len()];
+    let mut uses = vec![Use { viewed: Some(0), usage: None, contents: NO_CONTENTS }; walk.found.len()];
     for &(id, index) in &walk.tensors {
-        let (entry, Use { viewed, usage }) = (walk.entry(id), &mut uses[index as usize]);
+        let (entry, Use { viewed, usage, contents }) = (walk.entry(id), &mut uses[index as usize]);
         let bytes = match (entry.is_saved, entry.is_used) {
             (true, _) => None,
             (_, true) => walk.tensor(id).and_then(|tensor| tensor.fields().bytes()),
             _ => Some(0),
         };
         *viewed = viewed.zip(bytes).map(|(sum, more)| sum.saturating_add(more));
+        if let Some(tensor) = walk.tensor(id).map(|tensor| tensor.fields()) {
+            contents.needs_gradients |= tensor.requires_grad();
+            contents.is_unwritten &= tensor.version() == Some(0);
+        }
         *usage = usage.or_else(|| models.usage(walk, id));
         if !walk.still.step() {
             return Vec::new();
@@ -141,6 +164,7 @@ fn merged(holdings: Vec<Holding>) -> Vec<Holding> {
         kept.push(Holding {
             path,
             lengths,
+            contents: group.iter().fold(NO_CONTENTS, |all, holding| all.and(holding.contents)),
             blocks: group.into_iter().flat_map(|holding| holding.blocks).collect(),
         });
     }

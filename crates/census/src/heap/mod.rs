@@ -5,6 +5,7 @@
 //! missing is searched for: in garbage, and in libraries' globals.
 
 mod dataset;
+mod finalizers;
 mod garbage;
 mod holdings;
 mod inventory;
@@ -66,6 +67,7 @@ pub fn take<'s>(
         walk.from(users.iter().cloned());
         walk.from(roots.library_calls());
     });
+    let is_named_whole = is_whole && torch.reads_graphs();
     let owners = still.with_share(0.5, || Owners::find(&walk, &users));
     // What a search finds is held by no name, which only a whole walk can show.
     let reached = Reached { bytes: walk.found_bytes, is_building_module: roots.is_building_module() };
@@ -86,6 +88,11 @@ pub fn take<'s>(
     census.holdings.truncate(MOST_HOLDINGS);
     census.exhaustive = chosen == Some(Search::Everywhere) && !census.partial;
     models.add_to(&mut census);
+    census.users_modules = roots.users_files();
+    // What the walk did not get to may have a finalizer.
+    for holding in census.holdings.iter_mut().filter(|_| !is_named_whole) {
+        holding.contents.is_plain = None;
+    }
     let found = chosen.map(|search| (search, walk.found_bytes));
     drop(walk);
     census.pause_micros = began.elapsed().as_micros() as u64;

@@ -1,6 +1,7 @@
 //! What modules and optimizers say about themselves, and what their tensors are for.
 
 use rustc_hash::FxHashMap;
+use vramscope_libraries::torch::calls::FORWARD_HOOKS;
 use vramscope_libraries::{Flag, Library};
 use vramscope_wire::census::{Census, Module, Optimizer, Parameter, Step, Usage};
 
@@ -20,6 +21,7 @@ pub struct Models {
     arguments: Vec<(String, u64)>,
     train_bytes: u64,
     eval_bytes: u64,
+    has_hooks: bool,
 }
 
 impl Models {
@@ -55,6 +57,11 @@ impl Models {
                 parameters.iter().filter_map(|tensor| Some(tensor.fields().storage()?.bytes)).sum();
             *(if training { &mut models.train_bytes } else { &mut models.eval_bytes }) += bytes;
             models.note(walk, values(module, "_buffers"), Usage::Buffer);
+            models.has_hooks |= module.attributes().any(|(name, value)| {
+                name.is_text("forward")
+                    || (value.entries().next().is_some()
+                        && FORWARD_HOOKS.iter().any(|hooks| name.is_text(hooks)))
+            });
             if models.modules.len() < most_modules {
                 let of_class =
                     class_flags.entry(module.class()).or_insert_with(|| flags(module.class().bases(), true));
@@ -90,6 +97,7 @@ impl Models {
 
     pub fn add_to(self, census: &mut Census) {
         census.optimizers = self.optimizers.iter().map(|optimizer| optimizer.class.clone()).collect();
+        census.has_hooks = self.has_hooks;
         census.optimizers.sort();
         census.optimizers.dedup();
         (census.train_bytes, census.eval_bytes) = (self.train_bytes, self.eval_bytes);

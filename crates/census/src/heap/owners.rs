@@ -6,10 +6,13 @@
 use rustc_hash::FxHashMap;
 use vramscope_wire::census::Variable;
 
+use super::finalizers::Finalizers;
 use super::roots::Name;
 use super::walk::{EntryId, Walk};
 
 const WORTH_A_PROOF: u64 = 1 << 20;
+/// Only variables that hold this much are searched for finalizers.
+const WORTH_AN_EDIT: u64 = 4 << 20;
 /// No advice would have the user delete more.
 const MOST_VARIABLES: u32 = 16;
 
@@ -23,6 +26,8 @@ pub struct Owners<'s> {
     variables: Vec<Name<'s>>,
     /// By index in [`Walk::found`].
     storages: Vec<Set>,
+    /// The variables that reach nothing with a finalizer or a weak reference.
+    plain: Set,
     numbers: FxHashMap<Set, u32>,
     /// The sets that have been given a number.
     pub sets: Vec<Vec<Variable>>,
@@ -42,8 +47,10 @@ impl<'s> Owners<'s> {
                 (!walk.entry(id).leads_to_tensor, name.object.builtin().is_some() || name.object.is_class())
             });
             bound.truncate(Set::BITS as usize - 1);
-            let storages = of_storages(walk, &of_entries(walk, &bound)?)?;
+            let entries = of_entries(walk, &bound)?;
+            let storages = of_storages(walk, &entries)?;
             Some(Owners {
+                plain: plain_variables(walk, &entries, &storages).unwrap_or(0),
                 variables: bound.into_iter().map(|(_, name)| name.clone()).collect(),
                 storages,
                 ..Owners::default()
@@ -60,11 +67,33 @@ impl<'s> Owners<'s> {
             .filter(|&&set| set & OTHER == 0 && (1..=MOST_VARIABLES).contains(&set.count_ones()))?;
         Some(*self.numbers.entry(set).or_insert_with(|| {
             let members = self.variables.iter().enumerate().filter(|(bit, _)| set >> bit & 1 == 1);
-            self.sets
-                .push(members.map(|(_, name)| Variable { root: name.root(), line: name.line }).collect());
+            let variable = |(bit, name): (usize, &Name)| Variable {
+                root: name.root(),
+                line: name.line,
+                is_plain: self.plain >> bit & 1 == 1,
+            };
+            self.sets.push(members.map(variable).collect());
             self.sets.len() as u32 - 1
         }))
     }
+}
+
+fn plain_variables(walk: &Walk, entries: &[Set], storages: &[Set]) -> Option<Set> {
+    let mut bytes = FxHashMap::<Set, u64>::default();
+    for (&set, found) in storages.iter().zip(&walk.found).filter(|&(set, _)| set & OTHER == 0) {
+        *bytes.entry(set).or_default() += found.storage.bytes;
+    }
+    let mut plain =
+        bytes.into_iter().filter(|&(_, bytes)| bytes >= WORTH_AN_EDIT).fold(0, |all, (set, _)| all | set);
+    let (mut finalizers, mut sets) = (Finalizers::new(walk), entries.to_vec());
+    for (id, entry) in (0..).zip(&walk.entries) {
+        // Some steps are no counted references, such as the one from a node to its `ctx`.
+        sets[id as usize] |= entry.via.parent().map_or(0, |parent| sets[parent as usize]);
+        if sets[id as usize] & plain != 0 && !finalizers.is_plain(id)? {
+            plain &= !sets[id as usize];
+        }
+    }
+    Some(plain)
 }
 
 fn of_entries(walk: &Walk, bound: &[(EntryId, &Name)]) -> Option<Vec<Set>> {

@@ -117,6 +117,13 @@ impl<'s> Roots<'s> {
         self.modules.iter().map(|module| module.globals).chain(self.calls.iter().map(Call::globals))
     }
 
+    /// The name and the file of each module of the user's that is written in Python.
+    pub fn users_files(&self) -> Vec<(String, String)> {
+        let files = self.modules.iter().filter_map(|module| Some((module.users_file.as_ref()?, module.name)));
+        let sources = files.filter(|(file, _)| !file.ends_with(".so") && !file.ends_with(".pyc"));
+        sources.filter_map(|(file, name)| Some((name.text()?, file.clone()))).collect()
+    }
+
     pub fn is_users_class(&self, class: Object) -> bool {
         class
             .attribute("__module__")

@@ -71,13 +71,17 @@ unsafe extern "C" {
     pub static PyModule_Type: u8;
     pub static PySet_Type: u8;
     pub static PyTraceBack_Type: u8;
+    pub static PyType_Type: u8;
 }
 
 // From typeslots.h, object.h and descrobject.h, which are all part of the stable ABI.
 pub const SLOT_BASE: c_int = 48;
+pub const SLOT_DEALLOC: c_int = 52;
+pub const SLOT_DEL: c_int = 53;
 pub const SLOT_TRAVERSE: c_int = 71;
 pub const SLOT_MEMBERS: c_int = 72;
 pub const SLOT_GETTERS: c_int = 73;
+pub const SLOT_FINALIZE: c_int = 80;
 pub const IMMUTABLE_CLASS: c_ulong = 1 << 8;
 pub const HEAP_CLASS: c_ulong = 1 << 9;
 pub const COLLECTED: c_ulong = 1 << 14;

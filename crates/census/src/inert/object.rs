@@ -183,6 +183,36 @@ impl<'s> Object<'s> {
         std::iter::successors(Some(self).filter(|class| class.is_class()), base)
     }
 
+    fn slot(self, slot: c_int) -> usize {
+        // SAFETY: it is a live class.
+        if self.is_class() { unsafe { c::PyType_GetSlot(self.address, slot) } } else { 0 }
+    }
+
+    /// Of a class: whether it has `__del__`, or the same in C.
+    pub fn has_finalizer(self) -> bool {
+        self.slot(c::SLOT_FINALIZE) != 0 || self.slot(c::SLOT_DEL) != 0
+    }
+
+    /// Of a class: the nearest base that frees its instances in another way than `python_class` does.
+    pub fn native_base(self, python_class: Object) -> Option<Object<'s>> {
+        self.bases().find(|base| base.slot(c::SLOT_DEALLOC) != python_class.slot(c::SLOT_DEALLOC))
+    }
+
+    pub fn has_weak_reference(self) -> bool {
+        // `type` itself says where a class keeps the offset of that list.
+        let mut members =
+            Object { address: &raw const c::PyType_Type as Address, ..self }.table::<Member>(c::SLOT_MEMBERS);
+        // SAFETY: a member's name is terminated, and this one is a `Py_ssize_t` inside every class.
+        // The offset that it holds is 0, or that of a pointer in each instance.
+        unsafe {
+            let member = members.find(|member| CStr::from_ptr(member.name) == c"__weakrefoffset__");
+            member.is_none_or(|member| {
+                let offset = *((self.class().address + member.offset) as *const isize);
+                offset != 0 && *(self.address.wrapping_add_signed(offset) as *const Address) != 0
+            })
+        }
+    }
+
     /// Of a class: the entries of one of its tables, each of which begins with its name.
     fn table<T: 's>(self, slot: c_int) -> impl Iterator<Item = &'s T> {
         // SAFETY: it is a live class, and such a table ends with an entry that has no name.

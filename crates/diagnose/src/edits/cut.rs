@@ -1,19 +1,29 @@
-//! Calls `.detach()` or `.clone()` on each tensor that goes into a container.
+//! Finds the tensors that go into a container, and calls `.detach()` or `.clone()` on each.
 //!
 //! The holder's path says how deep in the container the tensors lie, and so whether the stored value is a
-//! tensor or a tuple of them. A value that may also be a number is tested first.
+//! tensor or a tuple of them. The call cannot fail: a value that is not known to be a tensor is tested first.
+//! `detach` and `clone` have the rest of the argument.
 
+use vramscope_source::flow::{Flow, Usage};
 use vramscope_source::{Change, Form, How, Node, Store, Use};
 use vramscope_wire::census::Step;
 
-use super::Patch;
+use super::analysis::flow;
+use super::{Patch, Proof, Unproved, clone, detach};
 use crate::case::Case;
 use crate::growth::leak::Leak;
-use crate::libraries::torch::{BACKWARD_CALLS, Cut, TENSOR_RESULTS, may_reach_backward};
+use crate::idioms::{BACKWARD_CALLS, Cut, may_reach_backward};
 use crate::retainer::Retainer;
 
-/// A test writes its value out three times, which is unreadable for a long one.
-const MOST_NAMES_REPEATED: usize = 2;
+/// One expression that gets the call.
+struct Edited<'a> {
+    value: Node<'a>,
+    change: Change,
+    /// That the call cannot fail.
+    proof: Proof<'a>,
+    /// The tensor itself is kept, and not only added to a sum.
+    is_kept_itself: bool,
+}
 
 pub fn patch<'a>(
     case: &'a Case,
@@ -21,7 +31,6 @@ pub fn patch<'a>(
     retainer: &Retainer<'a>,
     stores: &[Store<'a>],
     cut: Cut,
-    is_safe: bool,
 ) -> Option<Patch<'a>> {
     let (before, within) = retainer.steps?;
     let is_array = |step: &Step| matches!(step, Step::Attribute { class, .. } if class == "numpy.ndarray");
@@ -33,82 +42,147 @@ pub fn patch<'a>(
         before.iter().rev().nth(1).and_then(|step| {
             if let Step::Attribute { name, .. } = step { Some(name.as_str()) } else { None }
         });
-    let derived = if cut == Cut::Detach {
-        Derived::from(case, leak, stores.first()?.target)
-    } else {
-        Derived::default()
-    };
-    let made_it = |value: Node| {
-        let mut statements = leak.parts.iter().flat_map(|part| case.statements_on(part.site.stack));
-        statements.any(|statement| value.statement() == Some(statement))
-    };
-    let mut changes = Vec::new();
+    let flow = flow(case);
+    let mut edited = Vec::new();
     for store in stores {
-        let paths = || leak.parts.iter().filter_map(|part| part.holder).map(|holder| &holder.path);
-        let is_seen = |key: &Node| {
-            key.string().is_some_and(|key| paths().any(|path| path.steps.contains(&Step::Key(key.into()))))
-        };
-        let was_seen = stores.len() == 1 || store.subscripts().iter().any(is_seen);
         // Subscripts that the path lacks go into a tensor, as in `buffer[index] = row`.
         let depth = depth.max(store.subscripts().len()).checked_sub(store.depth())?;
-        if let Some(change) = item_by_item(store, &within[within.len().saturating_sub(depth)..], method, cut)
+        if let Some(items) =
+            item_by_item(flow.ok(), store, &within[within.len().saturating_sub(depth)..], method)
         {
-            changes.push((store.value, change));
+            edited.push(items);
             continue;
         }
-        let mut values = Vec::new();
         for value in tensors_in(case, new_part(store)?, depth, cut)? {
-            values.extend(at_callers(case, value, object.or(retainer.root), cut).unwrap_or(vec![value]));
-        }
-        for &value in &values {
-            let is_sure = (was_seen
-                && values.len() == 1
-                && (has_tensor_operand(value) || !may_be_anything(value, cut)))
-                || derived.is_tensor(value)
-                || (is_tensor_result(value) && made_it(value));
-            let value = if is_sure || cut != Cut::Detach {
-                value
-            } else {
-                only_operand(value, store).unwrap_or(value)
-            };
-            changes.push((value, if is_sure { value.call_method(method) } else { tested(value, method)? }));
+            for value in at_callers(case, value, object.or(retainer.root), cut).unwrap_or(vec![value]) {
+                let value = only_operand(value, store).filter(|_| cut == Cut::Detach).unwrap_or(value);
+                let is_kept_itself = matches!(store.how, How::Added | How::Extended);
+                edited.push(Edited { is_kept_itself, ..call_on(flow.ok(), value, method) });
+            }
         }
     }
     // A census shows one way to each block, so another container may keep the same graph unseen.
-    for value in derived.also_kept(stores) {
-        let change =
-            if derived.is_tensor(value) { Some(value.call_method(method)) } else { tested(value, method) };
-        changes.extend(change.map(|change| (value, change)));
+    if cut == Cut::Detach {
+        let others = Derived::from(case, leak, stores.first()?.target).also_kept(stores);
+        edited.extend(others.into_iter().map(|value| call_on(flow.ok(), value, method)));
     }
-    Patch::new(changes, is_safe)
+    let prove = |it: &Edited<'a>| {
+        let flow = flow?;
+        it.proof?;
+        if cut == Cut::Detach {
+            detach::prove(case, flow, it.value, it.is_kept_itself)
+        } else {
+            clone::prove(case, flow, leak, it.value)
+        }
+    };
+    let proof = edited.iter().try_for_each(prove).and_then(|()| frees_only_memory(leak));
+    Patch::new(edited.into_iter().map(|it| (it.value, it.change)).collect(), proof)
+}
+
+/// Whether censuses searched all that the leak's holders keep, and found no finalizer and no weak reference.
+fn frees_only_memory<'a>(leak: &Leak) -> Proof<'a> {
+    let verdicts = leak.parts.iter().filter_map(|part| part.holder?.contents.is_plain);
+    match verdicts.min() {
+        Some(true) => Ok(()),
+        Some(false) => Err(Unproved::Finalizer),
+        None => Err(Unproved::NotRecorded),
+    }
 }
 
 /// Starts each turn from a new leaf, as `x = step(x)` must where the next turn takes a gradient with respect to `x`.
-pub fn new_leaf<'a>(retainer: &Retainer<'a>, stores: &[Store<'a>], is_safe: bool) -> Option<Patch<'a>> {
+/// That value goes on into a backward pass, so the argument for `.detach()` does not cover it.
+pub fn new_leaf<'a>(retainer: &Retainer<'a>, stores: &[Store<'a>]) -> Option<Patch<'a>> {
     let [store] = stores else { return None };
     let is_one_tensor = store.how == How::Derived && !store.is_shared() && retainer.steps?.1.is_empty();
     let change = store.value.call_method("detach().requires_grad_");
-    Patch::new(vec![(store.value, change)], is_safe).filter(|_| is_one_tensor)
+    Patch::new(vec![(store.value, change)], Err(Unproved::TruncatesGradients)).filter(|_| is_one_tensor)
+}
+
+/// Calls the method on a value, after a test where the value may lack it. The value is evaluated once.
+fn call_on<'a>(flow: Option<&Flow>, value: Node<'a>, method: &str) -> Edited<'a> {
+    let has_method =
+        |flow: &Flow| if method == "copy" { flow.is_array(value) } else { flow.is_tensor(value) };
+    let (text, plain) = (value.text(), value.call_method(method));
+    let tested = || {
+        let torch = value.name_of_package("torch").filter(|_| method != "copy")?;
+        let either = match value.form() {
+            Form::Name(name) => format!("{name}.{method}() if {torch}.is_tensor({name}) else {name}"),
+            Form::Subscript(whole)
+                if method == "clone"
+                    && matches!(whole.form(), Form::Name(_))
+                    && flow?.has_no_containers(whole) =>
+            {
+                format!("{} if {torch}.is_tensor({}) else {text}", plain.text, whole.text())
+            }
+            _ => {
+                let name = value.admits_walrus().then(|| value.source.unused_name("value"))?;
+                format!("{name}.{method}() if {torch}.is_tensor({name} := {text}) else {name}")
+            }
+        };
+        Some(value.replace(if value.is_operand() { format!("({either})") } else { either }))
+    };
+    let (change, proof) = match flow.is_some_and(has_method) || follows_its_backward(value) {
+        true => (plain.clone(), Ok(())),
+        false => {
+            tested().map_or((plain.clone(), Err(Unproved::UnknownType(value))), |change| (change, Ok(())))
+        }
+    };
+    Edited { value, change, proof, is_kept_itself: true }
+}
+
+/// Whether `name.backward()` has run on every way here, and the name has kept its value since. Only tensors have that method.
+fn follows_its_backward(name: Node) -> bool {
+    let Some(variable) = name.variable() else { return false };
+    let is_binding = |reference: &&Node| matches!(reference.usage(), Use::Bound | Use::Filled(_));
+    let bindings: Vec<&Node> = variable.references.iter().filter(is_binding).collect();
+    variable.references.iter().any(|&reference| {
+        let Some(pass) =
+            reference.statement().filter(|pass| pass.text() == format!("{}.backward()", variable.name))
+        else {
+            return false;
+        };
+        let Some(here) = name
+            .statement_beside(pass)
+            .filter(|&here| pass.precedes(here) && pass.statement_beside(name) == Some(pass))
+        else {
+            return false;
+        };
+        bindings.iter().all(|binding| {
+            binding.scope() == name.scope() && (binding.precedes(pass) || here.precedes(**binding))
+        })
+    })
 }
 
 /// For a value that is not written out, and whose items the path shows to be the tensors.
-fn item_by_item(store: &Store, within: &[Step], method: &str, cut: Cut) -> Option<Change> {
+fn item_by_item<'a>(
+    flow: Option<&Flow>,
+    store: &Store<'a>,
+    within: &[Step],
+    method: &str,
+) -> Option<Edited<'a>> {
     let (value, [Step::Item { container }]) = (store.value, within) else { return None };
     let is_opaque =
         matches!(value.form(), Form::Name(_) | Form::Attribute(..) | Form::Subscript(_) | Form::Call(_));
-    let maker = match (store.how, container.as_str()) {
-        _ if !is_opaque || store.is_shared() || written_out(value).is_some() => return None,
-        (How::Extended, "list" | "deque") => "",
-        (How::Added, "tuple") => "tuple",
+    if !is_opaque || store.is_shared() || written_out(value).is_some() || method == "copy" {
+        return None;
+    }
+    let torch = value.name_of_package("torch")?;
+    let items = format!("item.{method}() if {torch}.is_tensor(item) else item for item in {}", value.text());
+    let (text, proof) = match (store.how, container.as_str()) {
+        (How::Extended, "list" | "deque") => (items, Ok(())),
+        (How::Added, "tuple") if flow.is_some_and(|flow| flow.is_tuple(value)) => {
+            (format!("tuple({items})"), Ok(()))
+        }
+        (How::Added, "tuple") => (format!("tuple({items})"), Err(Unproved::UnknownType(value))),
         _ => return None,
     };
-    let item = match cut {
-        Cut::Detach => format!("item.{method}() if {} else item", test(value, "item", method)),
-        _ if maker.is_empty() => format!("item.{method}()"),
-        _ => return None,
-    };
-    let items = format!("{item} for item in {}", value.text());
-    Some(value.replace(if maker.is_empty() { items } else { format!("{maker}({items})") }))
+    // Following a container's own items is not enough to show who else has the memory.
+    let proof = proof.and(if method == "clone" && !flow.is_some_and(|flow| flow.has_no_containers(value)) {
+        Err(Unproved::Used(Usage::Escapes, value))
+    } else {
+        Ok(())
+    });
+    Some(Edited { value, change: value.replace(text), proof, is_kept_itself: true })
 }
 
 /// The tuple, list or dict that a variable is given in its one assignment, if nothing adds to it or differentiates it.
@@ -122,16 +196,7 @@ fn written_out(name: Node<'_>) -> Option<Node<'_>> {
     .then_some(value)
 }
 
-fn is_tensor_result(value: Node) -> bool {
-    matches!(value.form(), Form::Call(call) if call.receiver().is_some() && call.name().is_some_and(|name| TENSOR_RESULTS.contains(&name)))
-}
-
-fn has_tensor_operand(value: Node) -> bool {
-    matches!(value.form(), Form::Arithmetic(sides) if sides.iter().any(|&side| is_tensor_result(side) || has_tensor_operand(side)))
-}
-
 /// The places in one function that read the leaked tensors, or values computed from them with their history.
-#[derive(Default)]
 struct Derived<'a>(Vec<Node<'a>>);
 
 impl<'a> Derived<'a> {
@@ -152,15 +217,6 @@ impl<'a> Derived<'a> {
 
     fn is_in(&self, value: Node) -> bool {
         self.0.iter().any(|&read| value.contains(read))
-    }
-
-    /// Whether a value is a tensor's own method's result, as `output.mean()` is.
-    fn is_tensor(&self, value: Node) -> bool {
-        let values = value
-            .variable()
-            .map_or(Some(vec![value]), |variable| variable.values().filter(|_| !is_rewritten(value)));
-        self.is_in(value)
-            && values.is_some_and(|values| !values.is_empty() && values.into_iter().all(is_tensor_result))
     }
 
     /// Such values that the same loop puts in other containers, which never lead to a backward pass.
@@ -190,13 +246,6 @@ impl<'a> Derived<'a> {
             .filter(|value| is_single(value) && !Cut::Detach.is_needless_for(*value))
             .collect()
     }
-}
-
-/// Whether a variable is somewhere given a value that is made from its own, as in `loss = loss.item()`.
-fn is_rewritten(name: Node) -> bool {
-    let is_derived =
-        |reference: &Node| matches!(reference.usage(), Use::Filled(store) if store.how == How::Derived);
-    name.variable().is_some_and(|variable| variable.references.iter().any(is_derived))
 }
 
 /// What a store adds. In `total = total + x` that is only `x`.
@@ -250,22 +299,6 @@ fn names_in(value: Node<'_>) -> Vec<Node<'_>> {
     }
 }
 
-/// Whether the same line may be given other things than the tensor that was seen.
-fn may_be_anything(value: Node, cut: Cut) -> bool {
-    names_in(value).into_iter().any(|name| {
-        name.variable().is_some_and(|variable| {
-            let is_sometimes_plain = |values: Vec<Node>| values.iter().any(|&it| cut.is_needless_for(it));
-            let is_sometimes_cut = variable.references.iter().any(|reference| {
-                matches!(reference.usage(), Use::Filled(store) if Cut::Drop.is_made_by(store.value))
-            });
-            variable.is_parameter()
-                || !variable.looped_over().is_empty()
-                || is_sometimes_cut
-                || variable.values().is_some_and(is_sometimes_plain)
-        })
-    })
-}
-
 /// For a value that is made of a function's parameters, as in a meter's `update`: the arguments that the
 /// calls on this object pass. The function must do nothing with them that needs their history.
 fn at_callers<'a>(case: &'a Case, value: Node<'a>, object: Option<&str>, cut: Cut) -> Option<Vec<Node<'a>>> {
@@ -284,21 +317,4 @@ fn at_callers<'a>(case: &'a Case, value: Node<'a>, object: Option<&str>, cut: Cu
         calls.iter().flat_map(|&call| parameters.iter().filter_map(move |it| it.argument_in(call)));
     let found: Option<Vec<_>> = arguments.map(|argument| tensors_in(case, argument, 0, cut)).collect();
     Some(found?.concat()).filter(|found| !found.is_empty())
-}
-
-/// The test evaluates the value a second time, so it may call nothing but the likes of `len`.
-fn tested(value: Node, method: &str) -> Option<Change> {
-    let text = value.text();
-    let either = format!("{} if {} else {text}", value.call_method(method).text, test(value, text, method));
-    (value.calls().all(|call| Cut::Drop.is_made_by(call.node))
-        && names_in(value).len() <= MOST_NAMES_REPEATED)
-        .then(|| value.replace(if value.is_operand() { format!("({either})") } else { either }))
-}
-
-/// Asks whether `text` has the method, in the file that `at` is in.
-fn test(at: Node, text: &str, method: &str) -> String {
-    match at.source.imported_as("torch") {
-        Some(torch) if method != "copy" => format!("{torch}.is_tensor({text})"),
-        _ => format!("hasattr({text}, \"{method}\")"),
-    }
 }

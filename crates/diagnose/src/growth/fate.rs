@@ -6,7 +6,7 @@ use vramscope_wire::census::{Root, Step};
 use super::leak::Part;
 use super::trend::Trend;
 use crate::case::Case;
-use crate::libraries::torch::Cut;
+use crate::idioms::Cut;
 use crate::retainer::Retainer;
 
 #[derive(Clone, Copy)]

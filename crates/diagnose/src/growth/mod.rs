@@ -16,7 +16,7 @@ use self::leak::{IN_LOOP_VARIABLES, Leak, Part};
 use self::trend::{Course, RISES_TO_MENTION, Trend};
 use crate::case::Case;
 use crate::holders::{is_cycle, is_one_of_many};
-use crate::libraries::torch::{Cut, is_over_a_model};
+use crate::idioms::{Cut, is_over_a_model};
 use crate::paths::{growing_container, has_graph, starts_in_passing};
 use crate::retainer::Retainer;
 use crate::thresholds::is_half_or_more;

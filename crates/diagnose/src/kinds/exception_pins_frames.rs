@@ -21,10 +21,10 @@ use vramscope_wire::census::{Root, Step};
 
 use super::Evidence;
 use crate::case::Case;
-use crate::edits::Patch;
+use crate::edits::{Patch, Unproved};
 use crate::finding::Finding;
 use crate::growth::leak::{self, Extent, Leak};
-use crate::libraries::torch::Cut;
+use crate::idioms::Cut;
 use crate::paths::has_traceback;
 use crate::retainer;
 use crate::thresholds::CENSUSES_TO_LAST;
@@ -73,7 +73,6 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Finding<'a> {
     Finding { patch: without_tracebacks(&stores), ..finding }
 }
 
-/// Code that prints or raises the exception later would no longer show where it came from.
 fn without_tracebacks<'a>(stores: &[Store<'a>]) -> Option<Patch<'a>> {
     let items = stores.iter().flat_map(|store| match store.value.form() {
         Form::Sequence(items) | Form::Dict(items) => items,
@@ -84,6 +83,6 @@ fn without_tracebacks<'a>(stores: &[Store<'a>]) -> Option<Patch<'a>> {
         caught
             .map(|error| (error, error.replace(format!("{}.with_traceback(None)", error.text()))))
             .collect(),
-        false,
+        Err(Unproved::DropsTraceback),
     )
 }

@@ -23,13 +23,13 @@ use vramscope_wire::census::Step;
 
 use super::Evidence;
 use crate::case::Case;
-use crate::edits::{Patch, cut, no_grad};
+use crate::edits::{Patch, Unproved, cut, no_grad};
 use crate::finding::Finding;
 use crate::growth::fate::{self, Fate};
 use crate::growth::leak::{Extent, Leak, Part};
 use crate::growth::trend::{Course, RISES_TO_JUDGE, RISES_TO_MENTION, Trend};
 use crate::holders::Held;
-use crate::libraries::torch::{Cut, is_differentiated};
+use crate::idioms::{Cut, is_differentiated};
 use crate::lines::{self, Label, Line};
 use crate::paths::{first_container, has_graph};
 use crate::retainer::{self, Retainer};
@@ -260,7 +260,7 @@ impl<'a> Graph<'a, '_> {
             (statement, call.remove_keyword("retain_graph")?),
             (statement, statement.insert_after(&cut)?),
         ];
-        Patch::new(changes, false).filter(|_| is_only_pass)
+        Patch::new(changes, Err(Unproved::TruncatesGradients)).filter(|_| is_only_pass)
     }
 
     /// Each call of a model that made a part of the graph, if the largest part's can be changed.
@@ -275,20 +275,16 @@ impl<'a> Graph<'a, '_> {
     }
 
     fn detaching(&self, case: &'a Case<'a>, name: Option<String>) -> Finding<'a> {
-        let (process, never_trains) = (self.lead.process, self.trend.backwards() == 0);
-        let is_proved = self.passes().all(|(_, pass)| !pass.retain_graph)
-            && (case.has_finished(process) || !never_trains);
+        let never_trains = self.trend.backwards() == 0;
         let is_an_input = self.retainer.iter().flat_map(|it| &it.references).any(|&it| is_differentiated(it));
         // A pass may start from a few of the tensors that are kept, such as the latest.
         let is_partly_used = self.leak.parts.iter().any(|part| part.site.used > 0)
             && self.retainer.as_ref().is_some_and(|retainer| retainer.may_reach_backward(false));
-        let detach = self.retainer.as_ref().filter(|_| !is_partly_used).and_then(|retainer| {
-            let is_safe = is_proved || !retainer.may_reach_backward(true);
-            match is_an_input {
-                true => cut::new_leaf(retainer, &self.stores, is_safe),
-                false => cut::patch(case, self.leak, retainer, &self.stores, Cut::Detach, is_safe),
-            }
-        });
+        let detach =
+            self.retainer.as_ref().filter(|_| !is_partly_used).and_then(|retainer| match is_an_input {
+                true => cut::new_leaf(retainer, &self.stores),
+                false => cut::patch(case, self.leak, retainer, &self.stores, Cut::Detach),
+            });
         let storing = match self.stores.first().map(|store| store.how) {
             _ if is_partly_used => Storing::PartlyUsed,
             _ if is_an_input => Storing::Input,

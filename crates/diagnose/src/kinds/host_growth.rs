@@ -24,7 +24,7 @@ use crate::case::{Case, alarm_if};
 use crate::finding::Finding;
 use crate::growth::leak::{Extent, Leak};
 use crate::holders::Held;
-use crate::libraries::torch::Cut;
+use crate::idioms::Cut;
 use crate::lines::{Label, Line, in_order};
 use crate::retainer::{self, Retainer};
 use crate::thresholds::WORTH_AN_ALARM;

@@ -20,7 +20,7 @@ use crate::case::{Case, imported_holder};
 use crate::finding::Finding;
 use crate::growth::leak::{Extent, IN_LOOP_VARIABLES, Leak};
 use crate::holders::Held;
-use crate::libraries::torch::{Cut, MODEL_PARTS};
+use crate::idioms::{Cut, MODEL_PARTS};
 use crate::lines::{self, Label, Line, in_order};
 use crate::retainer::{self, Retainer};
 

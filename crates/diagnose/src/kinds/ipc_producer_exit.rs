@@ -22,7 +22,7 @@ use super::Evidence;
 use crate::case::{Case, alarm_if, imported_holder};
 use crate::finding::Finding;
 use crate::holders::Held;
-use crate::libraries::torch::Cut;
+use crate::idioms::Cut;
 use crate::lines::{Label, Line, in_order};
 use crate::retainer;
 

@@ -25,7 +25,7 @@ use crate::case::{Case, alarm_if};
 use crate::edits::{Patch, load, release};
 use crate::finding::Finding;
 use crate::growth::leak::{self, Extent, Leak};
-use crate::libraries::torch::Cut;
+use crate::idioms::Cut;
 use crate::lines::{Label, Line, in_order};
 use crate::paths::{first_container, has_graph};
 use crate::thresholds::{CENSUSES_TO_LAST, Percent, WORTH_AN_ALARM, is_half_or_more};
@@ -145,10 +145,10 @@ impl<'a> Stale<'a> {
         }
     }
 
-    fn patch(&self) -> Option<Patch<'a>> {
+    fn patch(&self, case: &'a Case) -> Option<Patch<'a>> {
         // A name that is used again may be read on some way from there that does not pass the frame's line.
         let done = self.unused.now.and(self.done).filter(|_| self.unused.future == Future::Unused);
-        release::after(&self.unused.variables, done?)
+        release::after(case, &self.unused, done?)
     }
 
     fn lines(&self, case: &Case<'a>) -> [Option<Line<'a>>; 2] {
@@ -179,7 +179,7 @@ fn in_variables<'a>(case: &'a Case<'a>, process: &'a Process, all: &[Stale<'a>])
             && device != Device::Cpu
             && load::call_on(case, lead.site.stack).is_some(),
     };
-    let patches: Option<Vec<Patch>> = all.iter().map(Stale::patch).collect();
+    let patches: Option<Vec<Patch>> = all.iter().map(|stale| stale.patch(case)).collect();
     Finding {
         bytes: Some(bytes),
         saves_bytes: Some(bytes),
@@ -225,13 +225,8 @@ fn checkpoints_in_attributes<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
             {
                 return None;
             }
-            let (statement, edit) = (last.statement_beside(reads[0])?, format!("{} = None", last.text()));
-            // The function may be called again, and what it reads then depends on who sets the attribute.
-            let is_set_here =
-                case.attributes(name).iter().any(|it| it.scope() == last.scope() && it.precedes(reads[0]));
-            let patch = statement
-                .insert_after(&edit)
-                .and_then(|change| Patch::new(vec![(statement, change)], is_set_here));
+            let ((statement, patch), edit) =
+                (release::attribute(case, holder, &reads)?, format!("{} = None", last.text()));
             let release = Release { statement: edit, after_line: Some(statement.last_line()), is_del: false };
             let evidence = |extent| {
                 Evidence::StaleReference(StaleReference::Checkpoint { extent, attribute: name, release })

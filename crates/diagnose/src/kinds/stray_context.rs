@@ -293,7 +293,7 @@ fn finding<'a>(case: &'a Case<'a>, cause: Cause, strays: &[Stray<'a>]) -> Option
         holder: carrier.map(|holder| Held::Path((*holder.path).clone())),
         lines: lines(case, cause, process, context),
         processes: strays.iter().map(|stray| stray.process).collect(),
-        patch: load.and_then(load::onto_cpu),
+        patch: load.and_then(|call| load::onto_cpu(case, call)),
         ..Finding::new(case, Evidence::StrayContext(evidence), Severity::Warning, device)
     })
 }

@@ -33,7 +33,7 @@ use crate::growth::fate::{self, Fate};
 use crate::growth::leak::{Extent, Leak};
 use crate::growth::trend::{Course, Trend};
 use crate::holders::Held;
-use crate::libraries::torch::Cut;
+use crate::idioms::Cut;
 use crate::lines::{self, Label, Line};
 use crate::paths::{growing_container, is_a_chain};
 use crate::retainer::{self, Retainer};

@@ -14,14 +14,13 @@
 //! [`vramscope fix`](../fix.md) adds the `.clone()`.
 
 use vramscope_ledger::{Holder, Site};
-use vramscope_source::{Form, How, Node, Store, Use};
 
 use super::Evidence;
 use crate::case::Case;
 use crate::edits::{Patch, cut};
 use crate::finding::Finding;
 use crate::growth::leak::{self, Extent, Leak};
-use crate::libraries::torch::Cut;
+use crate::idioms::Cut;
 use crate::retainer;
 use crate::thresholds::{CENSUSES_TO_LAST, WORTH_AN_ALARM};
 
@@ -64,9 +63,7 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding
         .as_ref()
         .map_or(Vec::new(), |retainer| retainer.stores(case, leak.lead().site.stack, Cut::Copy));
     let viewed = (leak.bytes as f64 * holder.viewed as f64 / holder.bytes as f64) as u64;
-    let patch = retainer.and_then(|retainer| {
-        cut::patch(case, leak, &retainer, &stores, Cut::Copy, !stores.iter().any(is_written_later))
-    });
+    let patch = retainer.and_then(|retainer| cut::patch(case, leak, &retainer, &stores, Cut::Copy));
     let edited = patch.as_ref().and_then(Patch::quote);
     let evidence = |extent| Evidence::ViewPinsStorage(ViewPinsStorage { extent, viewed, edited });
     Some(Finding {
@@ -75,14 +72,4 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding
         patch: patch.filter(|_| viewed < WORTH_AN_ALARM),
         ..leak.finding(case, Some(holder), retainer::store_lines(case, &stores), evidence)
     })
-}
-
-/// A view shows later changes to its tensor, and a copy does not.
-fn is_written_later(store: &Store) -> bool {
-    let names = store.value.inwards().filter(|part| matches!(part.form(), Form::Name(_)));
-    let writes = |reference: &Node| {
-        store.value.precedes(*reference)
-            && matches!(reference.usage(), Use::Filled(write) if write.how != How::Derived)
-    };
-    names.filter_map(Node::variable).any(|variable| variable.references.iter().any(writes))
 }

@@ -11,6 +11,7 @@ use crate::rtti::is_instance;
 
 const LIBRARY: Option<&CStr> = Some(c"libtorch_cpu.so");
 pub const TENSOR_CLASS: &str = "N3c1010TensorImplE";
+const COUNTER_CLASS: &str = "N3c1015VariableVersion14VersionCounterE";
 
 const SIZES: [usize; 3] = [3, 5, 7];
 const STRIDES: [usize; 3] = [35, 7, 1];
@@ -23,7 +24,10 @@ pub fn measure() -> Option<Layout> {
     let start = [16, 24].into_iter().find(|&start| has_storage_at(tensor, start))?;
     let dimensions = (start + 16..256).step_by(8).find(|&at| has_shape_at(tensor, at))?;
     let autograd = measure_autograd(tensor, start + 8);
-    Some(Layout { start, dimensions, plain_class: word(tensor, 0)?, autograd })
+    let counts_versions =
+        |&at: &usize| word(tensor, at).is_some_and(|counter| is_instance(counter, COUNTER_CLASS));
+    let counter = (start..dimensions).step_by(8).find(counts_versions);
+    Some(Layout { start, dimensions, counter, plain_class: word(tensor, 0)?, autograd })
 }
 
 /// From PyTorch 2.2.

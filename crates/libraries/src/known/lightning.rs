@@ -1,4 +1,4 @@
-use crate::{Container, Cure, Flag, Intent, Layer, Library, Purpose, Setting, Sign};
+use crate::{Behaviour, Container, Cure, Flag, Intent, Layer, Library, Purpose, Setting, Sign};
 
 pub static LIBRARY: Library = Library {
     name: "Lightning",
@@ -36,6 +36,19 @@ pub static LIBRARY: Library = Library {
         (Setting::ShardModel, "give Trainer `strategy=FSDPStrategy(auto_wrap_policy={{blocks}})`"),
     ],
     containers: CONTAINERS,
+    calls: &[
+        (&["lightning", "lightning.pytorch", "pytorch_lightning"], "Trainer", Behaviour::Object),
+        (
+            &["lightning.*()", "lightning.pytorch.*()", "pytorch_lightning.*()"],
+            "fit predict test validate",
+            Behaviour::Runs,
+        ),
+        (
+            &["lightning.*()", "lightning.pytorch.*()", "pytorch_lightning.*()"],
+            "log log_dict",
+            Behaviour::Reads,
+        ),
+    ],
     ..Library::EMPTY
 };
 

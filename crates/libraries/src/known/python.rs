@@ -17,6 +17,10 @@ pub static LIBRARY: Library = Library {
         ("multiprocessing/process.py", "_bootstrap", Purpose::RunsTarget),
     ],
     containers: CONTAINERS,
+    plain_classes: "object NoneType ellipsis bool int float complex str bytes bytearray range slice list tuple dict set \
+                    frozenset collections.deque collections.OrderedDict collections.defaultdict types.SimpleNamespace \
+                    function method builtin_function_or_method method_descriptor cell code module functools.partial \
+                    datetime.date datetime.datetime datetime.timedelta re.Pattern",
     ..Library::EMPTY
 };
 

@@ -1,5 +1,8 @@
 //! PyTorch itself, with DDP and FSDP.
 
+#[path = "torch/calls.rs"]
+pub mod calls;
+
 use crate::{Binary, Container, Cure, Flag, InLogs, Layer, Library, Purpose, Sign};
 
 pub static LIBRARY: Library = Library {
@@ -136,6 +139,9 @@ pub static LIBRARY: Library = Library {
         ],
         ..InLogs::NONE
     },
+    calls: calls::CALLS,
+    plain_classes: "torch.dtype torch.device torch.Size torch.layout torch.memory_format torch._C.StorageBase \
+                    torch._C._FunctionBase torch._C.Generator",
     ..Library::EMPTY
 };
 

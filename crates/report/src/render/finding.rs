@@ -53,7 +53,12 @@ pub(crate) fn write(out: &mut Writer, finding: &Finding, all_evidence: bool) {
     match finding.applicability {
         Some(Applicability::Safe) => out.paragraph(&lead, "`vramscope fix` makes this edit"),
         Some(Applicability::Unsafe) => {
-            out.paragraph(&lead, "`vramscope fix --unsafe` makes an edit, which may change the results")
+            let reason =
+                finding.unsafe_because.as_ref().map_or(String::new(), |reason| format!(": {reason}"));
+            out.paragraph(
+                &lead,
+                &format!("`vramscope fix --unsafe` makes an edit, which may change the results{reason}"),
+            )
         }
         None => (),
     }

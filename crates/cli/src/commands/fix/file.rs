@@ -1,11 +1,14 @@
 //! One of the user's files: checked against the recording, changed byte for byte, and replaced in one step.
 
 use std::fs::{self, Metadata};
-use std::io::Write;
-use std::os::unix::fs::{MetadataExt, fchown};
+use std::io::{self, Write};
+use std::ops::RangeInclusive;
+use std::os::unix::fs::{FileExt, MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use rustix::fs::Access;
+use tempfile::NamedTempFile;
 use vramscope_libraries::Finder;
 use vramscope_report::Edit;
 use vramscope_source::{BYTE_ORDER_MARK, Change, Source};
@@ -77,23 +80,100 @@ impl File {
         passed + offset
     }
 
-    /// Writes `new` beside the file, to be put in its place once every file's is ready.
-    pub fn stage(&self, new: &[u8]) -> anyhow::Result<tempfile::NamedTempFile> {
+    /// The lines of the statement that an edit changes or adds, in the edited file.
+    pub fn lines_of(&self, edit: &Edit) -> Option<RangeInclusive<u32>> {
+        let start = self.source.offset(edit.start.line, edit.start.column)?;
+        let earlier: Vec<Change> = self
+            .changes
+            .iter()
+            .filter(|it| it.bytes.end <= start && it.bytes.start < start)
+            .cloned()
+            .collect();
+        let shift = earlier.iter().map(|it| it.text.len() as isize - it.bytes.len() as isize).sum();
+        let edited = Source::parse(&self.source.changed(&self.changes)?);
+        let skipped = edit.text.len() - edit.text.trim_start().len();
+        let (line, _) = edited.position(
+            Some(start.checked_add_signed(shift)? + skipped)
+                .filter(|&at| edited.text().is_char_boundary(at))?,
+        );
+        edited.statement_at(line).map(|statement| statement.line()..=statement.last_line())
+    }
+
+    /// The number that a line has after the changes. A statement that is put in a block keeps to its own first line.
+    pub fn line_after(&self, line: u32) -> Option<u32> {
+        let text = self.source.text();
+        let start = self.source.offset(line, 1)?;
+        let first = start + text[start..].find(|c: char| !c.is_whitespace())?;
+        let added = |it: &Change| {
+            it.text.matches('\n').count() as i32 - text[it.bytes.clone()].matches('\n').count() as i32
+        };
+        line.checked_add_signed(self.changes.iter().filter(|it| it.bytes.start <= first).map(added).sum())
+    }
+
+    /// Prepares to give the file this text, and fails if it may not or cannot be written.
+    pub fn stage(&self, text: Vec<u8>) -> anyhow::Result<Staged<'_>> {
         let name = self.path.display();
+        // Replacing a file needs no right to write it, and root has that right to a file that is read-only.
+        let may_write = rustix::fs::access(&self.path, Access::WRITE_OK).is_ok();
         ensure!(
-            !self.metadata.permissions().readonly(),
+            may_write && !self.metadata.permissions().readonly(),
             "{name} is read-only: make it writable, or use --diff"
         );
-        let write = || {
-            let mut staged = tempfile::NamedTempFile::new_in(self.path.parent().unwrap_or(Path::new(".")))?;
-            staged.write_all(new)?;
-            // Only root can give a file away. Anyone else's edit becomes theirs, as in any editor.
-            let _ = fchown(staged.as_file(), Some(self.metadata.uid()), Some(self.metadata.gid()));
-            staged.as_file().set_permissions(self.metadata.permissions())?;
-            staged.as_file().sync_all().map(|()| staged)
-        };
-        write().with_context(|| format!("cannot write beside {name}"))
+        let replacement = self.replacement(&text).ok();
+        Ok(Staged { path: &self.path, text, replacement })
     }
+
+    /// A file beside this one with the same owner, mode and extended attributes, which include its ACL.
+    fn replacement(&self, text: &[u8]) -> io::Result<NamedTempFile> {
+        let mut new = NamedTempFile::new_in(self.path.parent().unwrap_or(Path::new(".")))?;
+        new.write_all(text)?;
+        fchown(new.as_file(), Some(self.metadata.uid()), Some(self.metadata.gid()))?;
+        new.as_file().set_permissions(self.metadata.permissions())?;
+        // The folder may have given it attributes that the old file lacks.
+        for name in xattr::list(new.path()).into_iter().flatten() {
+            if xattr::get(&self.path, &name)?.is_none() {
+                xattr::remove(new.path(), &name)?;
+            }
+        }
+        for name in xattr::list(&self.path).into_iter().flatten() {
+            xattr::set(new.path(), &name, &xattr::get(&self.path, &name)?.unwrap_or_default())?;
+        }
+        new.as_file().sync_all().map(|()| new)
+    }
+
+    pub fn restore(&self) -> anyhow::Result<()> {
+        self.stage(self.original.clone())?.commit()
+    }
+}
+
+pub struct Staged<'a> {
+    path: &'a Path,
+    text: Vec<u8>,
+    /// Absent where no new file can be made like the old one, as when that is another user's.
+    replacement: Option<NamedTempFile>,
+}
+
+impl Staged<'_> {
+    pub fn commit(self) -> anyhow::Result<()> {
+        let written = match self.replacement {
+            Some(new) => new.persist(self.path).map(drop).map_err(io::Error::from),
+            None => overwrite(self.path, &self.text),
+        };
+        written.with_context(|| format!("cannot write {}", self.path.display()))
+    }
+}
+
+/// The file is lengthened first, so a full disk shows before any of its text has changed.
+fn overwrite(path: &Path, text: &[u8]) -> io::Result<()> {
+    let file = fs::OpenOptions::new().write(true).open(path)?;
+    let length = file.metadata()?.len();
+    let added = file
+        .write_all_at(text.get(length as usize..).unwrap_or_default(), length)
+        .and_then(|()| file.sync_all());
+    added.inspect_err(|_| _ = file.set_len(length))?;
+    file.write_all_at(text, 0)?;
+    file.set_len(text.len() as u64)?;
+    file.sync_all()
 }
 
 /// Whether an installer has listed it as its own, as `pip install --target` does in any folder.

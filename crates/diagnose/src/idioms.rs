@@ -1,4 +1,4 @@
-//! PyTorch itself, with DDP and FSDP.
+//! Recognises common PyTorch idioms in the source. These guide a diagnosis, and prove nothing.
 
 use vramscope_source::{Call, Field, Form, Loop, Node, Use};
 
@@ -18,12 +18,6 @@ pub const MODEL_PARTS: [&str; 9] = [
 const FIELDS_OF_A_PART: [Field; 3] =
     [Field::Attribute("grad"), Field::Key("params"), Field::Attribute("weight")];
 pub const BACKWARD_CALLS: [&str; 3] = ["backward", "manual_backward", "grad"];
-
-/// As a tensor's methods, these give one tensor.
-pub const TENSOR_RESULTS: [&str; 14] = [
-    "mean", "sum", "norm", "std", "var", "amax", "amin", "abs", "sqrt", "sigmoid", "softmax", "cpu", "clone",
-    "float",
-];
 
 /// How deep into an expression, and back through assignments, a value is followed.
 const ASSIGNMENTS_FOLLOWED: u32 = 6;

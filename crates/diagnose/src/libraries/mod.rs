@@ -1,3 +1,0 @@
-//! How PyTorch code is written.
-
-pub mod torch;
