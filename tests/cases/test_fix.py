@@ -51,6 +51,18 @@ def script(job):
     return job
 
 
+def test_many_small_leaks_add_up_to_an_error(record):
+    lists = "".join(f"kept{index} = []\n" for index in range(60))
+    stores = "".join(f"    kept{index}.append((weight * 2).sin().sum())\n" for index in range(60))
+    script = (
+        f"import torch\nweight = torch.ones(16384, requires_grad=True)\n{lists}for _ in range(30):\n{stores}"
+    )
+    run = record(script + "    weight.sum().backward()\n", options=["--fail-on", "error"], env=ENVIRONMENT)
+    unreported = sum(finding["bytes"] for finding in run.report["findings"] if finding["severity"] == "note")
+    assert (run.status, {alarm["applicability"] for alarm in run.alarms}) == (1, {"safe"})
+    assert unreported < 32 << 20
+
+
 def test_the_file_keeps_its_mode_and_a_second_fix_is_refused(script):
     script.chmod(0o751)
     assert vramscope(script.parent, "fix", "before").returncode == 0

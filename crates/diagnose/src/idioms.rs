@@ -1,6 +1,6 @@
 //! Recognises common PyTorch idioms in the source. These guide a diagnosis, and prove nothing.
 
-use vramscope_source::{Call, Field, Form, Loop, Node, Use};
+use vramscope_source::{Call, Field, Form, Loop, Node};
 
 /// A loop over one of these has a turn for each part of a model.
 pub const MODEL_PARTS: [&str; 9] = [
@@ -95,7 +95,7 @@ impl Cut {
                 let counts = |(over, position): (Node, Option<usize>)| {
                     matches!(over.form(), Form::Call(call) if matches!((call.name(), position), (Some("range"), _) | (Some("enumerate"), Some(0))))
                 };
-                let is_filled = variable.references.iter().any(|it| matches!(it.usage(), Use::Filled(_)));
+                let is_filled = variable.is_filled();
                 variable.looped_over().into_iter().any(counts)
                     || (!is_filled && variable.values().is_some_and(|values| !values.is_empty() && all(values)))
             }),
@@ -107,7 +107,7 @@ impl Cut {
 /// Whether the source shows a way from this variable or attribute to a backward pass, or out of the function.
 pub fn may_reach_backward(reference: Node, counting_returns: bool) -> bool {
     let Some(name) = reference.last_name() else { return false };
-    reference.source.trail(name, |node| Cut::Detach.is_made_by(node)).into_iter().any(|read| {
+    reference.source.trail(name, |node| Cut::Detach.is_made_by(node)).any(|read| {
         let mut calls = read.statement().into_iter().flat_map(Node::calls);
         calls.any(|call| call.name().is_some_and(|name| BACKWARD_CALLS.contains(&name)))
             || (counting_returns && read.is_returned())

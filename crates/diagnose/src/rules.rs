@@ -1,6 +1,10 @@
 //! Runs every rule on one machine's part of a job.
 
-use crate::case::Case;
+use std::collections::BTreeMap;
+
+use vramscope_report::{Device, Severity};
+
+use crate::case::{Case, alarm_if};
 use crate::finding::Finding;
 use crate::growth::leak::Leak;
 use crate::kinds::*;
@@ -9,6 +13,7 @@ use crate::{failure, growth};
 pub fn on_one_machine<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     let mut findings: Vec<Finding> =
         growth::find(case).iter().filter_map(|leak| classify(case, leak)).collect();
+    add_up_small_leaks(&mut findings);
     findings.extend(stray_context::check(case));
     findings.extend(ipc_producer_exit::check(case));
     findings.extend(outside_allocator::check(case));
@@ -29,6 +34,26 @@ pub fn on_one_machine<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
     }
     failure::explain(case, &mut findings);
     findings
+}
+
+/// Leaks that are each too small for an alarm fill a device as surely as one large leak does.
+/// The largest of them become errors, until the rest together are too small as well.
+fn add_up_small_leaks(findings: &mut [Finding]) {
+    let is_only_small =
+        |leak: &&mut Finding| !leak.is_alarm() && leak.doubt.is_none() && leak.growth.is_some();
+    // A job on a GPU has far more of the host's memory to spare.
+    let is_on_the_host = |leak: &&mut Finding| {
+        leak.device == Device::Cpu && leak.processes.iter().any(|process| !process.driver.contexts.is_empty())
+    };
+    let mut small: Vec<&mut Finding> =
+        findings.iter_mut().filter(|leak| is_only_small(leak) && !is_on_the_host(leak)).collect();
+    small.sort_by_key(|leak| leak.bytes);
+    let mut totals = BTreeMap::<Device, u64>::new();
+    for leak in small {
+        let total = totals.entry(leak.device).or_default();
+        *total += leak.bytes.unwrap_or(0);
+        leak.severity = alarm_if(true, *total, Severity::Error);
+    }
 }
 
 /// The first kind that claims a leak decides whether it is a fault.

@@ -72,7 +72,7 @@ impl<'a> Node<'a> {
     /// The tests of the `if` and `elif` branches that it is in, innermost first.
     pub fn guards(self) -> impl Iterator<Item = Node<'a>> {
         self.outwards_in_scope().filter_map(|node| {
-            let branch = node.parent().filter(|parent| parent.field("consequence") == Some(node))?;
+            let branch = node.parent().filter(|_| node.has_field("consequence"))?;
             branch.field("condition")
         })
     }

@@ -1,28 +1,101 @@
 //! A file and its syntax tree.
+//!
+//! tree-sitter finds a node's parent by searching from the root. So its tree is copied into a table once, and every
+//! step from one node to another then takes constant time.
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 use std::ops::Range;
+use std::rc::Rc;
 
-use tree_sitter::{Parser, Tree};
+use rustc_hash::FxHashMap;
+use tree_sitter::Parser;
+
+use crate::variables::Resolved;
 
 pub const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// A Python file. It is parsed at the first question that its text alone cannot answer.
 pub struct Source {
     text: String,
+    line_starts: Vec<usize>,
     tree: OnceCell<Tree>,
+    /// By name. Many findings ask about the same variables.
+    pub(crate) resolved: RefCell<FxHashMap<String, Rc<Resolved>>>,
+}
+
+struct Tree {
+    /// In the order of the text. The root is first.
+    nodes: Vec<Entry>,
+    identifiers: FxHashMap<String, Vec<usize>>,
+    has_error: bool,
+}
+
+struct Entry {
+    kind: &'static str,
+    /// What it is to its parent.
+    field: Option<&'static str>,
+    bytes: Range<usize>,
+    rows: [usize; 2],
+    parent: Option<usize>,
+    children: Vec<usize>,
+    /// It is neither punctuation nor a comment.
+    is_significant: bool,
 }
 
 /// A statement, an expression or a block.
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
     pub source: &'a Source,
-    inner: tree_sitter::Node<'a>,
+    pub(crate) index: usize,
+}
+
+impl Tree {
+    fn parse(text: &str) -> Tree {
+        let mut parser = Parser::new();
+        parser.set_language(&tree_sitter_python::LANGUAGE.into()).expect("Cargo.lock pairs the two");
+        let parsed = parser.parse(text, None).expect("the parser has a language, and no time limit");
+        let mut tree = Tree {
+            nodes: Vec::new(),
+            identifiers: FxHashMap::default(),
+            has_error: parsed.root_node().has_error(),
+        };
+        let (mut cursor, mut parent) = (parsed.walk(), None);
+        loop {
+            let index = tree.add(text, cursor.node(), cursor.field_name(), parent);
+            if cursor.goto_first_child() {
+                parent = Some(index);
+                continue;
+            }
+            while !cursor.goto_next_sibling() {
+                let Some(above) = parent.filter(|_| cursor.goto_parent()) else { return tree };
+                parent = tree.nodes[above].parent;
+            }
+        }
+    }
+
+    fn add(
+        &mut self,
+        text: &str,
+        node: tree_sitter::Node,
+        field: Option<&'static str>,
+        parent: Option<usize>,
+    ) -> usize {
+        let (index, kind, bytes) = (self.nodes.len(), node.kind(), node.byte_range());
+        if let Some(word) = text.get(bytes.clone()).filter(|_| kind == "identifier") {
+            self.identifiers.entry(word.into()).or_default().push(index);
+        }
+        parent.into_iter().for_each(|parent| self.nodes[parent].children.push(index));
+        let (rows, is_significant) =
+            ([node.start_position().row, node.end_position().row], node.is_named() && !node.is_extra());
+        self.nodes.push(Entry { kind, field, bytes, rows, parent, children: Vec::new(), is_significant });
+        index
+    }
 }
 
 impl Source {
     pub fn parse(text: &str) -> Source {
-        Source { text: text.into(), tree: OnceCell::new() }
+        let line_starts = [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect();
+        Source { text: text.into(), line_starts, tree: OnceCell::new(), resolved: RefCell::default() }
     }
 
     /// A file's text as Python numbers its lines: with no byte order mark, and a lone carriage return as a line feed.
@@ -35,74 +108,87 @@ impl Source {
         &self.text
     }
 
+    fn tree(&self) -> &Tree {
+        self.tree.get_or_init(|| Tree::parse(&self.text))
+    }
+
+    pub(crate) fn node(&self, index: usize) -> Node<'_> {
+        Node { source: self, index }
+    }
+
     pub fn root(&self) -> Node<'_> {
-        let tree = self.tree.get_or_init(|| {
-            let mut parser = Parser::new();
-            parser.set_language(&tree_sitter_python::LANGUAGE.into()).expect("Cargo.lock pairs the two");
-            parser.parse(&self.text, None).expect("the parser has a language, and no time limit")
-        });
-        Node { source: self, inner: tree.root_node() }
+        self.node(0)
     }
 
     pub fn is_valid(&self) -> bool {
-        !self.root().inner.has_error()
+        !self.tree().has_error
     }
 
     /// The line and column of a byte. Both count from 1, and a column is a character.
     pub fn position(&self, byte: usize) -> (u32, u32) {
-        let before = &self.text[..byte];
-        let column = before[self.line_start(byte)..].chars().count();
-        (before.matches('\n').count() as u32 + 1, column as u32 + 1)
+        let column = self.text[self.line_start(byte)..byte].chars().count();
+        (self.line_starts.partition_point(|&start| start <= byte) as u32, column as u32 + 1)
     }
 
     /// The byte at a line and column, which may be just past the line's end.
     pub fn offset(&self, line: u32, column: u32) -> Option<usize> {
-        let mut starts = [0].into_iter().chain(self.text.match_indices('\n').map(|(at, _)| at + 1));
-        let start = starts.nth(line.checked_sub(1)? as usize)?;
+        let start = *self.line_starts.get(line.checked_sub(1)? as usize)?;
         let text = self.text[start..].split('\n').next()?;
         let mut columns = text.char_indices().map(|(at, _)| at).chain([text.len()]);
         Some(start + columns.nth(column.checked_sub(1)? as usize)?)
     }
 
     pub(crate) fn line_start(&self, byte: usize) -> usize {
-        self.text[..byte].rfind('\n').map_or(0, |at| at + 1)
+        self.line_starts[self.line_starts.partition_point(|&start| start <= byte) - 1]
     }
 
     /// The statement that a line begins in. That is the whole `if` or `for` where the line is its header.
     pub fn statement_at(&self, line: u32) -> Option<Node<'_>> {
         let start = self.offset(line, 1)?;
         let first = start + self.text[start..].split('\n').next()?.find(|c: char| !c.is_whitespace())?;
-        self.node_at(first..first + 1)?.statement()
+        self.node_at(first..first + 1).statement()
     }
 
-    fn node_at(&self, bytes: Range<usize>) -> Option<Node<'_>> {
-        let inner = self.root().inner.descendant_for_byte_range(bytes.start, bytes.end)?;
-        Some(Node { source: self, inner })
+    /// The smallest node that has all these bytes.
+    fn node_at(&self, bytes: Range<usize>) -> Node<'_> {
+        let nodes = &self.tree().nodes;
+        let child_around = |&index: &usize| {
+            let children = &nodes[index].children;
+            let first = children.partition_point(|&child| nodes[child].bytes.end < bytes.end);
+            children.get(first).copied().filter(|&child| nodes[child].bytes.start <= bytes.start)
+        };
+        self.node(std::iter::successors(Some(0), child_around).last().unwrap_or(0))
     }
 
     /// The string literals that have this in them.
     pub fn strings_with(&self, part: &str) -> Vec<Node<'_>> {
-        let nodes = self.text.match_indices(part).filter_map(|(at, part)| self.node_at(at..at + part.len()));
+        let nodes = self.text.match_indices(part).map(|(at, part)| self.node_at(at..at + part.len()));
         nodes.filter(|node| node.is("string_content")).filter_map(Node::parent).collect()
     }
 
     /// Wherever this word is an identifier, and so not part of a comment, a string or a longer word.
     pub fn identifiers(&self, name: &str) -> Vec<Node<'_>> {
-        let words = self.text.match_indices(name).map(|(at, word)| at..at + word.len());
-        let nodes = words.filter_map(|word| self.node_at(word.clone()).filter(|node| node.bytes() == word));
-        nodes.filter(|node| node.is("identifier")).collect()
+        // Most of a project's files never have to be parsed.
+        if self.tree.get().is_none() && !self.text.contains(name) {
+            return Vec::new();
+        }
+        self.tree().identifiers.get(name).into_iter().flatten().map(|&index| self.node(index)).collect()
     }
 }
 
 impl PartialEq for Node<'_> {
     fn eq(&self, other: &Self) -> bool {
-        self.inner == other.inner
+        self.index == other.index && std::ptr::eq(self.source, other.source)
     }
 }
 
 impl<'a> Node<'a> {
+    fn entry(self) -> &'a Entry {
+        &self.source.tree().nodes[self.index]
+    }
+
     pub fn bytes(self) -> Range<usize> {
-        self.inner.byte_range()
+        self.entry().bytes.clone()
     }
 
     pub fn text(self) -> &'a str {
@@ -110,11 +196,11 @@ impl<'a> Node<'a> {
     }
 
     pub fn line(self) -> u32 {
-        self.inner.start_position().row as u32 + 1
+        self.entry().rows[0] as u32 + 1
     }
 
     pub fn last_line(self) -> u32 {
-        self.inner.end_position().row as u32 + 1
+        self.entry().rows[1] as u32 + 1
     }
 
     pub fn contains(self, other: Node) -> bool {
@@ -130,16 +216,20 @@ impl<'a> Node<'a> {
 
     /// It differs for every node of every tree that is alive.
     pub(crate) fn id(self) -> usize {
-        self.inner.id()
+        std::ptr::from_ref(self.entry()).addr()
+    }
+
+    fn all_children(self) -> impl Iterator<Item = Node<'a>> {
+        self.entry().children.iter().map(move |&index| self.source.node(index))
     }
 
     /// Whether this keyword or operator is one of its own parts.
     pub(crate) fn has_token(self, token: &str) -> bool {
-        self.inner.children(&mut self.inner.walk()).any(|child| !child.is_named() && child.kind() == token)
+        self.all_children().any(|child| !child.entry().is_significant && child.is(token))
     }
 
     pub(crate) fn kind(self) -> &'static str {
-        self.inner.kind()
+        self.entry().kind
     }
 
     pub(crate) fn is(self, kind: &str) -> bool {
@@ -147,23 +237,26 @@ impl<'a> Node<'a> {
     }
 
     pub(crate) fn parent(self) -> Option<Node<'a>> {
-        Some(Node { inner: self.inner.parent()?, ..self })
+        Some(self.source.node(self.entry().parent?))
     }
 
     pub(crate) fn field(self, name: &str) -> Option<Node<'a>> {
-        Some(Node { inner: self.inner.child_by_field_name(name)?, ..self })
+        self.all_children().find(|child| child.has_field(name))
     }
 
-    /// Whether it is that part of its parent, which is of that kind.
+    /// Whether it is that part of its parent.
+    pub(crate) fn has_field(self, name: &str) -> bool {
+        self.entry().field == Some(name)
+    }
+
+    /// The same, where the parent is of that kind.
     pub(crate) fn is_field(self, kind: &str, field: &str) -> bool {
-        self.parent().is_some_and(|parent| parent.is(kind) && parent.field(field) == Some(self))
+        self.has_field(field) && self.parent().is_some_and(|parent| parent.is(kind))
     }
 
     /// Without punctuation or comments.
     pub(crate) fn children(self) -> Vec<Node<'a>> {
-        let mut cursor = self.inner.walk();
-        let children = self.inner.named_children(&mut cursor).filter(|child| !child.is_extra());
-        children.map(|inner| Node { inner, ..self }).collect()
+        self.all_children().filter(|child| child.entry().is_significant).collect()
     }
 
     /// Itself, and then each node around it.

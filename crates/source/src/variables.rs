@@ -1,6 +1,9 @@
 //! Which references are to the same variable, and where its values come from and go to.
 
 use std::collections::BTreeSet;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
 
 use crate::{Call, Form, Node, Source, Use};
 
@@ -12,6 +15,8 @@ pub struct Variable<'a> {
     pub scope: Node<'a>,
     /// In the order of the text, with those of nested functions.
     pub references: Vec<Node<'a>>,
+    /// Those of them that bind or fill it.
+    pub writes: Vec<Node<'a>>,
 }
 
 /// A place among a function's parameters.
@@ -28,38 +33,65 @@ impl<'a> Parameter<'a> {
     }
 }
 
-impl Source {
-    /// What `name` means in code that is at `at`.
-    pub fn variable<'a>(&'a self, name: &'a str, at: Node<'a>) -> Variable<'a> {
-        let mut references = self.references(name);
-        references.retain(|reference| reference.is("identifier"));
-        let declarations = self.identifiers(name).into_iter().filter_map(Node::parent);
-        let borrowers: Vec<Node> = declarations
-            .filter(|parent| matches!(parent.kind(), "global_statement" | "nonlocal_statement"))
-            .map(Node::scope)
-            .collect();
-        let binds =
-            |reference: &&Node| reference.assigned_by().is_some() || matches!(reference.usage(), Use::Bound);
+/// All the variables of one name in a file, as indices of nodes.
+pub(crate) struct Resolved {
+    /// The scopes that have a variable of their own, or declare the name `global`.
+    owners: Vec<usize>,
+    declare_global: Vec<usize>,
+    /// By scope: the references, and those of them that bind or fill the variable.
+    variables: FxHashMap<usize, [Vec<usize>; 2]>,
+}
+
+impl Resolved {
+    fn new(source: &Source, name: &str) -> Resolved {
+        let declaring = |kind| -> Vec<usize> {
+            let statements = source.identifiers(name).into_iter().filter_map(Node::parent);
+            statements.filter(|parent| parent.is(kind)).map(|statement| statement.scope().index).collect()
+        };
+        let (declare_global, declare_nonlocal) =
+            (declaring("global_statement"), declaring("nonlocal_statement"));
         // A class's body binds attributes, and its functions do not see them.
         let is_attribute =
             |binding: &Node| binding.binding_scope().is_some_and(|it| it.is("class_definition"));
-        references.retain(|reference| !(matches!(reference.usage(), Use::Bound) && is_attribute(reference)));
-        let bindings = references.iter().filter(binds).filter(|binding| !is_attribute(binding));
-        let mut owners: Vec<Node> = bindings.filter_map(|binding| binding.binding_scope()).collect();
-        owners.retain(|owner| !borrowers.contains(owner));
-        let globals: Vec<Node> = self
-            .identifiers(name)
-            .into_iter()
-            .filter_map(|word| word.parent().filter(|parent| parent.is("global_statement")))
-            .map(Node::scope)
-            .collect();
-        let owner = |node: Node<'a>| {
-            let mut scopes = node.visible_scopes().take_while(|scope| !globals.contains(scope));
-            scopes.find(|scope| owners.contains(scope)).unwrap_or(self.root())
-        };
-        let scope = owner(at);
-        references.retain(|&reference| owner(reference) == scope);
-        Variable { name, scope, references }
+        let is_bound = |reference: &Node| matches!(reference.usage(), Use::Bound);
+        let mut references = source.references(name);
+        references.retain(|it| it.is("identifier") && !(is_bound(it) && is_attribute(it)));
+        let bindings =
+            references.iter().filter(|it| (it.assigned_by().is_some() || is_bound(it)) && !is_attribute(it));
+        let mut owners: Vec<usize> =
+            bindings.filter_map(|binding| Some(binding.binding_scope()?.index)).collect();
+        owners.retain(|owner| !declare_global.contains(owner) && !declare_nonlocal.contains(owner));
+        owners.sort();
+        let mut resolved = Resolved { owners, declare_global, variables: FxHashMap::default() };
+        for reference in references {
+            let [all, writes] = resolved.variables.entry(resolved.owner(reference).index).or_default();
+            all.push(reference.index);
+            writes
+                .extend(matches!(reference.usage(), Use::Bound | Use::Filled(_)).then_some(reference.index));
+        }
+        resolved
+    }
+
+    fn owner<'a>(&self, at: Node<'a>) -> Node<'a> {
+        let mut scopes = at.visible_scopes().take_while(|scope| !self.declare_global.contains(&scope.index));
+        scopes.find(|scope| self.owners.binary_search(&scope.index).is_ok()).unwrap_or(at.source.root())
+    }
+}
+
+impl Source {
+    /// What `name` means in code that is at `at`.
+    pub fn variable<'a>(&'a self, name: &'a str, at: Node<'a>) -> Variable<'a> {
+        let known = self.resolved.borrow().get(name).cloned();
+        let resolved = known.unwrap_or_else(|| {
+            let new = Rc::new(Resolved::new(self, name));
+            self.resolved.borrow_mut().insert(name.into(), new.clone());
+            new
+        });
+        let scope = resolved.owner(at);
+        let nodes = |indices: &Vec<usize>| indices.iter().map(|&index| self.node(index)).collect();
+        let [references, writes] =
+            resolved.variables.get(&scope.index).map(|lists| lists.each_ref().map(nodes)).unwrap_or_default();
+        Variable { name, scope, references, writes }
     }
 
     pub fn global<'a>(&'a self, name: &'a str) -> Variable<'a> {
@@ -86,7 +118,7 @@ impl Source {
 impl<'a> Variable<'a> {
     /// The value of each assignment to it alone. `None` if anything else binds it too.
     pub fn values(&self) -> Option<Vec<Node<'a>>> {
-        let bindings = self.references.iter().filter(|reference| matches!(reference.usage(), Use::Bound));
+        let bindings = self.writes.iter().filter(|reference| matches!(reference.usage(), Use::Bound));
         bindings
             .map(|name| name.parent().filter(|_| name.is_field("assignment", "left"))?.assigned_value())
             .collect()
@@ -99,16 +131,21 @@ impl<'a> Variable<'a> {
             let position = header.field("left")?.children().iter().position(|part| part.contains(*name));
             Some((header.field("right")?, position))
         };
-        self.references.iter().filter_map(looped).collect()
+        self.writes.iter().filter_map(looped).collect()
+    }
+
+    /// Whether anything is added to it or computed into it.
+    pub fn is_filled(&self) -> bool {
+        self.writes.iter().any(|write| matches!(write.usage(), Use::Filled(_)))
     }
 
     pub fn is_parameter(&self) -> bool {
-        self.references.iter().any(|reference| reference.is_parameter())
+        self.writes.iter().any(|reference| reference.is_parameter())
     }
 
     /// Its place, if it is a named parameter.
     pub fn parameter(&self) -> Option<Parameter<'a>> {
-        let name = self.references.iter().find(|reference| reference.is_parameter())?;
+        let name = self.writes.iter().find(|reference| reference.is_parameter())?;
         let parameters = self.scope.field("parameters")?.children();
         let position = parameters.iter().position(|parameter| parameter.contains(*name))?;
         let is_packed = parameters[..=position].iter().any(|it| it.text().starts_with(['*', '/']));
@@ -192,22 +229,27 @@ impl<'a> Node<'a> {
 impl Source {
     /// Each reference to `name`, and to every variable or attribute in the file that is computed from it.
     /// The trail ends inside an expression that passes `ends`.
-    pub fn trail<'a>(&'a self, name: &'a str, ends: impl Fn(Node) -> bool) -> Vec<Node<'a>> {
-        let (mut pending, mut known, mut trail) = (vec![name], BTreeSet::from([name]), Vec::new());
-        while let Some(name) = pending.pop() {
-            for reference in self.references(name) {
-                let is_read = matches!(reference.usage(), Use::Whole | Use::Glanced | Use::Evicted);
-                let mut around = reference.outwards().take_while(|node| !node.is_statement());
-                let Some(statement) = reference.statement().filter(|_| is_read && !around.any(&ends)) else {
+    pub fn trail<'a>(&'a self, name: &'a str, ends: impl Fn(Node) -> bool) -> impl Iterator<Item = Node<'a>> {
+        let (mut pending, mut known, mut words) =
+            (vec![name], BTreeSet::from([name]), Vec::new().into_iter());
+        std::iter::from_fn(move || {
+            loop {
+                let Some(word) = words.next() else {
+                    words = self.identifiers(pending.pop()?).into_iter();
                     continue;
                 };
-                trail.push(reference);
-                pending.extend(
-                    statement.targets().filter_map(Node::last_name).filter(|&name| known.insert(name)),
-                );
+                let Some(reference) = Node::as_reference(word) else { continue };
+                let is_read =
+                    !matches!(reference.usage(), Use::Bound | Use::Deleted | Use::Filled(_) | Use::Emptied);
+                let mut around = reference.outwards().take_while(|node| !node.is_statement());
+                if let Some(statement) = reference.statement().filter(|_| is_read && !around.any(&ends)) {
+                    pending.extend(
+                        statement.targets().filter_map(Node::last_name).filter(|&name| known.insert(name)),
+                    );
+                    return Some(reference);
+                }
             }
-        }
-        trail
+        })
     }
 }
 
@@ -235,9 +277,6 @@ mod tests {
             "log.append(y)\nfor a in log:\n    b = a + 1\nc = float(b)\nb.backward()\nprint(c)\n",
         );
         let is_float = |node: Node| matches!(node.form(), Form::Call(call) if call.name() == Some("float"));
-        assert_eq!(
-            source.trail("log", is_float).iter().map(|node| node.line()).collect::<Vec<_>>(),
-            [2, 3, 5]
-        );
+        assert_eq!(source.trail("log", is_float).map(|node| node.line()).collect::<Vec<_>>(), [2, 3, 5]);
     }
 }

@@ -15,6 +15,9 @@ use crate::growth::leak::Leak;
 use crate::idioms::{BACKWARD_CALLS, Cut, may_reach_backward};
 use crate::retainer::Retainer;
 
+/// The search for other containers of the same graph stops here, so that its cost does not grow with the file.
+const MOST_READS_FOLLOWED: usize = 32;
+
 /// One expression that gets the call.
 struct Edited<'a> {
     value: Node<'a>,
@@ -133,23 +136,16 @@ fn call_on<'a>(flow: Option<&Flow>, value: Node<'a>, method: &str) -> Edited<'a>
 /// Whether `name.backward()` has run on every way here, and the name has kept its value since. Only tensors have that method.
 fn follows_its_backward(name: Node) -> bool {
     let Some(variable) = name.variable() else { return false };
-    let is_binding = |reference: &&Node| matches!(reference.usage(), Use::Bound | Use::Filled(_));
-    let bindings: Vec<&Node> = variable.references.iter().filter(is_binding).collect();
-    variable.references.iter().any(|&reference| {
-        let Some(pass) =
-            reference.statement().filter(|pass| pass.text() == format!("{}.backward()", variable.name))
-        else {
-            return false;
-        };
-        let Some(here) = name
-            .statement_beside(pass)
-            .filter(|&here| pass.precedes(here) && pass.statement_beside(name) == Some(pass))
-        else {
-            return false;
-        };
-        bindings.iter().all(|binding| {
-            binding.scope() == name.scope() && (binding.precedes(pass) || here.precedes(**binding))
-        })
+    let (bindings, call) = (&variable.writes, format!("{}.backward()", variable.name));
+    name.source.calls("backward").into_iter().filter_map(|call| call.node.statement()).any(|pass| {
+        let is_on_every_way = pass.text() == call && pass.statement_beside(name) == Some(pass);
+        name.statement_beside(pass).filter(|&here| is_on_every_way && pass.precedes(here)).is_some_and(
+            |here| {
+                bindings
+                    .iter()
+                    .all(|&it| it.scope() == name.scope() && (it.precedes(pass) || here.precedes(it)))
+            },
+        )
     })
 }
 
@@ -189,9 +185,8 @@ fn item_by_item<'a>(
 fn written_out(name: Node<'_>) -> Option<Node<'_>> {
     let variable = name.variable()?;
     let [value] = variable.values()?[..] else { return None };
-    let is_filled = variable.references.iter().any(|it| matches!(it.usage(), Use::Filled(_)));
     (matches!(value.form(), Form::Sequence(_) | Form::Dict(_))
-        && !is_filled
+        && !variable.is_filled()
         && !may_reach_backward(name, true))
     .then_some(value)
 }
@@ -212,7 +207,7 @@ impl<'a> Derived<'a> {
         names.dedup();
         let reads =
             names.into_iter().flat_map(|name| store.source.trail(name, |node| Cut::Detach.is_made_by(node)));
-        Derived(reads.filter(|read| read.scope() == store.scope()).collect())
+        Derived(reads.take(MOST_READS_FOLLOWED).filter(|read| read.scope() == store.scope()).collect())
     }
 
     fn is_in(&self, value: Node) -> bool {
