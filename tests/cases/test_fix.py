@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from recorded import has_source
 
 LEAK = """\
 import sys, torch
@@ -61,6 +62,24 @@ def test_many_small_leaks_add_up_to_an_error(record):
     unreported = sum(finding["bytes"] for finding in run.report["findings"] if finding["severity"] == "note")
     assert (run.status, {alarm["applicability"] for alarm in run.alarms}) == (1, {"safe"})
     assert unreported < 32 << 20
+
+
+def test_modules_that_make_no_tensor_are_part_of_the_proof(record, tmp_path):
+    (tmp_path / "settings.py").write_text("TOKEN = 'hunter2'\n")
+    (tmp_path / "log.py").write_text("rows = []\ndef note(value):\n    rows.append(value)\n")
+    (tmp_path / "summary.py").write_text("from log import rows\ndef show():\n    print(rows[0])\n")
+    script = """
+        import log, settings, summary, torch
+        weight = torch.ones(512, 512, requires_grad=True)
+        for _ in range(24):
+            log.note((weight * 2).exp().sin().mean())
+        summary.show()
+    """
+    run = record(script, env=ENVIRONMENT)
+    (alarm,) = run.alarms
+    assert alarm["unsafe_because"].startswith("summary.py:3 prints the value")
+    assert has_source(run.recording, "TOKEN = ''")
+    assert not has_source(run.recording, "hunter2")
 
 
 def test_the_file_keeps_its_mode_and_a_second_fix_is_refused(script):

@@ -16,7 +16,7 @@ import pytest
 
 ENVIRONMENT = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 HEADER = """\
-import io, os, tempfile, weakref
+import functools, io, os, tempfile, weakref
 import torch
 from torch import nn
 torch.manual_seed(0)
@@ -90,6 +90,7 @@ FAULTS = {
         {
             **GRAPH_PARTS,
             "asked for its graph": {"end": "print(kept_[3].requires_grad)"},
+            "given to einsum": {"end": "print(torch.einsum('i,i', kept_[7].view(-1), kept_[8].view(-1)))"},
             "found by identity": {"end": "print(kept_[-1] is value_)"},
             "a late backward pass": {"end": "kept_[7].sum().backward()\nprint(weight_.grad.sum().item())"},
             "an attribute": {
@@ -144,6 +145,11 @@ FAULTS = {
             "written through an alias": {"before": "other_ = hidden_.t()", "after": "other_.zero_()"},
             "written through NumPy": {"after": "hidden_.numpy()[:] = 1"},
             "written by a closure": {"start": "def wipe_():\n    hidden_.data.mul_(0.5)", "after": "wipe_()"},
+            "sorted by NumPy": {"after": "hidden_.numpy().sort()"},
+            "written by a changed layer": {
+                "start": "relu_ = nn.ReLU()\nrelu_.inplace = True",
+                "after": "relu_(hidden_)",
+            },
             "written by a library": {"after": "nn.init.ones_(hidden_)"},
             "written by a layer": {"after": "nn.ReLU(True)(hidden_)"},
             "written through the view": {"after": "kept_[-1].zero_()\nprint(hidden_.sum().item())"},
@@ -206,6 +212,7 @@ FAULTS = {
                 x = self.layers(x)
                 $inside
                 return x
+            $method
         net_, kept_ = Net_().eval(), []
         $start
         for step_ in range(6):
@@ -223,6 +230,11 @@ FAULTS = {
             "keeps a tensor": {"inside": "self.last = x[0, 0]", "end": "print(net_.last)"},
             "a hook": {"start": "net_.register_forward_hook(lambda _, __, out: out + out.requires_grad)"},
             "printed": {"after": "print(out_)"},
+            "caches a view": {
+                "method": "@functools.cached_property\ndef tied(self):\n    return self.layers[0].weight.t()",
+                "inside": "x = x + self.tied[0]",
+                "end": "print(net_.tied.requires_grad)",
+            },
             "takes a fast path": {
                 "start": "block_ = nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)\n"
                 "encoder_ = nn.TransformerEncoder(block_, 1).eval()",

@@ -112,14 +112,15 @@ def test_a_leaks_size_counts_what_came_before_each_gap(tmp_path, prelude):
     folder, script = tmp_path / "out", tmp_path / "train.py"
     script.write_text(job)
     with start(folder, f"import runpy; runpy.run_path({str(script)!r})") as run:
-        dropped = 0
+        drained = 0
         while run.stdout.readline():
             run.send_signal(signal.SIGSTOP)
             print(file=run.stdin, flush=True)
             run.stdout.readline()
             run.send_signal(signal.SIGCONT)
-            until(lambda dropped=dropped: report(folder)["dropped_events"] > dropped)
-            dropped = report(folder)["dropped_events"]
+            # Until the full ring has been read, the next steps would be lost too.
+            drained += 200_000
+            until(lambda drained=drained: sum(allocations(report(folder))) > drained)
             print(file=run.stdin, flush=True)
     (finding,) = report(folder)["findings"]
     assert finding["bytes"] == pytest.approx(400 << 20, rel=0.01)
@@ -285,7 +286,7 @@ def test_short_lived_workers_leave_nothing_in_the_supervisor(tmp_path, prelude):
         run.stdout.readline()
         until(lambda: len(report(tmp_path / "out")["processes"]) == 1000)
         until(lambda: "memfd:vramscope" not in Path(f"/proc/{run.pid}/maps").read_text())
-        assert len(os.listdir(f"/proc/{run.pid}/fd")) < 20
+        until(lambda: len(os.listdir(f"/proc/{run.pid}/fd")) < 20)
         run.communicate("\n")
 
 

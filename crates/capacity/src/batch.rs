@@ -7,6 +7,7 @@ use vramscope_report::Role;
 
 use crate::job::Job;
 use crate::model::ModuleId;
+use crate::percent::percent_of;
 use crate::step::{Label, Phase, Step, Tensor, tensors};
 
 /// A mask or a table of positions has a leading 1, but such tensors are less than this share of the activations.
@@ -29,7 +30,7 @@ pub fn size(step: &Step) -> Option<u64> {
         let all: u64 = by_leading.values().sum();
         let (&commonest, _) = by_leading.iter().max_by_key(|&(_, bytes)| bytes)?;
         let is_batch = |&(leading, bytes): &(u64, u64)| {
-            bytes * 100 >= all * LEAST_PERCENT_WITH_BATCH && commonest.is_multiple_of(leading)
+            bytes >= percent_of(all, LEAST_PERCENT_WITH_BATCH) && commonest.is_multiple_of(leading)
         };
         by_leading.into_iter().find(is_batch).map(|(leading, _)| leading)
     })

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use crate::job::Job;
 use crate::model::ModuleId;
+use crate::percent::percent_of;
 use crate::step::{Step, Tensor};
 use crate::time::Time;
 
@@ -51,6 +52,6 @@ pub fn classes(job: &Job, steps: &[Step]) -> Vec<String> {
         }
     }
     let all: u64 = made.values().sum();
-    made.retain(|_, bytes| *bytes * 100 >= all * LEAST_PERCENT_NAMED);
+    made.retain(|_, bytes| *bytes >= percent_of(all, LEAST_PERCENT_NAMED));
     made.into_keys().map(str::to_owned).collect()
 }

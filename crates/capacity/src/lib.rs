@@ -11,6 +11,7 @@ mod labels;
 mod model;
 mod operators;
 mod parts;
+mod percent;
 mod plan;
 mod precision;
 mod projection;

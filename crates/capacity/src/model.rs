@@ -7,6 +7,8 @@ use vramscope_ledger::{FoundModule, Process, Stack};
 use vramscope_libraries::torch::WRAPPERS;
 use vramscope_libraries::{Flag, Library, Setting};
 
+use crate::percent::percent_of;
+
 pub type ModuleId = usize;
 
 /// PyTorch's own recursion fails long before this, so a longer chain of parents is a loop.
@@ -259,7 +261,7 @@ impl<'a> Model<'a> {
             let module = &self.modules[outer];
             let is_original =
                 |twin: ModuleId| self.modules[twin].call.is_some() && self.modules[twin].size == module.size;
-            let is_most = module.size * 100 > self.modules[root].size * LEAST_PERCENT_IN_COPY;
+            let is_most = module.size > percent_of(self.modules[root].size, LEAST_PERCENT_IN_COPY);
             is_most
                 && module.call.is_none()
                 && module.block.is_none()

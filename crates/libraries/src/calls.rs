@@ -1,7 +1,8 @@
 //! What a library's functions do with their arguments.
 //!
 //! The proofs that an edit is safe allow only the calls that are listed. So a row is a promise: the function keeps
-//! none of its arguments, and its result does not depend on whether they need gradients or share memory.
+//! none of its arguments, and its result does not depend on whether they need gradients or share memory. A row
+//! for a tensor's method must also hold for NumPy's method of that name.
 
 use crate::Library;
 
@@ -31,6 +32,8 @@ pub enum Behaviour {
     ComputesAnything,
     /// It gives a new tensor that has no graph.
     Discrete,
+    /// It gives Python's own numbers, perhaps in lists.
+    GivesList,
     /// It gives a number, a shape or nothing.
     Reads,
     /// It gives a tensor that may share its input's memory.

@@ -48,6 +48,24 @@ impl Source {
         Change { bytes: bytes.start + same..bytes.end, text: text[same..].into() }
     }
 
+    /// The text without its comments and the contents of its strings, but for keys. Its lines keep their numbers.
+    pub fn without_strings(&self) -> Option<String> {
+        let nodes: Vec<Node> = self.root().inwards().collect();
+        let is_key =
+            |string: Node| string.is_field("pair", "key") || string.is_field("subscript", "subscript");
+        let strings =
+            nodes.iter().filter(|node| node.is("string_content") && !node.parent().is_some_and(is_key));
+        let blank = |node: Node| {
+            node.replace(if node.is("comment") {
+                String::new()
+            } else {
+                "\\\n".repeat(node.text().matches('\n').count())
+            })
+        };
+        let changes: Vec<Change> = strings.copied().chain(self.comments()).map(blank).collect();
+        self.changed(&changes)
+    }
+
     /// This word, with a number after it if the file has it anywhere.
     pub fn unused_name(&self, word: &str) -> String {
         let mut names = [word.to_owned()].into_iter().chain((2..).map(|number| format!("{word}{number}")));
@@ -190,6 +208,14 @@ mod tests {
         assert_eq!(set("load(p, **options)"), None);
         let without = |text| edited(text, |source| source.calls("f")[0].remove_keyword("k")).unwrap();
         assert_eq!(["f(k=1,)", "f(a, k=1)", "f(k=1, j=2)"].map(without), ["f()", "f(a)", "f(j=2)"]);
+    }
+
+    #[test]
+    fn a_file_of_settings_loses_its_strings_and_keeps_its_lines() {
+        let text = "KEY = 'sk-1'  # old: sk-0\nPEM = '''a\nb'''\nLOGS = {'loss': [], 'to': f'x{KEY}'}\n";
+        let redacted = Source::parse(text).without_strings().unwrap();
+        assert_eq!(redacted, "KEY = ''  \nPEM = '''\\\n'''\nLOGS = {'loss': [], 'to': f'{KEY}'}\n");
+        assert!(Source::parse(&redacted).is_valid());
     }
 
     #[test]

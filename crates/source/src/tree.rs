@@ -166,6 +166,10 @@ impl Source {
         nodes.filter(|node| node.is("string_content")).filter_map(Node::parent).collect()
     }
 
+    pub(crate) fn comments(&self) -> impl Iterator<Item = Node<'_>> {
+        (0..self.tree().nodes.len()).map(|index| self.node(index)).filter(|node| node.is("comment"))
+    }
+
     /// Wherever this word is an identifier, and so not part of a comment, a string or a longer word.
     pub fn identifiers(&self, name: &str) -> Vec<Node<'_>> {
         // Most of a project's files never have to be parsed.

@@ -82,7 +82,12 @@ impl Sources {
         }
         let path = locate(pid, file);
         let (text, _) = read(&path).filter(|&(_, written)| self.was_loaded_after(pid, written))?;
-        self.files.insert(file.into(), File::Quoted { path, text: text.clone() });
+        // A module with no functions may hold keys and passwords, and a proof needs none of its strings.
+        let redacted = (!text.contains("def ")).then(|| Source::parse(&text).without_strings()).flatten();
+        let text = redacted.unwrap_or_else(|| {
+            self.files.insert(file.into(), File::Quoted { path, text: text.clone() });
+            text
+        });
         Some(Record::Source { file: file.into(), first_line: 1, text })
     }
 

@@ -31,7 +31,7 @@ pub fn reason(finding: &Finding, unproved: Unproved) -> String {
             format!("{} may do something else without gradients", line(node))
         }
         Unproved::Autocast => "autocast may keep casts that were made without gradients".into(),
-        Unproved::Hooks => "a forward hook may do something else without gradients".into(),
+        Unproved::Hooks => "a hook or a changed layer may do something else without gradients".into(),
         Unproved::StillNeeded(node) => format!("{} may still need the value", line(node)),
     }
 }

@@ -9,6 +9,7 @@ use crate::batch;
 use crate::blocks::{self, BlockCall};
 use crate::job::Job;
 use crate::model::{Module, ModuleId};
+use crate::percent::percent_of;
 use crate::step::{Label, Phase, Step, Tensor, highest, tensors};
 use crate::time::Time;
 
@@ -129,8 +130,8 @@ fn may_have_hidden_blocks(job: &Job, steps: &[Step]) -> bool {
     let ran = job.model.modules.iter().filter(|module| module.call.is_some()).count();
     let is_worthwhile = |step: &Step| {
         let saved = step.live_at(step.peak().at).filter(|tensor| tensor.is_saved() && tensor.label.is_none());
-        saved.map(|tensor| tensor.bytes).sum::<u64>() * 100
-            > highest(steps) * LEAST_PERCENT_SAVED_FOR_BACKWARD
+        saved.map(|tensor| tensor.bytes).sum::<u64>()
+            > percent_of(highest(steps), LEAST_PERCENT_SAVED_FOR_BACKWARD)
             && step.tensors.iter().filter(|tensor| tensor.is_saved()).count() > FEWEST_ACTIVATIONS
     };
     (job.uses(Purpose::CompiledTraining) || ran <= MOST_MODULES_WHEN_HIDDEN)

@@ -7,6 +7,7 @@ use vramscope_wire::operation::Dtype;
 
 use super::{Difference, Effort, Replay, Results};
 use crate::job::Job;
+use crate::percent::percent_of;
 use crate::precision::{self, is_float32};
 use crate::route::Route;
 use crate::step::{Label, Phase, Save, Step, Tensor};
@@ -102,7 +103,7 @@ fn upcast(job: &Job, step: &Step) -> Option<Upcast> {
     let (bytes, stack) = (step.bytes(is_upcast), step.tensors.iter().find(|t| is_upcast(t))?.stack);
     let preparation = job.code.places(stack).find(|place| place.class.is_for(Purpose::QuantisedPreparation));
     let line = job.code.location(job.code.blame(stack)?);
-    (bytes * 100 > step.bytes(Tensor::is_weight) * LEAST_PERCENT_UPCAST).then(|| Upcast {
+    (bytes > percent_of(step.bytes(Tensor::is_weight), LEAST_PERCENT_UPCAST)).then(|| Upcast {
         bytes,
         line,
         function: preparation.map(|place| place.function.into()),

@@ -10,6 +10,7 @@ use crate::blocks;
 use crate::job::Job;
 use crate::model::ModuleId;
 use crate::operators::Operator;
+use crate::percent::percent_of;
 use crate::step::{Label, Phase, Save, Step, Tensor};
 use crate::time::{Events, Time};
 
@@ -53,7 +54,7 @@ pub fn complete<'a>(job: &Job<'a>, step: &mut Step<'a>, trains: bool, projection
 
 fn is_convolutional(step: &Step) -> bool {
     let convolved = step.bytes(|t| t.is_forward() && t.operator.is_convolution());
-    convolved * 100 > step.bytes(|t| t.is_forward() && t.operator.is_product()) * LEAST_PERCENT_CONVOLVED
+    convolved > percent_of(step.bytes(|t| t.is_forward() && t.operator.is_product()), LEAST_PERCENT_CONVOLVED)
 }
 
 /// A copy of `template` that begins at `start`.

@@ -3,6 +3,7 @@
 use rustc_hash::FxHashMap;
 use vramscope_report::Role;
 
+use crate::percent::percent_of;
 use crate::step::{Phase, Step, Tensor};
 use crate::time::Time;
 
@@ -31,7 +32,7 @@ pub fn of<'a>(earlier: &Step<'a>, failed: &Step<'a>, refused: &Tensor) -> Option
     let mut kept_since = Vec::new();
     for tensor in failed.tensors.iter().rev().filter(|tensor| tensor.outlives_step()) {
         let unmatched = unmatched.entry((tensor.stack, tensor.phase)).or_default();
-        if *unmatched * 100 < tensor.bytes * LEAST_PERCENT_MATCHED {
+        if *unmatched < percent_of(tensor.bytes, LEAST_PERCENT_MATCHED) {
             kept_since.push(tensor.living(Time::BEFORE..Time::NEVER));
         }
         *unmatched = unmatched.saturating_sub(tensor.bytes);
@@ -54,7 +55,7 @@ pub fn of<'a>(earlier: &Step<'a>, failed: &Step<'a>, refused: &Tensor) -> Option
     if refused.phase == Phase::Forward && failed.has_optimized_by(refused.born) {
         // The optimizer has used them, so the job was going to drop them before its backward pass.
         gradients.into_iter().for_each(|gradient| gradient.died = backward.just_before());
-    } else if kept * 100 > step.bytes(Tensor::is_new_gradient) * LEAST_PERCENT_OF_GRADIENTS {
+    } else if kept > percent_of(step.bytes(Tensor::is_new_gradient), LEAST_PERCENT_OF_GRADIENTS) {
         step.add_gradients_in_place();
     }
     step.add(kept_since);

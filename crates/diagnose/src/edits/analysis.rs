@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use vramscope_libraries::torch::calls::REGISTERS_FORWARD_HOOK;
+use vramscope_libraries::torch::calls::{LAYER_OPTIONS, REGISTERS_FORWARD_HOOK};
 use vramscope_source::flow::{Flow, Module};
-use vramscope_source::{Node, Source};
+use vramscope_source::{Call, Form, Node, Source, Use};
 
 use super::Unproved;
 use super::operators::Operators;
@@ -53,10 +53,22 @@ pub fn flow<'a>(case: &'a Case) -> Result<&'a Flow<'a>, Unproved<'a>> {
     program.borrow_dependent().as_ref().ok_or(Unproved::NotAnalysed)
 }
 
-/// Whether any code comes between a model's call and its `forward`. A hook may be gone before a census sees it.
+/// Whether any code comes between a model's call and its `forward`, or changes what a layer does.
+/// A hook may be gone before a census sees it.
 pub fn has_hooks(case: &Case) -> bool {
+    let is_set = |option: &str| {
+        let is_of_another =
+            |it: &Node| matches!(it.form(), Form::Attribute(object, _) if object.text() != "self");
+        let is_named =
+            |call: &Call| call.arguments().get(1).is_some_and(|name| name.string() == Some(option));
+        case.attributes(option)
+            .iter()
+            .any(|it| is_of_another(it) && matches!(it.usage(), Use::Bound | Use::Filled(_)))
+            || case.calls("setattr").iter().any(is_named)
+    };
     case.ledger.processes.iter().any(|process| process.census.has_hooks)
         || first_mention(case, REGISTERS_FORWARD_HOOK).is_some()
+        || LAYER_OPTIONS.split(' ').any(is_set)
 }
 
 /// Where the user's code names or defines one of these words.

@@ -1,6 +1,7 @@
 //! Proves that `.clone()` on a view keeps the results.
 //!
-//! The copy has the view's values at the moment that it is made. It differs from the view in three ways.
+//! The copy has the view's values at the moment that it is made, provided that no other stream is still computing
+//! them. So the program may have no stream of its own. The copy differs from the view in three ways.
 //!
 //! 1. Its memory is its own, so a write to either no longer shows in the other. The tensor is followed from where it
 //!    first appears, under every name, and may only be read. Where a library still has it, as in a hook, the version
@@ -10,15 +11,19 @@
 //! 3. The rest of the tensor is freed sooner. Censuses show that it has no finalizer and no weak reference.
 
 use vramscope_ledger::Holder;
+use vramscope_libraries::torch::calls::USES_MEMORY_WITHOUT_REFERENCE;
 use vramscope_source::flow::{Creation, Flow, Link, Origin, Relation, Usage};
 use vramscope_source::{Form, Node};
 
-use super::analysis::has_hooks;
+use super::analysis::{first_mention, has_hooks};
 use super::{Proof, Unproved, allow_only};
 use crate::case::Case;
 use crate::growth::leak::{Leak, Part};
 
 pub fn prove<'a>(case: &'a Case, flow: &Flow<'a>, leak: &Leak, view: Node<'a>) -> Proof<'a> {
+    if let Some(mention) = first_mention(case, USES_MEMORY_WITHOUT_REFERENCE) {
+        return Err(Unproved::Used(Usage::Escapes, mention));
+    }
     let has_graph =
         leak.parts.iter().filter_map(|part| part.holder).any(|holder| holder.contents.needs_gradients);
     allow_only(flow.uses(view, Link::shares_memory), |reached| match reached.usage {

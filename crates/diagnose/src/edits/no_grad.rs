@@ -3,7 +3,7 @@
 //! The statement then computes the same values, with no graph. That is safe on three conditions.
 //!
 //! 1. All that it runs does the same without gradients. Every call in it, and in the user's functions that it reaches,
-//!    is a listed operator or layer. No hook runs, and autocast is never on, since its cache would keep casts that
+//!    is a listed operator or layer. No hook, property, special method or decorator runs, and autocast is never on, since its cache would keep casts that
 //!    have no history.
 //! 2. Those functions keep nothing: they store only in their own variables, and write only to tensors that they made.
 //! 3. The statement's own results are used as a detached tensor may be. See `detach`.
@@ -55,13 +55,14 @@ fn prove<'a>(case: &'a Case, process: &Process, statement: Node<'a>) -> Proof<'a
     if process.operations.has_autocast() || first_mention(case, "autocast").is_some() {
         return Err(Unproved::Autocast);
     }
-    // A property or a special method runs with no call in the source.
-    if let Some(question) = first_mention(case, "is_grad_enabled") {
-        return Err(Unproved::UnknownWithoutGradients(question));
-    }
     let functions = functions_run_by(flow, statement)?;
     functions.iter().try_for_each(|&function| keeps_nothing(function))?;
     let places = [&functions[..], &[statement]].concat();
+    if let Some(object) =
+        places.iter().flat_map(|place| place.inwards()).find(|&part| flow.may_run_unseen_code(part))
+    {
+        return Err(Unproved::UnknownWithoutGradients(object));
+    }
     for usage in [Usage::Escapes, Usage::Run, Usage::Shown, Usage::Formatted, Usage::Saved, Usage::Written] {
         for (node, creations) in flow.uses_within(&functions, usage) {
             let is_own = |made: &_| is_made_in(&places, made);

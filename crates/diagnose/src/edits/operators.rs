@@ -76,6 +76,8 @@ fn operation(behaviour: Behaviour, call: Option<Call>, inputs: usize) -> Option<
         return None;
     }
     let is_whole = options == 0 && !unpacks && !["dim", "axis", "keepdim", "other"].into_iter().any(has);
+    let reduction = call.and_then(|call| call.keyword("reduction"));
+    let is_reduced = reduction.is_none_or(|how| matches!(how.string(), Some("mean" | "sum")));
     let is_in_place = |position| {
         let flag = call.and_then(|call| call.argument(inputs + position, "inplace"));
         unpacks || flag.is_some_and(|flag| flag.text() != "False")
@@ -84,17 +86,18 @@ fn operation(behaviour: Behaviour, call: Option<Call>, inputs: usize) -> Option<
         Behaviour::Activates(position) | Behaviour::DropsOut(position) if is_in_place(position) => {
             return operation(Behaviour::Writes, None, 0);
         }
+        // The copy is still being written when the call returns.
+        Behaviour::Views if has("non_blocking") => return operation(Behaviour::Writes, None, 0),
         Behaviour::Reduces | Behaviour::Selects if is_whole => (Link::Computed, Gives::Scalar),
         // A function has a target too. Any further argument may be the reduction.
-        Behaviour::Loss if options <= inputs && !unpacks && !has("reduction") => {
-            (Link::Computed, Gives::Scalar)
-        }
+        Behaviour::Loss if options <= inputs && !unpacks && is_reduced => (Link::Computed, Gives::Scalar),
         Behaviour::Computes | Behaviour::Activates(_) | Behaviour::Reduces | Behaviour::Loss => {
             (Link::Computed, Gives::Tensor)
         }
         Behaviour::ComputesSeveral => (Link::Computed, Gives::Several),
         Behaviour::Selects | Behaviour::ComputesAnything => (Link::Computed, Gives::Unknown),
         Behaviour::Discrete => (Link::Discrete, Gives::Tensor),
+        Behaviour::GivesList => (Link::Discrete, Gives::Unknown),
         Behaviour::Views | Behaviour::DropsOut(_) | Behaviour::Writes => (Link::View, Gives::Tensor),
         Behaviour::Splits => (Link::View, Gives::Several),
         Behaviour::Detaches => (Link::Detached, Gives::Tensor),
@@ -139,6 +142,8 @@ mod tests {
             "buffer = torch.zeros(3); buffer[0] = buffer.copy_(kept)[1]; print(buffer.sum().item())",
             "class M:\n  def __init__(self): self.n = self.sum = 0\n  def add(self, v, n=1): self.sum += v * n\n  @property\n  def mean(self): return self.sum / self.n\nm = M(); m.add(kept); print(m.n, m.mean.item())",
             "class N(nn.Module):\n  def __init__(self): super().__init__(); self.outs = []\n  def forward(self, x): self.outs.append(kept)\nnn.parallel.DistributedDataParallel(N().to(0))(1)",
+            "import logging; logging.getLogger('a').info('%s ' '%.2f', 1, kept)",
+            "log.append(kept); library.dump(torch.stack(log).tolist())",
             "import helper; helper.note(kept); print(len(helper.seen))",
             "torch.optim.lr_scheduler.ReduceLROnPlateau(library.optimizer).step(kept)",
         ] {
@@ -188,6 +193,9 @@ mod tests {
             "from helper import *; note(kept); print(seen)",
             "log.append(kept)\nmatch log:\n  case [first]: print(first)",
             "raise ValueError(kept)",
+            "torch.einsum('i,i', kept, library.weight).backward()",
+            "torch.reshape(shape=(1,), input=kept).backward()",
+            "import logging; logging.info('%s', kept)",
         ] {
             assert!(!can_detach("library.loss()", program), "{program}");
         }
@@ -198,6 +206,7 @@ mod tests {
         let program = "total = 0\ntotal += kept\nprint(f'{total / len(log)}')";
         assert!(can_detach("nn.MSELoss()(library.x, library.y)", program));
         assert!(can_detach("library.output().mean()", program));
+        assert!(can_detach("nn.MSELoss(reduction='sum')(library.x, library.y)", program));
         assert!(!can_detach("library.output().mean(0)", program));
         assert!(!can_detach("nn.MSELoss(reduction='none')(library.x, library.y)", program));
     }

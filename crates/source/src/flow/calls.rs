@@ -42,6 +42,11 @@ impl<'a> Invocation<'a> {
     }
 }
 
+/// Whether Python calls a method of this name with no call in the source.
+pub fn is_special(name: &str) -> bool {
+    name.starts_with("__") && name.ends_with("__") && !matches!(name, "__init__" | "__call__")
+}
+
 impl<'a> Graph<'a> {
     pub fn call(&mut self, callee: Cell, call: Invocation<'a>) {
         self.watch(callee, move |graph, value| match value {
@@ -105,10 +110,8 @@ impl<'a> Graph<'a> {
     fn construct(&mut self, class: usize, call: &Invocation<'a>) {
         self.add(call.result, Value::Instance(class));
         if self.is_first("construct", 0, Value::Class(class)) {
-            // Python calls special methods with no call in the source.
-            let is_implicit = |name: &str| name.starts_with("__") && !matches!(name, "__init__" | "__call__");
             self.for_each_class(class, move |graph, base| {
-                graph.call_methods_from_outside(base, class, is_implicit)
+                graph.call_methods_from_outside(base, class, is_special)
             });
         }
         let Some(fields) = self.classes[class].fields.clone() else {
@@ -274,6 +277,10 @@ impl<'a> Graph<'a> {
         let (node, result) = (call.node, call.result);
         match self.library.function(name, call.syntax()) {
             None => return self.call_unknown(call),
+            // With keywords alone, the first argument need not be the input.
+            Some(Effect::Operation(_)) if call.positional.is_empty() && call.keywords.len() > 1 => {
+                return self.call_unknown(call);
+            }
             Some(Effect::Operation(operation)) => {
                 let (none, arguments) = (self.cell_of(Value::None), call.arguments());
                 let (&first, others) = arguments.split_first().unwrap_or((&none, &[]));

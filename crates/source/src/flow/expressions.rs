@@ -338,10 +338,11 @@ impl<'a> Builder<'a> {
 }
 
 impl<'a> Node<'a> {
-    /// The text of a string literal that has no fields of its own. Its escapes are left as they are written.
-    fn template(self) -> Option<&'a str> {
+    /// The text of one or more string literals that have no fields of their own, with their quotes and escapes.
+    pub(super) fn template(self) -> Option<&'a str> {
         let literal = self.unbracketed();
-        (literal.is("string") && !literal.children().iter().any(|part| part.is("interpolation")))
-            .then(|| literal.text())
+        let is_plain =
+            !literal.has_token("comment") && !literal.inwards().any(|part| part.is("interpolation"));
+        (matches!(literal.kind(), "string" | "concatenated_string") && is_plain).then(|| literal.text())
     }
 }

@@ -161,6 +161,8 @@ pub struct Function<'a> {
     pub result: Cell,
     pub binding: Binding,
     pub is_called: bool,
+    /// A decorator that is not known stands between it and its callers.
+    pub is_wrapped: bool,
 }
 
 /// What a function's first parameter is given when it is looked up on an instance.
@@ -185,6 +187,8 @@ pub struct Class<'a> {
     pub escaped: Option<Node<'a>>,
     /// A library has an instance, and may call its methods or hand it back.
     pub is_exposed: bool,
+    /// It has a property or a special method, which runs with no call in the source.
+    pub has_implicit_methods: bool,
 }
 
 /// What a call may run.

@@ -41,6 +41,8 @@ pub struct Flow<'a> {
     cells: Cells<'a>,
     containers: Vec<Container<'a>>,
     names: Vec<Rc<str>>,
+    /// By class: whether it has a property or a special method.
+    implicit_classes: Vec<bool>,
     expressions: FxHashMap<usize, Cell>,
     callees: FxHashMap<usize, Vec<Callee<'a>>>,
     /// Where the script's globals can be reached from another module, or by a computed name.
@@ -109,9 +111,25 @@ impl<'a> Flow<'a> {
                 graph.solve();
             }
         }
+        for function in graph.functions.iter().filter(|function| function.is_wrapped) {
+            let callers = graph
+                .callees
+                .values_mut()
+                .filter(|callees| callees.contains(&Callee::Function(function.node)));
+            callers.for_each(|callees| callees.push(Callee::Other));
+        }
+        let implicit_classes = graph.classes.iter().map(|class| class.has_implicit_methods).collect();
         let Graph { cells, containers, names, expressions, callees, reaches_script, is_abandoned, .. } =
             graph;
-        (!is_abandoned).then_some(Flow { cells, containers, names, expressions, callees, reaches_script })
+        (!is_abandoned).then_some(Flow {
+            implicit_classes,
+            cells,
+            containers,
+            names,
+            expressions,
+            callees,
+            reaches_script,
+        })
     }
 
     /// `None` for an expression that was not analysed, or that nothing was found to reach.
@@ -147,6 +165,13 @@ impl<'a> Flow<'a> {
     /// Whether it is always something of a library's whose name passes the test.
     pub fn is_imported(&self, expression: Node, test: impl Fn(&str) -> bool) -> bool {
         self.is_always(expression, |value| matches!(value, Value::Imported(name) if test(&self.names[name])))
+    }
+
+    /// Whether it may be an object that runs the user's code with no call in the source, as a property does.
+    pub fn may_run_unseen_code(&self, expression: Node) -> bool {
+        let is_implicit =
+            |value: &Value| matches!(*value, Value::Instance(class) if self.implicit_classes[class]);
+        self.cell(expression).is_some_and(|cell| self.cells[cell].values.iter().any(is_implicit))
     }
 
     /// It is empty for a call that nothing was found to reach.

@@ -1,7 +1,8 @@
 //! The functions of Python's standard library that are known to the analysis.
 
 use super::calls::Invocation;
-use super::graph::{Callee, Graph, Shape, Usage, Value};
+use super::formats;
+use super::graph::{Callee, Graph, Origin, Shape, Usage, Value};
 use super::library::Link;
 
 impl<'a> Graph<'a> {
@@ -31,6 +32,22 @@ impl<'a> Graph<'a> {
                 self.collect(number, node, result);
             }
             _ if call.unpacked.is_some() => return false,
+            ("logging.getLogger", _) => {
+                let logger = self.intern("logging.getLogger()");
+                self.originate(result, Value::Imported(logger), Origin::Returned, node);
+                callee = Callee::Other;
+            }
+            (name, arguments) if is_logging(name) && call.keywords.is_empty() => {
+                let template = call.syntax().arguments().first().and_then(|message| message.template());
+                let are_numbers = template.and_then(formats::percents).unwrap_or_default();
+                for (position, &argument) in arguments.iter().enumerate() {
+                    if position == 0 || are_numbers.get(position - 1) != Some(&true) {
+                        self.observe(argument, Usage::Shown, node);
+                    }
+                }
+                self.add(result, Value::None);
+                callee = Callee::Other;
+            }
             ("abs" | "round", &[operand, ..]) => {
                 let number = self.cell_of(Value::Number);
                 self.arithmetic([operand, number], Link::Computed, node, result);
@@ -110,4 +127,11 @@ impl<'a> Graph<'a> {
         self.note_callee(node, callee);
         true
     }
+}
+
+fn is_logging(function: &str) -> bool {
+    function.rsplit_once('.').is_some_and(|(owner, level)| {
+        matches!(owner, "logging" | "logging.getLogger()")
+            && matches!(level, "debug" | "info" | "warning" | "error")
+    })
 }

@@ -1,5 +1,6 @@
 //! Turns statements into constraints. A form that is not known lets all its values escape.
 
+use super::calls::is_special;
 use super::graph::{Binding, Cell, Class, Function, Graph, Origin, Shape, Value};
 use super::library::Link;
 use super::scopes::{Kind, Scopes};
@@ -293,6 +294,7 @@ impl<'a> Builder<'a> {
             }
             graph.escape_value(decorated, node);
             if let Value::Function(index) = decorated {
+                graph.functions[index].is_wrapped = true;
                 let function = &graph.functions[index];
                 let rest = function.rest.into_iter().flatten().map(|rest| graph.containers[rest].all);
                 let cells =
@@ -313,6 +315,7 @@ impl<'a> Builder<'a> {
             result,
             binding,
             is_called: false,
+            is_wrapped: false,
         };
         self.graph.functions.push(function);
         let parameters = node.field("parameters").map(Node::children).unwrap_or_default();
@@ -384,6 +387,7 @@ impl<'a> Builder<'a> {
             fields,
             escaped: None,
             is_exposed: false,
+            has_implicit_methods: false,
         });
         for base in written.iter().filter(|base| base.text() != "object") {
             let base = self.expression(*base);
@@ -411,6 +415,10 @@ impl<'a> Graph<'a> {
     /// What the instances of `class` get from one of the user's classes that it is or derives from.
     fn inherit(&mut self, class: usize, base: usize) {
         let node = self.classes[base].node;
+        let is_implicit = |(name, functions): (&&str, &Vec<usize>)| {
+            is_special(name) || functions.iter().any(|&it| self.functions[it].binding == Binding::Property)
+        };
+        self.classes[class].has_implicit_methods |= self.classes[base].methods.iter().any(is_implicit);
         if base != class && (self.classes[base].fields.is_some() || self.classes[base].escaped == Some(node))
         {
             self.escape_value(Value::Class(class), node);

@@ -14,7 +14,7 @@ use vramscope_diagnose::scene::{self, Scene};
 use vramscope_diagnose::{Finding, Label};
 use vramscope_ledger::{Ledger, Process};
 use vramscope_libraries::torch::{MEMORY_FRACTION, SET_MEMORY_FRACTION};
-use vramscope_report::{Bytes, Capacity, Location};
+use vramscope_report::{Bytes, Capacity, Location, PartKind};
 
 use crate::advice::CHECK_SHAPES;
 use crate::finding::Words;
@@ -86,7 +86,14 @@ fn too_large(finding: &Finding, evidence: &OomCapacity, limit: &str, general_fix
         Some(needless) => format!("{}. If that is not enough: {general_fix}", release(needless)),
         None => general_fix,
     };
-    let why = format!(". It {}{leak}", need::sentence(assessment, limit));
+    // These two are why a model that fits alone, or for one step, can fail afterwards.
+    let has_buckets = assessment.parts.iter().any(|part| part.name == Some(PartKind::Buckets));
+    let overhead = match (evidence.state_came_late, has_buckets) {
+        (true, true) => ". Step 1 had DDP's buckets, but not yet the optimizer's state",
+        (true, false) => ". Step 1 did not yet have the optimizer's state",
+        (false, _) => "",
+    };
+    let why = format!(". It {}{overhead}{leak}", need::sentence(assessment, limit));
     let mut words = failure::words(finding.case, &evidence.scene, &why, fix);
     words.details.extend(need::projection(&assessment.projection));
     Words {

@@ -33,6 +33,8 @@ pub const RESHAPES_IN_PLACE: &str =
 pub const USES_MEMORY_WITHOUT_REFERENCE: &str = "data_ptr __array_interface__ __cuda_array_interface__ CUDAGraph make_graphed_callables Stream ExternalStream";
 /// The ways in which code can come between a model's call and its `forward`.
 pub const REGISTERS_FORWARD_HOOK: &str = "register_forward_hook register_forward_pre_hook register_module_forward_hook register_module_forward_pre_hook";
+/// The attributes that change what a listed layer does, if they are set after it is made.
+pub const LAYER_OPTIONS: &str = "forward inplace reduction return_indices";
 /// The attributes in which a module keeps those hooks.
 pub const FORWARD_HOOKS: [&str; 2] = ["_forward_hooks", "_forward_pre_hooks"];
 /// The ways in which a model can do more with a checkpoint than copy it.
@@ -51,9 +53,11 @@ pub const CALLS: &[Calls] = &[
     (BOTH, "mean nanmean sum nansum prod norm std var amax amin logsumexp dist trace", Reduces),
     (&["torch.linalg"], "norm vector_norm", Reduces),
     (BOTH, "max min median", Selects),
-    (BOTH, "sort topk", ComputesSeveral),
+    (BOTH, "topk", ComputesSeveral),
+    // The method is left out, since an array's and a list's work in place.
+    (TORCH, "sort", ComputesSeveral),
     (BOTH, "where", ComputesAnything),
-    (METHODS, "tolist copy astype", ComputesAnything),
+    (METHODS, "tolist", GivesList),
     (
         BOTH,
         "all any argmax argmin argsort count_nonzero eq ge gt isfinite isinf isnan le logical_and logical_not \
@@ -76,11 +80,11 @@ pub const CALLS: &[Calls] = &[
     ),
     (
         METHODS,
-        "bfloat16 bool contiguous cpu cuda double expand expand_as float half int long pin_memory reshape_as \
-         share_memory_ to type_as view view_as",
+        "astype bfloat16 bool contiguous copy cpu cuda double expand expand_as float half int long pin_memory \
+         reshape_as share_memory_ to type_as view view_as",
         Views,
     ),
-    (TORCH, "as_tensor einsum", Views),
+    (TORCH, "as_tensor", Views),
     (BOTH, "chunk split unbind", Splits),
     (BOTH, "detach", Detaches),
     (TORCH, "from_numpy", Untracks),
