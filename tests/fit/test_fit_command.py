@@ -1,6 +1,7 @@
 """Verdicts and refusals. None of these needs PyTorch."""
 
 import os
+import re
 import sys
 
 import pytest
@@ -11,8 +12,8 @@ GIB, MIB = 1 << 30, 1 << 20
 @pytest.mark.parametrize(
     ("gib", "status", "verdict", "words"),
     [
-        (70, 0, "fits", "fits, with 8769 MiB to spare"),
-        (78, 1, "within-margin", "with only 577 MiB to spare"),
+        (70, 0, "fits", "fits, with 8.56 GiB to spare"),
+        (78, 1, "within-margin", "with only 0.56 GiB to spare"),
         (200, 1, "does-not-fit", "does not fit, by 121.44 GiB"),
     ],
 )
@@ -30,6 +31,7 @@ def test_the_need_is_exact_on_either_side_of_the_limit(fit, gib, status, verdict
         ("take(1)", [], "--gpu <MODEL>|--memory <SIZE>"),
         ("take(1)", ["--memory", "24"], "such as 24GiB"),
         ("take(1)", ["--gpu", "t4", "--search", "batch=1..4"], "put {batch} in the command"),
+        ("take(1)", ["--gpu", "t4,l4", "--memory", "8GiB"], "give --gpu one model"),
         ("take(100); 1 / 0", ["--gpu", "t4"], "failed with status 1, and not for want of GPU memory"),
         ("pass", ["--gpu", "t4"], "without using a GPU"),
         ("take(1); cuda.cusparseLtInit()", ["--gpu", "t4"], "no stand-in for cusparseLtInit"),
@@ -40,6 +42,15 @@ def test_what_has_no_answer_is_named(fit, script, options, words):
     answer = fit(script, *options)
     assert (answer.status, answer.report) == (2, None)
     assert words in answer.stderr
+
+
+def test_several_cards_make_one_table(fit):
+    answer = fit("take(20)", "--gpu", "h100,t4,4090")
+    rows = [(card["card"], card["verdict"]) for card in answer.fit["cards"]]
+    assert rows == [("t4", "does-not-fit"), ("rtx-4090", "fits"), ("h100", "fits")]
+    assert (answer.status, answer.fit["card"]) == (0, "NVIDIA GeForce RTX 4090")
+    assert re.search(r"t4 +14.55 GiB +20.40 GiB +does not fit", answer.stderr), answer.stderr
+    assert fit("take(100)", "--gpu", "h100,t4").status == 1
 
 
 def test_a_missing_command_is_named(fit):
@@ -90,7 +101,10 @@ def test_installed_packages_are_compiled_once_and_left_alone(fit, tmp_path):
     for name in "PYTHONDONTWRITEBYTECODE", "PYTHONPYCACHEPREFIX":
         environment.pop(name, None)
     script = """
-        sys.addaudithook(lambda event, details: event == "compile" and print(os.path.basename(details[1])))
+        def show_sources(event, details):
+            if event == "compile" and details[1]:
+                print(os.path.basename(details[1]))
+        sys.addaudithook(show_sources)
         import installed, own
         take(1)
     """

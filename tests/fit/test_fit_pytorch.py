@@ -37,8 +37,8 @@ def test_an_endless_job_ends_and_its_checkpoint_is_untouched(fit, tmp_path):
     answer = fit(script, "--gpu", "rtx-4090")
     assert (tmp_path / "best.pt").read_text() == "weights"
     assert (answer.status, answer.fit["ending"]) == (0, "settled")
-    assert answer.fit["steps"] >= 5
-    assert "was not reached" in answer.stderr
+    assert answer.fit["steps"] >= 4
+    assert answer.fit["unreached"] == []
 
 
 @pytest.mark.every_pytorch
@@ -56,8 +56,19 @@ def test_small_values_are_computed_and_the_rest_are_listed(fit):
         with torch.inference_mode():
             assert torch.full((2,), 1.5, device="cuda").sum().item() == 3
 
+        assert 0.14 < (torch.rand(320, 512, device="cuda") < 0.15).nonzero().size(0) / (320 * 512) < 0.16
+        edges = torch.arange(6_000_000).view(2, -1).cuda()
+        assert edges[:, edges[0] >= 10].shape == (2, 2_999_990)
+
+        @torch.library.custom_op("tests::widen", mutates_args=())
+        def widen(x: torch.Tensor) -> torch.Tensor:
+            return x.new_empty(1)
+        widen.register_kernel("cuda")(lambda x: x.new_empty(2))
+        assert widen(numbers).numel() == 2
+
         scores = torch.randn(1 << 16, 8, device="cuda")
         assert not scores.isnan().any()  # made up
+        assert not ((scores < -2) | (scores > 2)).any()  # made up
         assert scores[scores > 0].numel() == scores.numel()  # made up
         assert scores.topk(2).indices.flatten().bincount().tolist() == [1 << 14] * 8  # made up
         total = torch.zeros((), device="cuda")
@@ -66,7 +77,20 @@ def test_small_values_are_computed_and_the_rest_are_listed(fit):
     """
     answer = fit(script, "--gpu", "h100")
     assert [guess["line"] for guess in answer.fit["guessed"]] == marked_lines(script)
-    assert "values were made up at train.py:" in answer.stderr
+    assert (answer.status, "made up" in answer.stderr) == (0, False)
+
+
+def test_a_t4_runs_topk_and_attention_and_a_card_without_kernels_is_named(fit):
+    script = """
+        import torch
+        torch.randn(2, 160_000, device="cuda").topk(2000)
+        heads = torch.empty(2, 4, 512, 64, device="cuda", dtype=torch.half, requires_grad=True)
+        torch.nn.functional.scaled_dot_product_attention(heads, heads, heads).sum().backward()
+    """
+    answer = fit(script, "--gpu", "t4,p100")
+    t4, p100 = answer.fit["cards"]
+    assert (answer.status, t4["verdict"], p100["verdict"]) == (0, "fits", None), answer.stderr
+    assert "has no kernels for the Tesla P100" in p100["error"]
 
 
 def test_libraries_take_what_they_did_on_an_h100(fit):

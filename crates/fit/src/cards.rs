@@ -5,6 +5,8 @@ use vramscope_sim_machine::Chip;
 
 #[derive(Clone, Copy)]
 pub struct Card {
+    /// As `--gpu` takes it.
+    pub model: &'static str,
     pub chip: Chip,
     /// What programs can use: nvidia-smi's total, less what the driver reserves.
     pub usable_bytes: u64,
@@ -24,32 +26,47 @@ const MODELS: &[Model] = &[
     ("h100-pcie", "NVIDIA H100 PCIe", (9, 0), 114, 50, 81_000),
     ("h100-nvl", "NVIDIA H100 NVL", (9, 0), 132, 60, 95_200),
     ("b200", "NVIDIA B200", (10, 0), 148, 126, 182_600),
+    ("b300", "NVIDIA B300 SXM6 AC", (10, 3), 148, 126, 274_000),
+    ("gh200", "NVIDIA GH200 480GB", (9, 0), 132, 60, 96_700),
+    ("h20", "NVIDIA H20", (9, 0), 78, 60, 97_200),
     ("a100-40gb", "NVIDIA A100-SXM4-40GB", (8, 0), 108, 40, 40_300),
     ("a100-80gb", "NVIDIA A100-SXM4-80GB", (8, 0), 108, 40, 81_000),
     ("l40s", "NVIDIA L40S", (8, 9), 142, 96, 45_400),
+    ("l40", "NVIDIA L40", (8, 9), 142, 96, 45_300),
     ("l4", "NVIDIA L4", (8, 9), 58, 48, 22_400),
     ("a40", "NVIDIA A40", (8, 6), 84, 6, 45_400),
+    ("a30", "NVIDIA A30", (8, 0), 56, 24, 24_000),
     ("a10", "NVIDIA A10", (8, 6), 72, 6, 22_500),
     ("a10g", "NVIDIA A10G", (8, 6), 80, 6, 22_500),
     ("t4", "Tesla T4", (7, 5), 40, 4, 14_900),
     ("v100-16gb", "Tesla V100-SXM2-16GB", (7, 0), 80, 6, 16_100),
     ("v100-32gb", "Tesla V100-SXM2-32GB", (7, 0), 80, 6, 32_400),
+    ("p100", "Tesla P100-PCIE-16GB", (6, 0), 56, 4, 16_200),
+    ("rtx-pro-6000", "NVIDIA RTX PRO 6000 Blackwell Server Edition", (12, 0), 188, 128, 97_200),
     ("rtx-6000-ada", "NVIDIA RTX 6000 Ada Generation", (8, 9), 142, 96, 48_500),
     ("rtx-a6000", "NVIDIA RTX A6000", (8, 6), 84, 6, 48_500),
+    ("rtx-a5000", "NVIDIA RTX A5000", (8, 6), 64, 6, 24_100),
+    ("rtx-a4000", "NVIDIA RTX A4000", (8, 6), 48, 4, 15_900),
     ("rtx-5090", "NVIDIA GeForce RTX 5090", (12, 0), 170, 96, 32_100),
+    ("rtx-5080", "NVIDIA GeForce RTX 5080", (12, 0), 84, 64, 15_800),
+    ("rtx-5070", "NVIDIA GeForce RTX 5070", (12, 0), 48, 48, 11_700),
     ("rtx-4090", "NVIDIA GeForce RTX 4090", (8, 9), 128, 72, 24_000),
     ("rtx-4080", "NVIDIA GeForce RTX 4080", (8, 9), 76, 64, 15_900),
+    ("rtx-4070", "NVIDIA GeForce RTX 4070", (8, 9), 46, 36, 11_800),
+    ("rtx-4060", "NVIDIA GeForce RTX 4060", (8, 9), 24, 24, 7_700),
     ("rtx-3090", "NVIDIA GeForce RTX 3090", (8, 6), 82, 6, 24_100),
+    ("rtx-3080", "NVIDIA GeForce RTX 3080", (8, 6), 68, 5, 9_800),
     ("rtx-3060", "NVIDIA GeForce RTX 3060", (8, 6), 28, 3, 11_900),
+    ("rtx-2080-ti", "NVIDIA GeForce RTX 2080 Ti", (7, 5), 68, 5, 10_800),
 ];
 /// The share of a card within which the simulation's own error could decide the answer.
 const MARGIN_PERCENT: u64 = 2;
 const MEASURED: [&str; 2] = ["h100", "h200"];
 
 impl Card {
-    /// Case, and the marks between words, do not matter.
+    /// Case, the marks between words, and a leading "rtx" do not matter.
     pub fn named(model: &str) -> Result<Card, String> {
-        let plain = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "");
+        let plain = |text: &str| text.to_lowercase().replace(['-', '_', ' '], "").replace("rtx", "");
         let wanted = if plain(model) == "h10080gb" { "h100".into() } else { plain(model) };
         let Some(&(model, name, capability, multiprocessors, l2, usable)) =
             MODELS.iter().find(|known| plain(known.0) == wanted)
@@ -58,12 +75,37 @@ impl Card {
             return Err(format!("the known cards are {}. For another, give --memory SIZE", known.join(", ")));
         };
         let chip = Chip::new(name, capability, multiprocessors, l2);
-        Ok(Card { is_measured: MEASURED.contains(&model), ..Card::new(chip, usable * MIB) })
+        Ok(Card { model, is_measured: MEASURED.contains(&model), ..Card::new(chip, usable * MIB) })
+    }
+
+    /// Models parted by commas, or `all`. The smallest comes first.
+    pub fn list(models: &str) -> Result<Vec<Card>, String> {
+        let mut cards: Vec<Card> = if models.eq_ignore_ascii_case("all") {
+            MODELS.iter().map(|known| Card::named(known.0)).collect::<Result<_, _>>()?
+        } else {
+            models.split(',').map(Card::named).collect::<Result<_, _>>()?
+        };
+        cards.sort_by_key(|card| (card.usable_bytes, card.model));
+        cards.dedup_by_key(|card| card.model);
+        Ok(cards)
+    }
+
+    /// Whether it runs a build for these architectures, such as `sm_75 sm_90a compute_120`. Machine code runs on
+    /// later chips of its own generation, and PTX on every later chip.
+    pub(crate) fn runs(&self, architectures: &str) -> bool {
+        let own = self.chip.major * 10 + self.chip.minor;
+        architectures.split_whitespace().filter_map(|name| name.split_once('_')).any(|(kind, number)| {
+            let built = number.trim_end_matches(char::is_alphabetic).parse::<i32>();
+            built.is_ok_and(|built| built <= own && (kind == "compute" || built / 10 == self.chip.major))
+        })
     }
 
     /// With no model given, it poses as an A100.
     pub fn with_memory(model: Option<Card>, usable_bytes: u64) -> Card {
-        Card::new(model.map_or_else(Chip::default, |card| card.chip), usable_bytes)
+        match model {
+            Some(card) => Card { model: card.model, ..Card::new(card.chip, usable_bytes) },
+            None => Card::new(Chip::default(), usable_bytes),
+        }
     }
 
     /// The most that a job can need, and be said to fit.
@@ -75,7 +117,7 @@ impl Card {
         // Every thread that can be resident has a stack of 1 KiB. The rest makes up an H100's 630 MiB.
         let stacks = (chip.multiprocessors * chip.threads_per_multiprocessor()) as u64 * KIB;
         let context_bytes = (366 * MIB + stacks).next_multiple_of(2 * MIB);
-        Card { chip, usable_bytes, context_bytes, is_measured: false }
+        Card { model: "custom", chip, usable_bytes, context_bytes, is_measured: false }
     }
 }
 
@@ -100,6 +142,21 @@ mod tests {
         let card = Card::named("H100").unwrap();
         assert_eq!((card.usable_bytes, card.context_bytes), (85_017_493_504, 630 * MIB));
         assert!(card.is_measured && !Card::named("RTX 4090").unwrap().is_measured);
+    }
+
+    #[test]
+    fn a_list_takes_short_names_and_puts_the_smallest_first() {
+        let models = |text| Card::list(text).unwrap().iter().map(|card| card.model).collect::<Vec<_>>();
+        assert_eq!(models("h100,4090,RTX 4090,a4000"), ["rtx-a4000", "rtx-4090", "h100"]);
+        assert_eq!(models("all").len(), MODELS.len());
+        assert!(Card::list("t4,").is_err());
+    }
+
+    #[test]
+    fn a_card_runs_its_generations_kernels_and_earlier_ptx() {
+        let runs = |model, built| Card::named(model).unwrap().runs(built);
+        assert!(runs("4090", "sm_75 sm_86") && runs("h100", "sm_90a") && runs("5090", "sm_90 compute_90"));
+        assert!(!runs("v100-16gb", "sm_75 compute_120") && !runs("5090", "sm_80 sm_90"));
     }
 
     #[test]

@@ -7,10 +7,12 @@ use std::{fs, io};
 
 use vramscope_sim_machine::setup::PYTHON_VARIABLE;
 
-use crate::bytecode;
+use crate::{Plan, bytecode};
 
 /// The number of GPUs. While it is set, the third and later ranks of a job that has one each do not run.
 const FOLD_VARIABLE: &str = "VRAMSCOPE_FIT_FOLD";
+/// The bytes that a card has room for. While it is set, loops skip the iterations that repeat.
+const SKIP_VARIABLE: &str = "VRAMSCOPE_FIT_SKIP";
 
 macro_rules! sources {
     ($($path:literal),+ $(,)?) => {
@@ -21,11 +23,17 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = sources![
     "sitecustomize.py",
     "vramscope_fit/__init__.py",
+    "vramscope_fit/branches.py",
     "vramscope_fit/bytecode.py",
+    "vramscope_fit/frameworks.py",
+    "vramscope_fit/instrument.py",
     "vramscope_fit/libraries.py",
+    "vramscope_fit/loaders.py",
+    "vramscope_fit/loops.py",
     "vramscope_fit/memory.py",
     "vramscope_fit/notes.py",
     "vramscope_fit/operators.py",
+    "vramscope_fit/pace.py",
 ];
 
 const SWITCHES: &[(&str, &str)] = &[
@@ -53,7 +61,7 @@ const FOLDERS: &[(&str, &str)] = &[
 ];
 
 /// `shared` is the folder that holds the simulated machine.
-pub fn prepare(command: &mut Command, shared: &Path, fold_gpus: Option<u32>) -> io::Result<()> {
+pub fn prepare(command: &mut Command, shared: &Path, plan: &Plan) -> io::Result<()> {
     let python = shared.join("site-packages");
     fs::create_dir_all(python.join("vramscope_fit"))?;
     SOURCES.iter().try_for_each(|(name, text)| fs::write(python.join(name), text))?;
@@ -65,7 +73,8 @@ pub fn prepare(command: &mut Command, shared: &Path, fold_gpus: Option<u32>) -> 
     }
     command
         .envs(SWITCHES.iter().copied())
-        .envs(fold_gpus.map(|gpus| (FOLD_VARIABLE, gpus.to_string())))
+        .envs((!plan.all_ranks).then(|| (FOLD_VARIABLE, plan.gpus.to_string())))
+        .envs(plan.skips_repeats.then(|| (SKIP_VARIABLE, plan.card.room().to_string())))
         .envs(bytecode::cache().map(|cache| (bytecode::CACHE_VARIABLE, cache)))
         .env(PYTHON_VARIABLE, python)
         .env("TRITON_LIBCUDA_PATH", shared)

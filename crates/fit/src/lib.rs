@@ -1,6 +1,6 @@
 //! Says whether a job fits a GPU, by running it on a simulated one.
 //!
-//! A [`Trial`] is one such run: contained, watched, and stopped once its peak has settled. [`judge`] turns it
+//! A [`Trial`] is one such run: contained, watched, and led past what repeats. [`judge`] turns it
 //! into a verdict, and [`Search`] picks the values to try.
 
 mod bytecode;

@@ -5,11 +5,14 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use vramscope_report::Guess;
+use vramscope_report::{Ending, Guess, Unreached};
 use vramscope_sim_machine::notes::{MISSING, NEEDS_ALL_RANKS, NO_WORKSPACE};
 
 /// Written by the recorder once it is in the sandbox, with what becomes of the job's writes.
 pub const CONTAINED: &str = "contained";
+
+/// A file and a line of the user's.
+pub type Place = (String, u32);
 
 #[derive(Default)]
 pub struct Notes {
@@ -27,25 +30,50 @@ pub struct Notes {
     /// The ranks that did not run.
     pub folded: BTreeSet<u32>,
     pub guessed: Vec<Guess>,
-    /// The steps of each optimizer, by its process and identity.
-    pub optimizers: BTreeMap<(u32, String), u64>,
-    /// For each process: the most that its tensors have come to between steps, and at all.
-    pub tensors: BTreeMap<u32, [u64; 2]>,
+    /// The version of the job's PyTorch, and the architectures that it has kernels for.
+    pub kernels: Option<(String, String)>,
+    /// By process and identity.
+    pub optimizers: BTreeMap<(u32, String), Optimizer>,
+    /// The processes that have run a backward pass.
+    pub training: BTreeSet<u32>,
+    /// How often a loop has skipped iterations.
+    pub skips: u64,
+    /// What the job is running towards, such as "the largest batch".
+    pub goal: Option<String>,
+    /// Why a process asked to be stopped: its loop has no end, or fills the card first.
+    pub stop: Option<Ending>,
+    /// What each process has not reached, and why.
+    unreached: BTreeMap<(u32, Place), String>,
+    /// For each process: what its skipped iterations would have added to its memory, and the loop that adds most.
+    pub growth: BTreeMap<u32, (u64, Place)>,
+    /// How many of a model's parts a library kept off the GPU, and how many there are.
+    pub offloaded: Option<(u32, u32)>,
+}
+
+#[derive(Default)]
+pub struct Optimizer {
+    pub made_at: Place,
+    pub steps: u64,
 }
 
 impl Notes {
     pub fn steps(&self) -> u64 {
-        self.optimizers.values().copied().max().unwrap_or(0)
+        self.optimizers.values().map(|optimizer| optimizer.steps).max().unwrap_or(0)
     }
 
-    /// An optimizer makes its state in its first step.
-    pub fn awaits_state(&self) -> bool {
-        self.optimizers.values().any(|&steps| steps == 0)
+    pub fn unreached(&self) -> impl Iterator<Item = Unreached> {
+        let by_place: BTreeMap<_, _> = self.unreached.iter().map(|((_, place), why)| (place, why)).collect();
+        by_place.into_iter().map(|((file, line), why)| Unreached {
+            file: file.clone(),
+            line: *line,
+            why: why.clone(),
+        })
     }
 
     fn take(&mut self, line: &str) -> Option<()> {
         let fields: Vec<&str> = line.split('\t').collect();
         let pid = fields[0].parse().ok()?;
+        let place = |file: &str, line: &str| Some((file.to_owned(), line.parse().ok()?));
         match fields[1..] {
             [CONTAINED, how] => (self.containment, self.recorder) = (Some(how.into()), Some(pid)),
             [MISSING, function] => _ = self.missing.insert(function.into()),
@@ -55,15 +83,31 @@ impl Notes {
             ["too-old", version] => self.too_old = Some(version.into()),
             ["followed"] => _ = self.followed.insert(pid),
             ["folded", rank] => _ = self.folded.insert(rank.parse().ok()?),
-            ["optimizer", id] => _ = self.optimizers.insert((pid, id.into()), 0),
-            ["optimizer-gone", id] => {
-                self.optimizers.retain(|key, steps| *steps > 0 || *key != (pid, id.into()))
+            ["kernels", version, built] => self.kernels = Some((version.into(), built.into())),
+            ["optimizer", id, file, line] => {
+                let optimizer = Optimizer { made_at: place(file, line)?, steps: 0 };
+                self.optimizers.insert((pid, id.into()), optimizer);
             }
-            ["step", id, floor, peak] => {
-                *self.optimizers.entry((pid, id.into())).or_default() += 1;
-                let most = self.tensors.entry(pid).or_default();
-                *most = [most[0].max(floor.parse().ok()?), most[1].max(peak.parse().ok()?)];
+            ["optimizer-gone", id] if !self.training.contains(&pid) => {
+                self.optimizers.retain(|key, optimizer| optimizer.steps > 0 || *key != (pid, id.into()))
             }
+            ["backward"] => _ = self.training.insert(pid),
+            ["step", id] => self.optimizers.entry((pid, id.into())).or_default().steps += 1,
+            ["skip"] => self.skips += 1,
+            ["goal", goal] => self.goal = Some(goal.into()),
+            ["endless"] => self.stop = self.stop.or(Some(Ending::Settled)),
+            ["fills"] => self.stop = Some(Ending::Growing),
+            ["unreached", file, line, why] => {
+                _ = self.unreached.insert((pid, place(file, line)?), why.into())
+            }
+            ["reached", file, line] => _ = self.unreached.remove(&(pid, place(file, line)?)),
+            ["growth", file, line, bytes] => {
+                let growth = (bytes.parse().ok()?, place(file, line)?);
+                if self.growth.get(&pid).is_none_or(|known| *known < growth) {
+                    self.growth.insert(pid, growth);
+                }
+            }
+            ["offloaded", parts, all] => self.offloaded = Some((parts.parse().ok()?, all.parse().ok()?)),
             ["guess", file, line, inner] => {
                 let read_in = Some(inner.to_owned()).filter(|inner| !inner.is_empty());
                 let guess = Guess { file: file.into(), line: line.parse().ok()?, read_in };

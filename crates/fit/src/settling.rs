@@ -1,64 +1,43 @@
-//! Decides when a job has shown what it needs.
-
-use std::time::Duration;
+//! Decides when to give up on a loop that cannot be skipped. It counts work and never time, so that a busy
+//! machine gets the same verdict.
 
 use vramscope_report::Ending;
 
-/// A peak has settled once it has stood for this many steps, and for this long.
-const QUIET_STEPS: u64 = 5;
-const QUIET: Duration = Duration::from_secs(8);
-/// The same where no step ends, as in inference.
-const QUIET_WITHOUT_STEPS: Duration = Duration::from_secs(30);
-/// The same while an optimizer has yet to make its state, as under long accumulation.
-const QUIET_WITHOUT_STATE: Duration = Duration::from_secs(90);
-/// A peak that has not settled after this many steps, and this long, is taken never to.
-const GROWING_STEPS: u64 = 20;
-const GROWING: Duration = Duration::from_secs(40);
-const GROWING_WITHOUT_STEPS: Duration = Duration::from_secs(120);
-/// A rise of less than one part in this is no rise, so that a list of losses does not keep a job going.
+/// A job is stopped once it has both taken this many steps and launched this many kernels with no skip.
+const STEPS: u64 = 300;
+const LAUNCHES: u64 = 200_000;
+/// The same where few steps end, as in inference.
+const LAUNCHES_WITHOUT_STEPS: u64 = 2_000_000;
+/// A rise of less than one part in this is no rise, as from a list of losses.
 const NOISE: u64 = 1000;
 
 /// The job at one moment. Every figure only ever rises.
+#[derive(Clone, Copy, Default)]
 pub struct Progress {
-    /// The peaks that are watched.
-    pub levels: [u64; 3],
+    pub peak: u64,
     pub steps: u64,
     pub launches: u64,
-    pub awaits_state: bool,
+    pub skips: u64,
 }
 
 #[derive(Default)]
 pub struct Settling {
-    /// How long the job has been launching kernels. Loading and compiling do not count.
-    busy: Duration,
-    launches: u64,
-    /// At the last rise.
-    levels: [u64; 3],
-    risen_at: (Duration, u64),
-    last_step: (Duration, u64),
+    last_skip: Progress,
+    last_rise: Progress,
 }
 
 impl Settling {
-    /// `elapsed` is the time since the last call.
-    pub fn observe(&mut self, now: &Progress, elapsed: Duration) -> Option<Ending> {
-        if std::mem::replace(&mut self.launches, now.launches) < now.launches {
-            self.busy += elapsed;
+    pub fn observe(&mut self, now: Progress) -> Option<Ending> {
+        if now.skips > self.last_skip.skips {
+            self.last_skip = now;
         }
-        if now.levels.iter().zip(self.levels).any(|(&level, mark)| level > mark + mark / NOISE) {
-            (self.levels, self.risen_at) = (now.levels, (self.busy, now.steps));
+        if now.peak > self.last_rise.peak + self.last_rise.peak / NOISE {
+            self.last_rise = now;
         }
-        if now.steps > self.last_step.1 {
-            self.last_step = (self.busy, now.steps);
-        }
-        let (quiet, quiet_steps) = (self.busy - self.risen_at.0, now.steps - self.risen_at.1);
-        let needed = match (now.awaits_state, quiet_steps >= QUIET_STEPS) {
-            (true, _) => QUIET_WITHOUT_STATE,
-            (false, true) => QUIET,
-            (false, false) => QUIET_WITHOUT_STEPS,
-        };
-        let is_growing = (now.steps >= GROWING_STEPS && self.busy >= GROWING && quiet_steps < now.steps / 4)
-            || self.busy - self.last_step.0 >= GROWING_WITHOUT_STEPS;
-        if quiet >= needed { Some(Ending::Settled) } else { is_growing.then_some(Ending::Growing) }
+        let (steps, launches) = (now.steps - self.last_skip.steps, now.launches - self.last_skip.launches);
+        let is_spent = (steps >= STEPS && launches >= LAUNCHES) || launches >= LAUNCHES_WITHOUT_STEPS;
+        let is_growing = now.launches - self.last_rise.launches < launches / 4;
+        is_spent.then_some(if is_growing { Ending::Growing } else { Ending::Settled })
     }
 }
 
@@ -66,32 +45,24 @@ impl Settling {
 mod tests {
     use super::*;
 
-    /// The second at which a job is stopped, and why.
-    fn stop(at: impl Fn(u64) -> (u64, u64, u64, bool)) -> Option<(u64, Ending)> {
+    /// The thousands of launches after which a job is stopped, and why. `at` gives its peak, steps and skips.
+    fn stop(at: impl Fn(u64) -> (u64, u64, u64)) -> Option<(u64, Ending)> {
         let mut settling = Settling::default();
-        (1..1000).find_map(|second| {
-            let (level, steps, launches, awaits_state) = at(second);
-            let now = Progress { levels: [level, 0, 0], steps, launches, awaits_state };
-            Some((second, settling.observe(&now, Duration::from_secs(1))?))
+        (1..5000).find_map(|thousands| {
+            let (peak, steps, skips) = at(thousands);
+            Some((thousands, settling.observe(Progress { peak, steps, launches: 1000 * thousands, skips })?))
         })
     }
 
     #[test]
-    fn a_steady_job_stops_soon_after_its_last_rise() {
-        assert_eq!(stop(|t| (t.min(3) << 30, t, t, false)), Some((11, Ending::Settled)));
-        assert_eq!(stop(|t| ((1 << 30) + 512 * t, t, t, false)), Some((9, Ending::Settled)));
-        assert_eq!(stop(|t| (1 << 30, 0, t, false)), Some((31, Ending::Settled)));
+    fn a_loop_that_is_not_skipped_is_stopped_by_its_work() {
+        assert_eq!(stop(|t| ((1 << 30) + 512 * t, t, 0)), Some((300, Ending::Settled)));
+        assert_eq!(stop(|_| (1 << 30, 0, 0)), Some((2000, Ending::Settled)));
+        assert_eq!(stop(|t| (t << 30, t, 0)), Some((300, Ending::Growing)));
     }
 
     #[test]
-    fn long_accumulation_and_loading_are_waited_for() {
-        assert_eq!(stop(|t| ((1 + t.min(60) / 60) << 30, t / 60, t, t < 60)), Some((90, Ending::Settled)));
-        assert_eq!(stop(|_| (1 << 30, 0, 1, false)), None);
-    }
-
-    #[test]
-    fn a_leak_is_not_followed_for_ever() {
-        assert_eq!(stop(|t| (t << 30, t, t, false)), Some((40, Ending::Growing)));
-        assert_eq!(stop(|t| (t << 30, 0, t, false)), Some((120, Ending::Growing)));
+    fn a_job_that_is_being_moved_on_is_not_stopped() {
+        assert_eq!(stop(|t| (1 << 30, t, t / 100)), None);
     }
 }

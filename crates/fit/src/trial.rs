@@ -1,7 +1,7 @@
 //! One run of the job on a simulated machine.
 
 use std::fs::{self, File};
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::thread;
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use vramscope_monitor::process;
-use vramscope_report::Ending;
+use vramscope_report::{Bytes, Count, Ending, printable};
 use vramscope_sim_machine::{Board, Quirk, Settings, Usage, notes, setup};
 
 use crate::notes::{Notes, Reader};
@@ -17,6 +17,8 @@ use crate::settling::{Progress, Settling};
 use crate::{Card, bytecode, environment, signals};
 
 const POLL: Duration = Duration::from_millis(100);
+/// How often a line says how far the job has come.
+const PROGRESS: Duration = Duration::from_secs(10);
 /// A job that uses under a fiftieth of a core for this long is waiting for something that will not come.
 const IDLE: Duration = Duration::from_secs(60);
 /// Past this many times the card's memory a job really runs out, which ends a loop that fills the card.
@@ -27,7 +29,9 @@ pub struct Plan {
     pub card: Card,
     pub gpus: u32,
     pub all_ranks: bool,
-    /// Stop after this many optimizer steps, and not when the peak settles.
+    /// Whether loops skip the iterations that repeat.
+    pub skips_repeats: bool,
+    /// Stop after this many optimizer steps.
     pub steps: Option<u64>,
     pub timeout: Duration,
     /// Whether the job's output goes to [`Trial::output`], and not to the terminal.
@@ -100,6 +104,11 @@ impl Trial {
         self.ending != Ok(Ending::Finished)
     }
 
+    /// A job may count on having seen every item, and its ranks may wait for one that skipped.
+    pub fn may_have_failed_by_skipping(&self) -> bool {
+        self.notes.skips > 0 && self.notes.missing.is_empty() && self.ending != Err(Stall::Timeout)
+    }
+
     pub fn ran_every_rank(&self) -> bool {
         self.notes.folded.is_empty()
     }
@@ -124,7 +133,7 @@ impl Trial {
             Board::open(&shared.join(setup::BOARD_FILE)).context("cannot open the simulated machine")?;
         let mut reader = Reader::create(&shared.join(notes::FILE))?;
         setup::connect(&mut command, &shared);
-        environment::prepare(&mut command, &shared, (!plan.all_ranks).then_some(plan.gpus))?;
+        environment::prepare(&mut command, &shared, plan)?;
         if plan.is_quiet {
             let output = File::create(self.scratch.0.join("output"))?;
             command.stdout(output.try_clone()?).stderr(output);
@@ -163,6 +172,15 @@ impl Trial {
         job
     }
 
+    fn show(&self, plan: &Plan, progress: Progress) {
+        let first_goal = if plan.skips_repeats { "steps that repeat" } else { "the job's end" };
+        let goal = printable(self.notes.goal.as_deref().unwrap_or(first_goal));
+        let (steps, peak) = (Count(progress.steps), Bytes(progress.peak));
+        // A closed stderr must not end the trial.
+        let _ =
+            writeln!(io::stderr(), "vramscope: steps run: {steps}; peak so far: {peak}; looking for {goal}");
+    }
+
     fn watch(
         &mut self,
         plan: &Plan,
@@ -171,25 +189,23 @@ impl Trial {
         tracer: &mut Child,
     ) -> io::Result<Result<Ending, Stall>> {
         let (began, mut settling) = (Instant::now(), Settling::default());
-        let (mut polled, mut window) = (began, (began, 0));
+        let (mut shown, mut window) = (began, (began, 0));
         while tracer.try_wait()?.is_none() && signals::interruption().is_none() {
             thread::sleep(POLL);
             reader.update(&mut self.notes)?;
-            let tensors = |figure: usize| self.notes.tensors.values().map(|most| most[figure]).sum();
             let progress = Progress {
-                levels: [
-                    (0..plan.gpus as usize).map(|gpu| board.usage(gpu).peak).sum(),
-                    tensors(0),
-                    tensors(1),
-                ],
+                peak: (0..plan.gpus as usize).map(|gpu| board.usage(gpu).peak).max().unwrap_or(0),
                 steps: self.notes.steps(),
                 launches: board.launches(),
-                awaits_state: self.notes.awaits_state(),
+                skips: self.notes.skips,
             };
-            let elapsed = std::mem::replace(&mut polled, Instant::now()).elapsed();
+            if shown.elapsed() >= PROGRESS && progress.peak > 0 {
+                shown = Instant::now();
+                self.show(plan, progress);
+            }
             let ending = match plan.steps {
                 Some(steps) => (progress.steps >= steps).then_some(Ending::Steps),
-                None => settling.observe(&progress, elapsed),
+                None => self.notes.stop.or_else(|| settling.observe(progress)),
             };
             if let Some(ending) = ending {
                 return Ok(Ok(ending));
@@ -205,7 +221,7 @@ impl Trial {
                 let job = self.processes(tracer).into_iter().filter_map(process::stat);
                 let ticks: u64 = job.map(|process| process.cpu_ticks).sum();
                 // Before it has taken any memory, it may only be downloading slowly.
-                let has_begun = progress.levels[0] > 0 || !self.notes.folded.is_empty();
+                let has_begun = progress.peak > 0 || !self.notes.folded.is_empty();
                 if has_begun && ticks.abs_diff(window.1) < 2 * IDLE.as_secs() {
                     return Ok(Err(Stall::Idle));
                 }

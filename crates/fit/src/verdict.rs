@@ -2,17 +2,20 @@
 
 use anyhow::{bail, ensure};
 use vramscope_report::{
-    Bytes, Category, Device, DeviceUse, Ending, Fit, GpuNeed, Kind, Numbered, Report, Row, Verdict,
+    Bytes, Category, Device, DeviceUse, Ending, Fit, GpuNeed, Kind, Numbered, Report, Row, Unreached, Verdict,
 };
 
+use crate::notes::Place;
 use crate::trial::Stall;
 use crate::{Plan, Trial, Writes, containment};
 
 /// The rank that stands for those that did not run.
 const STAND_IN: u32 = 1;
+const RUN_FURTHER: &str = "To settle it, give --steps N with more steps than the job takes";
 
-pub fn judge(plan: &Plan, trial: &Trial, report: &mut Report) -> anyhow::Result<Fit> {
-    let ran_out = check(plan, trial, report)?;
+/// `death` is the status of a process that used a GPU and then failed, which a pipe or a launcher may have hidden.
+pub fn judge(plan: &Plan, trial: &Trial, death: Option<i32>, report: &mut Report) -> anyhow::Result<Fit> {
+    let ran_out = check(plan, trial, death, report)?;
     let total_bytes = plan.card.usable_bytes;
     let margin_bytes = total_bytes - plan.card.room();
     let gpus: Vec<_> = (0..plan.gpus).filter_map(|gpu| need_on(gpu, trial, report)).collect();
@@ -24,29 +27,35 @@ pub fn judge(plan: &Plan, trial: &Trial, report: &mut Report) -> anyhow::Result<
             && finding.growth.is_some()
             && finding.device.is_some_and(|device| device != Device::Cpu)
     });
+    let notes = &trial.notes;
+    let mut unreached = unreached(trial, report);
+    let growth = notes.growth.values().max();
+    let outgrows = growth.filter(|(bytes, _)| least_bytes.saturating_add(*bytes) > plan.card.room());
+    if let Some((bytes, place)) = outgrows {
+        let why = format!(
+            "this loop's memory keeps growing, and at that rate it fills the card before the loop ends{}",
+            if leaks { String::new() } else { format!(", with {} more. {RUN_FURTHER}", Bytes(*bytes)) }
+        );
+        unreached.insert(0, at(place, why));
+    }
     let verdict = match () {
         () if ran_out || least_bytes > total_bytes => Verdict::DoesNotFit,
-        () if ending == Ending::Growing && leaks => Verdict::Leaks,
+        () if leaks && (outgrows.is_some() || ending == Ending::Growing) => Verdict::Leaks,
         () if least_bytes + margin_bytes > total_bytes => Verdict::WithinMargin,
+        () if !unreached.is_empty() => Verdict::Unproven,
         () => Verdict::Fits,
     };
-    let notes = &trial.notes;
-    ensure!(
-        verdict == Verdict::DoesNotFit
-            || !(trial.was_stopped() && notes.awaits_state() && notes.steps() == 0),
-        "no answer: the job held {} but its optimizer never took a step, so its state is not counted{}",
-        Bytes(needs_bytes),
-        guesses(trial)
-    );
-    let is_followed = |pid: Option<u32>| pid.is_some_and(|pid| notes.followed.contains(&pid));
-    let uses_gpu =
-        |devices: &[DeviceUse]| devices.iter().any(|used| used.device != Device::Cpu && used.allocations > 0);
-    if report.processes.iter().any(|process| uses_gpu(&process.devices) && !is_followed(process.pid)) {
-        report.notices.push(
-            "a process did not load fit's Python code (as with `python -I`), so every value that it read from the \
-             GPU was made up, and those lines are not listed"
-                .into(),
-        );
+    if verdict == Verdict::DoesNotFit {
+        unreached.clear();
+    }
+    if let Some((bytes, (file, line))) = growth.filter(|it| verdict.has_room() && it.0 > margin_bytes) {
+        let more = Bytes(*bytes);
+        report.notices.push(format!("by its end, the loop at {file}:{line} adds {more} to the need below"));
+    }
+    if let Some((parts, all)) = notes.offloaded.filter(|_| verdict.has_room()) {
+        report.notices.push(format!(
+            "it has room only because {parts} of the model's {all} parts were offloaded to the CPU or disk, which is slow"
+        ));
     }
     if !trial.ran_every_rank() {
         let folded: Vec<_> = notes.folded.iter().copied().collect();
@@ -59,11 +68,6 @@ pub fn judge(plan: &Plan, trial: &Trial, report: &mut Report) -> anyhow::Result<
         let notice =
             "the card is too full for some convolutions' workspaces, so they will run on slower kernels";
         report.notices.push(notice.into());
-    }
-    if notes.steps() > 0 && notes.awaits_state() {
-        report
-            .notices
-            .push("one of the job's optimizers never took a step, so its state is not counted".into());
     }
     Ok(Fit {
         fits: verdict == Verdict::Fits,
@@ -78,12 +82,51 @@ pub fn judge(plan: &Plan, trial: &Trial, report: &mut Report) -> anyhow::Result<
         steps: notes.steps(),
         ending,
         guessed: notes.guessed.clone(),
+        unreached,
         ..Fit::default()
     })
 }
 
+fn at((file, line): &Place, why: String) -> Unreached {
+    Unreached { file: file.clone(), line: *line, why }
+}
+
+/// All that could raise the peak, and was not seen.
+fn unreached(trial: &Trial, report: &Report) -> Vec<Unreached> {
+    let notes = &trial.notes;
+    let mut found: Vec<_> = notes.unreached().collect();
+    let nowhere = Place::default();
+    if trial.was_stopped() && notes.stop.is_none() {
+        let busiest = notes.optimizers.values().max_by_key(|optimizer| optimizer.steps);
+        let why =
+            format!("the job was stopped before its end, so what comes later was not seen. {RUN_FURTHER}");
+        found.push(at(busiest.map_or(&nowhere, |optimizer| &optimizer.made_at), why));
+    }
+    for ((pid, _), optimizer) in &notes.optimizers {
+        if optimizer.steps == 0 && (notes.training.contains(pid) || trial.was_stopped()) {
+            let why = format!(
+                "this optimizer never took a step, so its state is not counted{}. Turn off what skips the step, \
+                 such as a check for overflow, and try again",
+                guesses(trial)
+            );
+            found.push(at(&optimizer.made_at, why));
+        }
+    }
+    let is_followed = |pid: Option<u32>| pid.is_some_and(|pid| notes.followed.contains(&pid));
+    let uses_gpu =
+        |devices: &[DeviceUse]| devices.iter().any(|used| used.device != Device::Cpu && used.allocations > 0);
+    if report.processes.iter().any(|process| uses_gpu(&process.devices) && !is_followed(process.pid)) {
+        let why = "a process did not load fit's Python code, so every value that it read from the GPU was made up. \
+                   Start Python without -I, -E or -S";
+        found.push(at(&nowhere, why.into()));
+    }
+    found.sort_by(|a, b| (&a.file, a.line).cmp(&(&b.file, b.line)));
+    found.dedup();
+    found
+}
+
 /// Fails where the trial says nothing of memory. Returns whether the job ended by running out of it.
-fn check(plan: &Plan, trial: &Trial, report: &Report) -> anyhow::Result<bool> {
+fn check(plan: &Plan, trial: &Trial, death: Option<i32>, report: &Report) -> anyhow::Result<bool> {
     let notes = &trial.notes;
     let peak = trial.usage.iter().map(|usage| usage.peak).max().unwrap_or(0);
     if let Some(version) = notes.cpu_only.as_ref().filter(|_| peak == 0) {
@@ -94,6 +137,15 @@ fn check(plan: &Plan, trial: &Trial, report: &Report) -> anyhow::Result<bool> {
     if let Some(version) = &notes.too_old {
         bail!(
             "fit needs PyTorch 2.4 or later, and the job has {version}. Try it in an environment with a newer one"
+        );
+    }
+    if let Some((version, built)) = notes.kernels.as_ref().filter(|(_, built)| !plan.card.runs(built)) {
+        let chip = &plan.card.chip;
+        bail!(
+            "PyTorch {version} has no kernels for the {} (sm_{}{}), only for {built}. Install a build that has them",
+            chip.name(),
+            chip.major,
+            chip.minor
         );
     }
     if !notes.missing.is_empty() {
@@ -111,7 +163,7 @@ fn check(plan: &Plan, trial: &Trial, report: &Report) -> anyhow::Result<bool> {
         ),
         Ok(_) => {}
     }
-    let status = report.job.as_ref().and_then(|job| job.exit_status).unwrap_or(1);
+    let status = death.or(report.job.as_ref().and_then(|job| job.exit_status)).unwrap_or(1);
     if status != 0 {
         // The card's own limit stops nothing here, so only these two can.
         let is_capped =

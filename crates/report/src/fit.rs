@@ -28,6 +28,10 @@ pub struct Fit {
     pub ending: Ending,
     /// The lines that read a value which the simulation does not have.
     pub guessed: Vec<Guess>,
+    /// What could raise the peak, and was not reached or not known.
+    pub unreached: Vec<Unreached>,
+    /// Every card that was asked about, smallest first.
+    pub cards: Vec<CardVerdict>,
     /// The name that was searched, and the largest value of it that fits.
     pub searched: Option<String>,
     pub largest: Option<u64>,
@@ -43,7 +47,7 @@ pub fn real_name(library: &str) -> String {
 impl Fit {
     /// Not all of a cache can be given back, so a job that fits is said to need its cache too.
     pub fn need_on(&self, gpu: &GpuNeed) -> u64 {
-        if self.verdict == Verdict::Fits { gpu.needs_bytes.min(self.total_bytes) } else { gpu.least_bytes }
+        if self.verdict.has_room() { gpu.needs_bytes.min(self.total_bytes) } else { gpu.least_bytes }
     }
 
     pub fn fullest(&self) -> Option<&GpuNeed> {
@@ -55,12 +59,42 @@ impl Fit {
 #[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     Fits,
+    /// It had room as far as it was seen, but something that could raise the peak was not reached or not known.
+    Unproven,
     /// It is too close to the card's limit for a simulation to call.
     WithinMargin,
-    /// It fitted when it was stopped, but it was growing, and a leak was found.
+    /// It had room when it was stopped, but a leak fills the card before its end.
     Leaks,
     #[default]
     DoesNotFit,
+}
+
+impl Verdict {
+    /// Whether the card had room for all that was seen.
+    pub fn has_room(self) -> bool {
+        matches!(self, Verdict::Fits | Verdict::Unproven)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Unreached {
+    /// Empty, with line 0, where no line is known.
+    pub file: String,
+    pub line: u32,
+    /// What was not seen, and how to settle it.
+    pub why: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CardVerdict {
+    /// As `--gpu` takes it.
+    pub card: String,
+    /// Absent, with the need, where there is no answer.
+    pub verdict: Option<Verdict>,
+    pub needs_bytes: Option<u64>,
+    pub total_bytes: u64,
+    /// Why there is no answer.
+    pub error: Option<String>,
 }
 
 /// Why the simulated job ended.

@@ -11,7 +11,7 @@ mod usage;
 
 pub use capacity::{Basis, Capacity, Need, Outcome, Part, PartGroup, PartKind, Remedy};
 pub use finding::{Affected, Applicability, Edit, Figures, Finding, Growth, Kind, Position, Severity, Table};
-pub use fit::{Ending, Fit, GpuNeed, Guess, SearchTrial, Verdict, real_name};
+pub use fit::{CardVerdict, Ending, Fit, GpuNeed, Guess, SearchTrial, Unreached, Verdict, real_name};
 pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, Unit, printable};
 pub use usage::{
     Absence, Category, DeviceReport, DeviceUse, EXITING, LineUse, Moment, OffCard, ProcessReport, Row,

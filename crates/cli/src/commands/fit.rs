@@ -10,7 +10,7 @@ use vramscope_fit::{
 };
 use vramscope_recording::Readers;
 use vramscope_report::render::fit_sentence;
-use vramscope_report::{Fit, Report, SearchTrial};
+use vramscope_report::{CardVerdict, Device, Fit, Report, SearchTrial};
 use vramscope_supervisor::{Outcome, Storage};
 
 use crate::output::{Output, replaces_text};
@@ -19,12 +19,15 @@ use crate::{BAD_INPUT, say};
 
 const RECORDING_BYTES: u64 = 1 << 30;
 
+#[derive(Clone)]
+struct Cards(Vec<Card>);
+
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("card").args(["gpu", "memory"]).required(true).multiple(true))]
 pub struct Args {
-    /// The card, such as h100, h200, a100-40gb or rtx-4090
-    #[arg(long, value_name = "MODEL", value_parser = Card::named)]
-    gpu: Option<Card>,
+    /// The card, such as h100, a100-40gb or 4090. Several, parted by commas, or `all` give a table
+    #[arg(long, value_name = "MODEL", value_parser = |models: &str| Card::list(models).map(Cards))]
+    gpu: Option<Cards>,
 
     /// The memory that the job may use of each card, such as 24GiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
@@ -38,7 +41,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME=LOW..HIGH")]
     search: Option<Range>,
 
-    /// Run for this many optimizer steps, even if the peak has settled
+    /// Run this many optimizer steps, skipping none, and then stop
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     steps: Option<u64>,
 
@@ -86,24 +89,36 @@ struct Answer {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.verdict.check_destinations(None)?;
-    let card = args.memory.map(|bytes| Card::with_memory(args.gpu, bytes)).or(args.gpu);
+    let mut cards = args.gpu.clone().map_or(Vec::new(), |Cards(cards)| cards);
+    anyhow::ensure!(
+        cards.len() < 2 || (args.memory.is_none() && args.search.is_none()),
+        "--memory and --search are for one card: give --gpu one model"
+    );
+    if let Some(bytes) = args.memory {
+        cards = vec![Card::with_memory(cards.pop(), bytes)];
+    }
     let mut plan = Plan {
-        card: card.context("give --gpu or --memory")?,
+        card: *cards.first().context("give --gpu or --memory")?,
+        skips_repeats: args.steps.is_none(),
         gpus: args.gpus,
         all_ranks: args.all_ranks,
         steps: args.steps,
         timeout: Duration::from_secs(args.timeout),
-        is_quiet: args.search.is_some(),
+        is_quiet: args.search.is_some() || cards.len() > 1,
         libraries: vramscope_supervisor::library_folder()?,
     };
     let answer = match &args.search {
         Some(range) => search(&args, &mut plan, range),
+        None if cards.len() > 1 => compare(&args, &mut plan, &cards),
         None => simulate(&args, &mut plan, &args.command),
     };
     if let Some(signal) = vramscope_fit::interruption() {
         return Ok(ExitCode::from(128 + signal as u8));
     }
-    let Answer { report, fit, recording, _trial } = answer?;
+    let Answer { report, mut fit, recording, _trial } = answer?;
+    if fit.cards.is_empty() {
+        fit.cards.push(card_verdict(&plan.card, Ok(&fit)));
+    }
     let fits = fit.fits;
     let mut report = Report { fit: Some(fit), ..report };
     vramscope_wording::add_needs(&recording.ledgers, &mut report);
@@ -141,11 +156,63 @@ fn simulate(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::Resul
             vramscope_wording::summary::missing(&recording.ledgers).filter(|_| !trial.ran_every_rank());
         recording.notices.retain(|notice| Some(notice) != folded.as_ref());
         let mut report = recording.report();
-        let fit = vramscope_fit::judge(plan, &trial, &mut report)?;
+        let death = death(&recording, trial.was_stopped());
+        let fit = vramscope_fit::judge(plan, &trial, death, &mut report)?;
         Ok((report, fit, recording))
     });
+    if judged.is_err() && trial.may_have_failed_by_skipping() {
+        say(format_args!("starting again with no step skipped, in case that is why the job failed"));
+        plan.skips_repeats = false;
+        return simulate(args, plan, command);
+    }
     let (report, fit, recording) = judged.inspect_err(|_| _ = io::stderr().write_all(&trial.output()))?;
     Ok(Answer { report, fit, recording, _trial: trial })
+}
+
+/// The status of a process that used a GPU and then failed.
+fn death(recording: &Recording, was_stopped: bool) -> Option<i32> {
+    const KILLED: i32 = 128 + 9;
+    let processes =
+        recording.ledgers.iter().flat_map(|ledger| ledger.processes.iter().map(move |it| (ledger, it)));
+    processes
+        .filter(|(ledger, process)| {
+            process.has_died()
+                && process.heaps.iter().any(|heap| ledger.device_of(heap).device != Device::Cpu)
+        })
+        .filter_map(|(_, process)| process.status)
+        .find(|&status| !was_stopped || status != KILLED)
+}
+
+fn card_verdict(card: &Card, fit: Result<&Fit, &anyhow::Error>) -> CardVerdict {
+    CardVerdict {
+        card: card.model.into(),
+        verdict: fit.ok().map(|fit| fit.verdict),
+        needs_bytes: fit.ok().and_then(|fit| Some(fit.need_on(fit.fullest()?))),
+        total_bytes: card.usable_bytes,
+        error: fit.err().map(|error| format!("{error:#}")),
+    }
+}
+
+/// Answers for the smallest card that fits, or else for the largest. The job runs on each, since PyTorch picks its
+/// kernels by the card, and libraries size their caches by it.
+fn compare(args: &Args, plan: &mut Plan, cards: &[Card]) -> anyhow::Result<Answer> {
+    let (mut rows, mut best) = (Vec::new(), None::<Answer>);
+    for card in cards {
+        plan.card = *card;
+        let answer = simulate(args, plan, &args.command);
+        anyhow::ensure!(vramscope_fit::interruption().is_none(), "interrupted");
+        rows.push(card_verdict(card, answer.as_ref().map(|answer| &answer.fit)));
+        match answer {
+            Ok(answer) => {
+                say(format_args!("{}: the job {}", card.model, fit_sentence(&answer.fit)));
+                best = best.filter(|best| best.fit.fits).or(Some(answer));
+            }
+            Err(error) => say(format_args!("{}: {error:#}", card.model)),
+        }
+    }
+    let mut answer = best.context("no answer for any of the cards")?;
+    answer.fit.cards = rows;
+    Ok(answer)
 }
 
 /// Answers for the largest value that fits, or else for the lowest.
@@ -161,7 +228,9 @@ fn search(args: &Args, plan: &mut Plan, range: &Range) -> anyhow::Result<Answer>
     say(format_args!("searching {name} from {} to {}", range.low, range.high));
     while let Some(value) = search.next_value() {
         let answer = simulate(args, plan, &filled(value)).with_context(|| format!("with {name}={value}"))?;
-        let Fit { fits, verdict, least_bytes, .. } = answer.fit;
+        let Fit { verdict, least_bytes, .. } = answer.fit;
+        // What is unproven at one value is unproven at all, and the final verdict says so.
+        let fits = verdict.has_room();
         say(format_args!("{name}={value} {}", fit_sentence(&answer.fit)));
         search.record(value, least_bytes, fits);
         trials.push(SearchTrial { value, verdict, least_bytes });

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
 
-from . import bytecode, libraries, notes
+from . import bytecode, instrument, libraries, notes, pace
 
 RUNNING_RANKS = 2
 
@@ -19,6 +19,7 @@ def start() -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     bytecode.hand_over()
     name_missing_symbols()
+    instrument.start()
     sys.meta_path.insert(0, Adapter())
 
 
@@ -44,7 +45,7 @@ def leave_if_another_rank_stands_in() -> None:
     gpus, ranks = (int(variables.get(name, 0)) for name in ("VRAMSCOPE_FIT_FOLD", "WORLD_SIZE"))
     # Under other launchers the store is rank 0's own, and waits for every rank to join.
     if RUNNING_RANKS < ranks <= gpus and variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        variables[libraries.RUNNING_VARIABLE] = str(RUNNING_RANKS)
+        variables[pace.RUNNING_VARIABLE] = str(RUNNING_RANKS)
         if int(variables["RANK"]) >= RUNNING_RANKS:
             notes.write("folded", variables["RANK"])
             os._exit(0)

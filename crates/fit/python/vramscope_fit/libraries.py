@@ -9,9 +9,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import notes
+from . import branches, frameworks, loaders, notes
+from .pace import RUNNING_VARIABLE, work
 
-RUNNING_VARIABLE = "VRAMSCOPE_SIM_RUNNING_RANKS"
 # Before this, Python cannot stand between the dispatcher and an operator.
 OLDEST_TORCH = (2, 4)
 HUB_UPLOADS = ("create_", "preupload_", "upload_")
@@ -31,28 +31,49 @@ def adapt_torch(torch: Any) -> None:
     from . import operators
 
     operators.follow()
+    branches.is_compiling = torch.compiler.is_dynamo_compiling
     notes.write("followed")
+    if architectures := torch._C._cuda_getArchFlags():
+        notes.write("kernels", torch.__version__, architectures)
 
 
 def report_steps(module: Any) -> None:
-    """`fit` waits for every optimizer's first step, and then for the steps' peak to settle."""
+    """An optimizer makes its state in its first step, so a job does not fit until each has taken one."""
     torch, initialise = module.torch, module.Optimizer.__init__
 
     @functools.wraps(initialise)
     def announce(self: Any, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
-        notes.write("optimizer", id(self))
+        work.optimizers += 1
+        notes.write("optimizer", id(self), *notes.users_line())
         weakref.finalize(self, notes.write, "optimizer-gone", id(self)).atexit = False
 
     def stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        statistics = torch.cuda.memory_stats_as_nested_dict()
-        tensors = statistics["allocated_bytes"]["all"] if statistics else {"current": 0, "peak": 0}
-        notes.write("step", id(optimizer), tensors["current"], tensors["peak"])
+        work.steps += 1
+        notes.write("step", id(optimizer))
+        if isinstance(optimizer, torch.optim.LBFGS) and notes.told:
+            why = (
+                "L-BFGS keeps a history only for real values: up to 2 x history_size copies of the parameters"
+            )
+            notes.write("unreached", *notes.users_line(), f"{why}. To settle it, add that to the need")
 
     module.Optimizer.__init__ = announce
     module.register_optimizer_step_post_hook(stepped)
+
+
+def report_offloading(module: Any) -> None:
+    """`device_map="auto"` makes any model fit, by leaving on the host what has no room."""
+    dispatch = module.dispatch_model
+
+    @functools.wraps(dispatch)
+    def dispatch_model(model: Any, device_map: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if offloaded := sum(str(device) in ("cpu", "disk") for device in device_map.values()):
+            notes.write("offloaded", offloaded, len(device_map))
+        return dispatch(model, device_map, *args, **kwargs)
+
+    module.dispatch_model = dispatch_model
 
 
 def trust_distributions(module: Any) -> None:
@@ -138,6 +159,14 @@ def log_locally(mlflow: Any) -> None:
 ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch": adapt_torch,
     "torch.optim.optimizer": report_steps,
+    "torch.utils.data.dataloader": loaders.watch,
+    "transformers.trainer_callback": frameworks.lead_trainer,
+    "transformers.generation.utils": frameworks.lead_generation,
+    "lightning.pytorch.loops.training_epoch_loop": frameworks.lead_lightnings_batches,
+    "lightning.pytorch.loops.fit_loop": frameworks.lead_lightnings_epochs,
+    "pytorch_lightning.loops.training_epoch_loop": frameworks.lead_lightnings_batches,
+    "pytorch_lightning.loops.fit_loop": frameworks.lead_lightnings_epochs,
+    "accelerate.big_modeling": report_offloading,
     "torch.distributions.distribution": trust_distributions,
     "torch.distributed.distributed_c10d": watch_process_groups,
     "torch._inductor.runtime.triton_heuristics": skip_inductors_kernels,

@@ -16,6 +16,8 @@ ABSENT, GUESSED, KNOWN = range(3)
 # Integers and masks decide shapes and branches. Large tensors of floats are weights and activations.
 MOST_INTEGERS = 1 << 22
 MOST_FLOATS = 1 << 17
+# Lists of indices, such as a graph's edges, and their masks. Attention's masks have more dimensions.
+MOST_INDICES = 1 << 26
 # It is a valid probability, and it has a logarithm and a reciprocal.
 SOME_FLOAT = 0.5
 
@@ -34,7 +36,10 @@ def is_float(tensor: Tensor) -> bool:
 
 
 def is_small(tensor: Tensor) -> bool:
-    return tensor.numel() <= (MOST_FLOATS if is_float(tensor) else MOST_INTEGERS)
+    if is_float(tensor):
+        return tensor.numel() <= MOST_FLOATS
+    is_list = tensor.dtype in (torch.int64, torch.bool) and tensor.numel() <= 4 * max(tensor.shape, default=1)
+    return tensor.numel() <= (MOST_INDICES if is_list else MOST_INTEGERS)
 
 
 def standing(tensor: Tensor) -> int:

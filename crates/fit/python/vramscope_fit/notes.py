@@ -19,18 +19,29 @@ def write(*fields: object) -> None:
         file.write(os.fsencode(line + "\n"))
 
 
-def guess() -> None:
-    """Says that the line which is running has read a made-up value."""
+def stack() -> list[tuple[str, int]]:
+    """The job's own frames, innermost first."""
     frames = []
     frame: FrameType | None = sys._getframe()
     while frame:
         if not frame.f_code.co_filename.startswith(OURS):
             frames.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back
+    return frames
+
+
+def users_line() -> tuple[str, int]:
+    frames = stack() or [("", 0)]
+    return next((frame for frame in frames if is_users(frame[0])), frames[0])
+
+
+def guess() -> None:
+    """Says that the line which is running has read a made-up value."""
+    frames = stack()
     # The backward pass has no frames. What it reads there, the forward pass has read before it.
     if not frames:
         return
-    place = next((frame for frame in frames if is_users(frame[0])), frames[0])
+    place = users_line()
     if place not in told:
         told.add(place)
         write("guess", *place, "" if place == frames[0] else "{}:{}".format(*frames[0]))

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from . import memory, notes
 from .memory import ABSENT, GUESSED, KNOWN
+from .pace import work
 
 KEY = "CustomRNGKeyId"
 # `torch.empty` leaps from choosing its backend to running, so it can be followed only from further up.
@@ -57,6 +58,9 @@ PICKING = {
 }
 # Of a mask that has no values, these mostly ask whether anything is amiss.
 REASSURING = {"any": False, "all": True}
+# A threshold on scores that have no values could select any of them, so its mask has none either.
+THRESHOLDS = {"lt", "le", "gt", "ge"}
+LOGICAL = {f"{kind}_{name}" for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")}
 # On the CPU these write wherever their input says, which is not safe with made-up values.
 TRUSTING = {"_convert_indices_from_coo_to_csr", "_convert_indices_from_csr_to_coo"}
 # A gradient scaler goes on from these as if nothing had overflowed.
@@ -66,7 +70,9 @@ simulator = ctypes.PyDLL(None)
 foreign_launches = ctypes.c_uint64.in_dll(simulator, "vramscope_sim_foreign_launches")
 frameless = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("vramscope_sim_frameless", simulator))
 # The registrations last as long as these do.
-everything, aten, prims = (torch.library.Library(name, "IMPL") for name in ("_", "aten", "prims"))
+everything, aten = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
+other_libraries: dict[str, Any] = {}
+passed_through: set[str] = set()
 keys_in_use: dict[str, Any] = {}
 
 
@@ -95,12 +101,30 @@ def follow_collectives() -> None:
         register(EARLY_KEY, [torch._C._get_schema("aten::empty", "memory_format")])
 
 
+def pass_through(name: str) -> None:
+    """An operator's default kernel also fills our key, where it would run in place of its CUDA kernel."""
+    namespace = name.partition("::")[0]
+    if namespace != "aten" and name not in passed_through:
+        passed_through.add(name)
+        if namespace not in other_libraries:
+            other_libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        other_libraries[namespace].m.impl(name, KEY, torch.library.fallthrough_kernel, False)
+
+
 def follow() -> None:
     register(KEY, schemas())
-    # The key would get their default kernels, where `torch.compile` needs those that only find shapes.
     for name in torch._C._dispatch_get_all_op_names():
-        if name.startswith("prims::"):
-            prims.m.impl(name, KEY, torch.library.fallthrough_kernel, False)
+        pass_through(name)
+    look_up = torch._ops._OpNamespace.__getattr__
+
+    def look_up_later_operator(namespace: Any, name: str) -> Any:
+        packet = look_up(namespace, name)
+        if isinstance(packet, torch._ops.OpOverloadPacket):
+            for overload in packet._overload_names:
+                pass_through(".".join(filter(None, (packet._qualified_op_name, overload))))
+        return packet
+
+    torch._ops._OpNamespace.__getattr__ = look_up_later_operator
 
     def start_thread(*event: object) -> None:
         sys.setprofile(None)
@@ -124,7 +148,16 @@ def schemas() -> Iterable[torch.FunctionSchema]:
             yield schema
 
 
+def count_operator() -> None:
+    work.operators += 1
+    if torch._C._current_graph_task_id() >= 0:
+        if not work.backward_operators:
+            notes.write("backward")
+        work.backward_operators += 1
+
+
 def launch_foreign_kernel() -> None:
+    count_operator()
     simulator.cudaLaunchKernel()
 
 
@@ -184,7 +217,10 @@ class Operator:
             # Only the ordinary way of calling takes the 2 of `x * 2` for a tensor again.
             call = functools.partial(self.overload._op, *args, **kwargs)
             guard = torch._C._ExcludeDispatchKeyGuard(ABOVE_BACKENDS)
-        may_use_gpu = keys.highestPriorityTypeId() == CUDA or self.name == "empty"
+        is_on_gpu = keys.highestPriorityTypeId() == CUDA
+        may_use_gpu = is_on_gpu or self.name == "empty"
+        if is_on_gpu:
+            count_operator()
         try:
             with torch._C.DisableTorchFunction(), guard:
                 set_following(False)
@@ -256,7 +292,9 @@ class Operator:
             return
         if memory.blank:
             memory.blank.difference_update(memory.address_of(tensor) for tensor in [*inputs, *changed])
-        if all(map(memory.is_small, outputs)) and (level == KNOWN or self.name not in TRUSTING):
+        if (self.is_draw(args) or all(map(memory.is_small, outputs))) and (
+            level == KNOWN or self.name not in TRUSTING
+        ):
             try:
                 if self.fill(args, kwargs, inputs, outputs, level):
                     return
@@ -286,7 +324,7 @@ class Operator:
             self.spread(args, kwargs, outputs[-1])
             memory.mark(outputs[-1], GUESSED)
             return True
-        elif level == ABSENT and any(map(memory.is_float, outputs)):
+        elif level == ABSENT and (any(map(memory.is_float, outputs)) or self.makes_mask(first)):
             return False
         elif level == ABSENT and self.name in REASSURING:
             memory.on_host(first).fill_(REASSURING[self.name])
@@ -304,6 +342,14 @@ class Operator:
         if self.name in EMPTY or self.name in ZEROS:
             memory.blank.add(memory.address_of(first))
         return True
+
+    def is_draw(self, args: Any) -> bool:
+        """Random masks are made from `torch.rand`, so it is computed even where it is large."""
+        is_rand = self.name == "rand_like" or (self.name == "uniform_" and args[1:] in ((), (0, 1)))
+        return is_rand and args[0].numel() <= memory.MOST_INTEGERS
+
+    def makes_mask(self, output: Tensor) -> bool:
+        return output.numel() > 1 and (self.name in THRESHOLDS or self.name in LOGICAL)
 
     def fill_in_place(self, args: Any, kwargs: dict[str, Any], outputs: list[Tensor], level: int) -> bool:
         before = [KNOWN if memory.is_whole(output) else memory.standing(output) for output in outputs]
@@ -336,7 +382,8 @@ class Operator:
         if level < KNOWN:
             notes.guess()
         # Filling a whole checkpoint would take the host's memory.
-        if self.name in ("_to_copy", "copy_") and target.is_cpu and target.numel() <= memory.MOST_INTEGERS:
+        is_small = target.numel() <= memory.MOST_INTEGERS or memory.is_small(target)
+        if self.name in ("_to_copy", "copy_") and target.is_cpu and is_small:
             target.detach().copy_(memory.values(source))
 
 

@@ -1,15 +1,17 @@
 //! Whether a simulated job fits.
 
 use crate::render::writer::{Style, Writer};
-use crate::{Bytes, Count, Device, Ending, Fit, GpuNeed, Numbered, Unit, Verdict};
-
-const GUESSES_SHOWN: usize = 4;
+use crate::{Bytes, CardVerdict, Count, Device, Ending, Fit, GpuNeed, Numbered, Unit, Verdict};
 
 /// The last line of the text, and the page's heading.
 pub(super) fn verdict(fit: &Fit) -> String {
     let subject = match (&fit.searched, fit.largest, fit.trials.first()) {
+        (Some(name), Some(largest), _) if !fit.fits => {
+            format!("the largest {name} that may fit is {largest}. It")
+        }
         (Some(name), Some(largest), _) => format!("the largest {name} that fits is {largest}. It"),
         (Some(name), None, Some(lowest)) => format!("no {name} in the range fits. At {} it", lowest.value),
+        _ if fit.cards.len() > 1 => format!("on the {}, the job", fit.card),
         _ => "the job".into(),
     };
     format!("{subject} {}", fit_sentence(fit))
@@ -24,6 +26,7 @@ pub fn fit_sentence(fit: &Fit) -> String {
     let figures = format!("it needs {need}, and the card has {total}");
     match fit.verdict {
         Verdict::Fits => format!("fits, with {gap} to spare: {figures}"),
+        Verdict::Unproven => format!("is not proven to fit: as far as it was seen, {figures}"),
         Verdict::WithinMargin => {
             format!("is within the margin of error, with only {gap} to spare: {figures}")
         }
@@ -33,39 +36,45 @@ pub fn fit_sentence(fit: &Fit) -> String {
     }
 }
 
-/// What limits the verdict, a sentence each.
+/// What limits the verdict, a sentence each. A job that fits has none.
 pub fn fit_notes(fit: &Fit, style: &Style) -> Vec<String> {
-    let mut lines: Vec<String> = (fit.guessed.iter().take(GUESSES_SHOWN))
-        .map(|guess| format!("{}:{}", style.shorten(&guess.file), guess.line))
-        .collect();
-    let rest = fit.guessed.len() - lines.len();
-    lines.extend((rest > 0).then(|| format!("and {rest} more lines, which --json lists")));
-    let guesses = (!lines.is_empty()).then(|| {
-        format!("values were made up at {}. If they decide sizes, the real job differs", lines.join(", "))
+    let unreached = fit.unreached.iter().map(|it| match it.line {
+        0 => it.why.clone(),
+        line => format!("{}:{line}: {}", style.shorten(&it.file), it.why),
     });
-    [ending(fit)].into_iter().chain(guesses).collect()
-}
-
-fn ending(fit: &Fit) -> String {
-    const LATER: &str = "Whatever comes later, such as an evaluation or a longer batch, was not reached";
     let when = match fit.steps {
         0 => String::new(),
         1 => " after 1 step".into(),
         steps => format!(" after {} steps", Count(steps)),
     };
-    let how = match fit.ending {
-        Ending::Finished => "ran to its end".into(),
-        Ending::RanOut => format!("ran out of memory{when}"),
-        _ if fit.verdict == Verdict::DoesNotFit => format!("was stopped{when}"),
-        Ending::Settled => {
-            format!("was stopped{when}, as the peak had settled. {LATER}; --steps N runs further")
-        }
-        Ending::Growing => {
-            format!("was stopped{when}, with the peak still rising. {LATER}; --steps N runs further")
-        }
-        Ending::Steps => format!("was stopped{when}. {LATER}"),
+    let ending = match fit.ending {
+        Ending::RanOut => Some(format!("the simulated job ran out of memory{when}")),
+        Ending::Finished => None,
+        _ => (!fit.verdict.has_room()).then(|| format!("the simulated job was stopped{when}")),
     };
-    format!("the simulated job {how}")
+    ending.into_iter().chain(unreached).collect()
+}
+
+/// A row for each card, where several were asked about.
+pub(super) fn write_cards(out: &mut Writer, fit: &Fit) {
+    if fit.cards.len() < 2 {
+        return;
+    }
+    let row = |card: &CardVerdict| {
+        let verdict = match card.verdict {
+            Some(Verdict::Fits) => "fits",
+            Some(Verdict::Unproven) => "unproven",
+            Some(Verdict::WithinMargin) => "within the margin",
+            Some(Verdict::Leaks) => "leaks",
+            Some(Verdict::DoesNotFit) => "does not fit",
+            None => "no answer",
+        };
+        let need = card.needs_bytes.map_or(String::new(), |bytes| Bytes(bytes).to_string());
+        vec![card.card.clone(), Bytes(card.total_bytes).to_string(), need, verdict.into()]
+    };
+    let header = ["card", "has", "the job needs", "verdict"];
+    out.table(2, &header.map(String::from), &fit.cards.iter().map(row).collect::<Vec<_>>());
+    out.blank();
 }
 
 /// Each GPU's figures, and which of them are estimates.

@@ -49,6 +49,7 @@ pub fn text(report: &Report, style: &Style, detail: &Detail) -> String {
         ledger::write(&mut out, report, &groups);
         report.fit.iter().for_each(|fit| fit::write_table(&mut out, fit));
     }
+    report.fit.iter().for_each(|fit| fit::write_cards(&mut out, fit));
     for notice in
         report.notices.iter().cloned().chain(report.fit.iter().flat_map(|fit| fit_notes(fit, style)))
     {

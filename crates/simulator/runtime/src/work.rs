@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use vramscope_sim_machine::abi::{Out, Status};
-use vramscope_sim_machine::{Board, export_alike};
+use vramscope_sim_machine::{Board, Chip, export_alike};
 
 use crate::capture::refuse_during_any_capture;
 use crate::device::{bind, noted};
@@ -144,7 +144,11 @@ struct FunctionAttributes {
 #[unsafe(no_mangle)]
 extern "C" fn cudaFuncGetAttributes(attributes: Out<FunctionAttributes>) -> Status {
     bind()?;
-    let version = Board::get().map_or(0, |board| board.settings().chip.major * 10);
+    // A card runs the kernels of its generation's first chip, but Turing has its own. CUB and attention check this.
+    let version = Board::get().map_or(0, |board| match board.settings().chip {
+        Chip { major: 7, minor: 5, .. } => 75,
+        chip => chip.major * 10,
+    });
     attributes.give(FunctionAttributes {
         memory: [0; 3],
         threads_per_block: 1024,

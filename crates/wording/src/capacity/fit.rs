@@ -46,7 +46,7 @@ pub fn add_needs(ledgers: &[Ledger], report: &mut Report) {
             overhead: rest - cache,
             cache: Fraction { times: cache, over: tensors.max(1) },
             // The need of a job that fits has its cache in it, and that can be given back.
-            slack: if fit.verdict == Verdict::Fits { 0 } else { fit.margin_bytes },
+            slack: if fit.verdict.has_room() { 0 } else { fit.margin_bytes },
         };
         let assessment = analysis.assess(Some(room));
         for used in processes[index].devices.iter_mut().filter(|used| used.device == gpu.device) {

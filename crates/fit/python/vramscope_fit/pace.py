@@ -1,0 +1,266 @@
+"""Decides how many of a loop's iterations can be skipped. Only counts decide it, and never a clock.
+
+A round is the iterations from one optimizer step to the next, or one iteration of a loop that does not train.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+import math
+import os
+import sys
+import time
+from typing import Any
+
+from . import branches, loaders, notes
+from .branches import Site
+
+SKIP_VARIABLE = "VRAMSCOPE_FIT_SKIP"
+RUNNING_VARIABLE = "VRAMSCOPE_SIM_RUNNING_RANKS"
+# Rounds repeat once this many have allocated no more than an earlier one.
+QUIET_ROUNDS = 3
+# A difference of less than this share is none.
+NOISE = 0.01
+# Loops of no more rounds than this run whole. One that neither trains nor loads data may be over layers.
+SHORT, SHORT_WITHOUT_DATA = 12, 200
+# Rounds whose sizes vary for no known reason are watched for this long.
+VARYING_ROUNDS = 64
+# Memory that grows is watched for this long, so that its cause can be found. A loop that ends within
+# the larger number of rounds runs whole.
+GROWING_ROUNDS, SHORT_AND_GROWING = 30, 280
+# Growth is ignored if it comes to less than this share of the card by the loop's end.
+SLIGHT_GROWTH = 0.005
+# How many iterations a loop of unknown length is taken to have, to judge whether its growth is slight.
+LONG = 1_000_000
+# How long a rank waits to learn whether the others run the same loop, in seconds.
+MEETING = 20
+
+
+@dataclasses.dataclass
+class Work:
+    """What the process has done so far."""
+
+    operators: int = 0
+    backward_operators: int = 0
+    optimizers: int = 0
+    steps: int = 0
+    skips: int = 0
+    # The bytes that skipped iterations would have kept.
+    growth: int = 0
+
+
+work = Work()
+meetings: collections.Counter[Site] = collections.Counter()
+
+
+class Pace(branches.Watcher):
+    """One run of a loop. `advance` is called between its iterations."""
+
+    def __init__(self, site: Site, is_endless: bool = False) -> None:
+        super().__init__()
+        self.site = site
+        self.is_endless = is_endless
+        self.at_start = self.at_round = self.at_iteration = dataclasses.replace(work)
+        self.fetches = loaders.fetches
+        self.loaders: list[loaders.Reader] = []
+        self.round_began, self.period = 0, 1
+        self.last_gains: dict[Site, int] = {}
+        # The bytes allocated in all, and in each of the last rounds; the most in a round, and at one time.
+        self.allocated: int | None = None
+        self.traffic: collections.deque[int] = collections.deque(maxlen=QUIET_ROUNDS + 1)
+        self.most_traffic = self.peak = 0
+        self.quiet = 0
+        # The last rises of what is held between rounds: the iteration, the bytes, and `work.growth`.
+        self.rises: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=3)
+        self.ranks: Ranks | None = None
+        self.watch()
+
+    def watch(self) -> None:
+        """Loops that come before any use of the GPU, as in preparing data, should not pay for this."""
+        if work.operators and self not in branches.watchers:
+            branches.watchers.append(self)
+
+    def advance(self, remaining: int | None, explains_sizes: bool = False) -> float:
+        """Returns how many iterations to skip, which is infinite if nothing is known to lie ahead."""
+        self.iteration += 1
+        before = self.at_iteration
+        if work.operators == before.operators:
+            return 0
+        self.at_iteration = dataclasses.replace(work)
+        self.watch()
+        is_accumulating = work.optimizers and work.backward_operators > before.backward_operators
+        if is_accumulating and work.steps == before.steps:
+            return 0
+        trains = work.steps > self.at_round.steps
+        self.end_round()
+        # A loop over a loader, through `zip` or a generator, is as long as the loader.
+        if remaining is None and self.loaders and self.loaders[0].given >= self.iteration:
+            remaining = self.loaders[0].remaining()
+        shortest = SHORT if trains or self.loaders else SHORT_WITHOUT_DATA
+        if SKIP_VARIABLE not in os.environ:
+            return 0
+        if self.round <= QUIET_ROUNDS or (remaining is None and self.round < shortest and not trains):
+            return 0
+        if remaining is not None and self.iteration + remaining <= shortest * self.period:
+            return 0
+        if self.collects and not trains:
+            return 0
+        self.ranks = self.ranks or Ranks(self.site)
+        return self.ranks.least(self.propose(remaining, explains_sizes or bool(self.loaders)))
+
+    def end_round(self) -> None:
+        statistics = sys.modules["torch"].cuda.memory_stats_as_nested_dict()
+        tensors = statistics["allocated_bytes"]["all"] if statistics else collections.Counter()
+        # What a round allocates says nothing if a loop inside it has skipped.
+        is_whole = self.allocated is not None and work.skips == self.at_round.skips
+        # Requests do not depend on which cached block served them. Only the native allocator counts them.
+        allocated = statistics and statistics["requested_bytes"]["all"]["allocated"]
+        allocated = allocated or tensors["allocated"]
+        traffic = allocated - self.allocated if is_whole else 0
+        is_new = traffic > self.most_traffic * (1 + NOISE) or tensors["peak"] > self.peak * (1 + NOISE)
+        if is_new:
+            self.most_traffic, self.peak = max(traffic, self.most_traffic), tensors["peak"]
+        self.quiet = 0 if is_new else self.quiet + 1
+        self.allocated = allocated
+        self.traffic.append(traffic)
+        if not self.rises or tensors["current"] > self.rises[-1][1]:
+            self.rises.append((self.iteration, tensors["current"], work.growth))
+        self.loaders, self.fetches = loaders.read_since(self.fetches), loaders.fetches
+        self.period, self.round_began = self.iteration - self.round_began, self.iteration
+        self.last_gains, self.gains = self.gains, {}
+        self.at_round = self.at_iteration
+        self.round += 1
+
+    def growth_per_iteration(self) -> float:
+        """Three rises at even distances make a leak, until the next is overdue."""
+        if len(self.rises) < 3:
+            return 0
+        (first, *_), (second, *held), (third, *now) = self.rises
+        is_steady = third - second == second - first or third - second == self.period
+        is_current = self.iteration - third <= third - second
+        return (sum(now) - sum(held)) / (third - second) if is_steady and is_current else 0
+
+    def propose(self, remaining: int | None, explains_sizes: bool) -> float:
+        end = math.inf if remaining is None else self.iteration + remaining
+        changes = [iteration for iteration, *_ in self.rises][-1:]
+        # A stop's own round runs, and so do the rounds before and after it.
+        stops = [it for it in self.stops(end, changes) if self.iteration - self.period <= it[0] < end]
+        stop, site = min(stops, key=lambda it: it[0], default=(end - 1, None))
+        count = max(stop - self.iteration - self.period, 0)
+        if count < math.inf:
+            count = int(count) // self.period * self.period
+        if not self.may_skip_growth(end, stop if site else math.inf):
+            return 0
+        if not count or (self.quiet < QUIET_ROUNDS and not self.growth_is_the_only_change()):
+            return 0
+        if self.steps_lengthen(min(end, LONG)):
+            return 0
+        if any(reader.queue_largest(self.site) for reader in self.loaders):
+            self.quiet = 0
+            return 0
+        if not explains_sizes and self.sizes_vary():
+            if self.round < VARYING_ROUNDS or end - self.iteration <= SHORT_WITHOUT_DATA * self.period:
+                return 0
+            why = "the sizes in this loop vary from step to step, so a step that was skipped may be larger"
+            notes.write("unreached", *self.site[:2], f"{why}. To settle it, give every step the largest size")
+        notes.write("goal", f"{os.path.basename(site[0])}:{site[1]}" if site else "the job's end")
+        return count
+
+    def growth_is_the_only_change(self) -> bool:
+        is_even = max(self.traffic) <= min(self.traffic) * (1 + NOISE)
+        return self.round >= GROWING_ROUNDS and self.growth_per_iteration() > 0 and is_even
+
+    def steps_lengthen(self, length: float) -> bool:
+        """Whether each round is larger than the last, as when a sequence gains a token."""
+        rise = min(new - old for old, new in itertools.pairwise(self.traffic))
+        return rise * length / self.period > int(os.environ[SKIP_VARIABLE]) * SLIGHT_GROWTH
+
+    def sizes_vary(self) -> bool:
+        sizes = sorted(self.traffic)
+        return sum(high > low * (1 + NOISE) for low, high in itertools.pairwise(sizes)) >= 2
+
+    def may_skip_growth(self, end: float, stop: float) -> bool:
+        """Asks for the job to be stopped if its growth fills the card."""
+        room = int(os.environ[SKIP_VARIABLE])
+        if end == math.inf:
+            end = max((at for at, _ in self.thresholds() if at > self.iteration - self.period), default=end)
+        left = LONG if end == math.inf else end - self.iteration
+        growth = int(self.growth_per_iteration() * left)
+        if growth <= room * SLIGHT_GROWTH:
+            return True
+        # What has grown may be let go at the next stop.
+        is_near = min(end, stop) - self.iteration <= SHORT_AND_GROWING * self.period
+        if self.round < GROWING_ROUNDS or is_near or (end == math.inf and not self.is_endless):
+            return False
+        if self.peak + growth > room:
+            notes.write("growth", *self.site[:2], growth)
+            notes.write("fills")
+            return False
+        return True
+
+    def skip(self, count: int) -> None:
+        """Accounts for iterations that did not run."""
+        if not count:
+            return
+        growth = int(self.growth_per_iteration() * count)
+        self.iteration += count
+        self.round_began, self.landing = self.iteration, self.round
+        for site, gain in self.last_gains.items():
+            gained = gain * count // self.period
+            branches.owed[site] = branches.owed.get(site, 0) + gained
+            for outer in branches.watchers[: branches.watchers.index(self)]:
+                outer.gains[site] = outer.gains.get(site, 0) + gained
+        work.skips += 1
+        notes.write("skip")
+        if growth:
+            work.growth += growth
+            notes.write("growth", *self.site[:2], work.growth - self.at_start.growth)
+            shifted = [(at + count, held, grown + growth) for at, held, grown in self.rises]
+            self.rises.extend(shifted)
+        self.at_round = self.at_iteration = dataclasses.replace(work)
+
+    def close(self, remaining: int | None) -> None:
+        """`remaining` is how many iterations the loop had left, if that is known."""
+        if self not in branches.watchers:
+            return
+        branches.watchers.remove(self)
+        if self.landing >= 0:
+            self.doubt_unpredictable()
+        if self.has_guessed and remaining != 0:
+            self.doubt_what_is_ahead(math.inf if remaining is None else self.iteration + remaining)
+
+
+class Ranks:
+    """Ranks that run the same loop skip alike, or their collectives would no longer match."""
+
+    def __init__(self, site: Site) -> None:
+        self.store: Any = None
+        distributed = sys.modules.get("torch.distributed")
+        if not (distributed and distributed.is_available() and distributed.is_initialized()):
+            return
+        if meetings[site] < 0:
+            return
+        meetings[site] += 1
+        self.store = distributed.distributed_c10d._get_default_store()
+        self.name, self.turn = f"vramscope/{site}/{meetings[site]}", 0
+        self.rank = distributed.get_rank()
+        self.size = int(os.environ.get(RUNNING_VARIABLE, distributed.get_world_size()))
+        have_met = self.exchange(0, time.monotonic() + MEETING) is not None
+        if self.store.compare_set(self.name, "", "together" if have_met else "alone") == b"alone":
+            self.store, meetings[site] = None, -1
+
+    def exchange(self, value: float, deadline: float = math.inf) -> list[float] | None:
+        self.turn += 1
+        keys = [f"{self.name}/{self.turn}/{rank}" for rank in range(self.size)]
+        self.store.set(keys[self.rank], str(value))
+        while not self.store.check(keys):
+            if time.monotonic() > deadline:
+                return None
+            time.sleep(0.02)
+        return [float(self.store.get(key)) for key in keys]
+
+    def least(self, count: float) -> float:
+        count = min(self.exchange(count)) if self.store else count
+        return count if count == math.inf else int(count)

@@ -1,0 +1,216 @@
+"""`fit` skips what repeats, reaches what comes late, and says what it could not reach."""
+
+import sys
+import textwrap
+
+GIB = 1 << 30
+
+TRAINING = """
+import torch
+weights = torch.ones(64, 64, device="cuda", requires_grad=True)
+optimizer = torch.optim.SGD([weights])
+ran = 0
+
+def train(rows=64):
+    globals()["ran"] = ran + 1
+    loss = (torch.ones(rows, 1 << 12, device="cuda").sum() * weights).sum()
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss
+
+def take(gib):
+    torch.empty(gib << 30, dtype=torch.uint8, device="cuda")
+"""
+
+
+def training(script):
+    return TRAINING + textwrap.dedent(script)
+
+
+def marked_lines(script):
+    return [number for number, line in enumerate(script.split("\n"), 1) if "# unreached" in line]
+
+
+def test_loops_are_moved_on_to_whatever_is_new(fit):
+    script = training("""
+        seen = []
+        def maybe_evaluate(step):
+            if step % 5000 == 0 and step > 20_000:
+                seen.append(step)
+        for step in range(1_000_000):
+            loss = train()
+            maybe_evaluate(step)
+            if step % 100 == 0:
+                print(loss.item())
+        assert (seen[0], seen[-1], step) == (25_000, 995_000, 999_999), seen
+
+        seen, steps = [], 0
+        for epoch in range(100):
+            for batch in range(700):
+                train()
+                steps += 1
+                if steps == 31_234:
+                    seen.append((epoch, batch))
+            if epoch in (60, 80):
+                seen.append(epoch)
+        assert (seen, steps) == ([(44, 433), 60, 80], 70_000), (seen, steps)
+
+        seen, steps = [], 0
+        while steps < 50_000:
+            if steps and not steps % 40_000:
+                seen.append(steps)
+            train()
+            steps += 1
+        assert (seen, steps) == ([40_000], 50_000), (seen, steps)
+
+        rows = [torch.ones(500 if at == 2900 else 10 + at % 7) for at in range(3000)]
+        for batches in torch.utils.data.DataLoader(rows), rows:
+            seen = []
+            for at, batch in enumerate(batches):
+                train(batch.numel())
+                seen.append(batch.numel())
+            assert (max(seen), at) == (500, 2999), (seen, at)
+        assert ran < 600, ran
+
+        features, tokens = [], torch.ones(1, 1000, device="cuda")
+        for batch in torch.utils.data.DataLoader(torch.ones(300, 4)):
+            features.append(batch.cuda().cpu())
+        for _ in range(300):
+            tokens = torch.cat([tokens, tokens[:, :1]], 1)
+            tokens.expand(1 << 18, -1).sin()
+        assert (len(features), tokens.numel()) == (300, 1300)
+
+        layers = [torch.nn.Identity() for _ in range(300)]
+        for layer in layers:
+            layer.output = weights * 2
+        assert all(hasattr(layer, "output") for layer in layers)
+        assert (__name__, __spec__) == ("__main__", None)
+    """)
+    answer = fit(script, "--gpu", "t4")
+    assert (answer.status, answer.fit["ending"], answer.fit["unreached"]) == (0, "finished", []), (
+        answer.stderr
+    )
+    assert "starting again" not in answer.stderr
+    assert "made up" not in answer.stderr
+
+
+def test_what_could_raise_the_peak_and_was_not_reached_is_unproven(fit):
+    script = training("""
+        best, patience = float("inf"), 3
+        for epoch in range(10):
+            if epoch == 8:  # unreached
+                take(20)
+            loss = train().item()
+            if loss < 0.01:  # unreached
+                take(20)
+            if loss > 100:
+                print("diverged")
+            best, patience = (loss, 3) if loss < best else (best, patience - 1)
+            if not patience:
+                break
+
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 10)
+        for step in range(10_000):
+            train()
+            schedule.step()
+            if schedule.last_epoch == 5000:  # unreached
+                take(20)
+
+        skipped = torch.optim.Adam([weights])  # unreached
+    """)
+    answer = fit(script, "--gpu", "t4")
+    assert (answer.status, answer.fit["verdict"]) == (1, "unproven"), answer.stderr
+    assert [it["line"] for it in answer.fit["unreached"]] == marked_lines(script)
+    assert f"train.py:{marked_lines(script)[0]}: a made-up value" in answer.stderr
+
+
+def test_a_leak_is_carried_to_the_end_of_its_loop(fit):
+    script = training("""
+        kept = []
+        for steps in 1000, 1_000_000:
+            for step in range(steps):
+                train()
+                kept.append(torch.empty(1 << 20, device="cuda"))
+            print("ended", steps)
+    """)
+    answer = fit(script, "--gpu", "t4")
+    assert (answer.status, answer.fit["verdict"]) == (1, "leaks"), answer.stderr
+    assert answer.stdout == "ended 1000\n"
+
+
+def test_a_job_that_needs_every_step_runs_again_whole(fit):
+    script = training("""
+        for step in range(50):
+            train()
+        assert ran == 50
+    """)
+    answer = fit(script, "--gpu", "t4")
+    assert (answer.status, answer.fit["steps"]) == (0, 50), answer.stderr
+
+
+def test_a_death_behind_a_pipe_has_no_answer(fit):
+    answer = fit(training("1 / 0"), "--gpu", "t4", launcher=["sh", "-c", f'{sys.executable} "$0" | cat'])
+    assert (answer.status, "failed with status 1" in answer.stderr) == (2, True)
+
+
+def test_ranks_skip_alike(fit):
+    script = training("""
+        import os, torch.distributed as dist
+        dist.init_process_group("gloo")
+        for step in range(10_000):
+            train()
+            if dist.get_rank() == 0 and step == 5000:
+                take(1)
+            steps = torch.tensor([step])
+            dist.all_reduce(steps)
+            assert steps == 2 * step
+    """)
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+    answer = fit(script, "--gpu", "t4", launcher=launcher)
+    assert (answer.status, answer.fit["least_bytes"] > GIB) == (0, True), answer.stderr
+    assert "starting again" not in answer.stderr
+
+
+def test_libraries_loops_reach_their_ends(fit):
+    script = """
+        import lightning, torch, transformers
+
+        config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=99, n_positions=4096)
+        model = transformers.GPT2LMHeadModel(config)
+        rows = [{"input_ids": torch.ones(8).long(), "labels": torch.ones(8).long()}] * 400
+        settings = transformers.TrainingArguments(
+            "out", max_steps=9000, eval_strategy="steps", eval_steps=4000, save_strategy="no", report_to=[]
+        )
+        trainer = transformers.Trainer(model, settings, train_dataset=rows, eval_dataset=rows[:8])
+        trainer.train()
+        evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
+        assert (evaluated[0], trainer.state.global_step) == (4000, 9000), evaluated
+
+        cache = transformers.DynamicCache(config=config)
+        prompts = torch.ones(2, 10, dtype=torch.long, device="cuda")
+        passes = []
+        model.register_forward_hook(lambda *_: passes.append(None))
+        tokens = model.eval().generate(prompts, max_new_tokens=4000, pad_token_id=0, past_key_values=cache)
+        assert (tokens.shape, cache.get_seq_length(), len(passes)) == ((2, 4010), 4009, 16)
+
+        seen = set()
+        class Model(lightning.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(8, 8)
+            def training_step(self, batch):
+                if self.current_epoch == 30:
+                    seen.add("unfrozen")
+                return self.layer(batch).sum()
+            def validation_step(self, batch):
+                seen.add(self.global_step)
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        loaders = [torch.utils.data.DataLoader(torch.ones(count, 8)) for count in (500, 2)]
+        lightning.Trainer(max_epochs=50, logger=False, enable_progress_bar=False).fit(Model(), *loaders)
+        assert seen >= {500, "unfrozen", 25_000}, seen
+    """
+    answer = fit(script, "--gpu", "t4")
+    assert (answer.status, "starting again" in answer.stderr) == (0, False), answer.stderr
+    assert answer.fit["steps"] < 300
