@@ -53,6 +53,23 @@ def test_several_cards_make_one_table(fit):
     assert fit("take(100)", "--gpu", "h100,t4").status == 1
 
 
+def test_a_rewritten_script_runs_as_before_and_so_do_its_children(fit):
+    script = """
+        import multiprocessing
+        def child():
+            assert "__vramscope_for__" in child.__code__.co_names
+            for gib in 1, 2:
+                take(gib)
+        if __name__ == "__main__":
+            assert (sys.argv[0], sys.path[0], __spec__) == ("train.py", os.getcwd(), None)
+            process = multiprocessing.get_context("spawn").Process(target=child)
+            process.start()
+            process.join()
+    """
+    answer = fit(script, "--gpu", "h100")
+    assert (answer.status, answer.fit["needs_bytes"]) == (0, 3 * GIB + 630 * MIB)
+
+
 def test_a_missing_command_is_named(fit):
     answer = fit("", "--gpu", "t4", launcher=["no-such-python"])
     assert answer.status == 2

@@ -206,7 +206,15 @@ def test_a_compiled_job_runs_and_leaves_the_compile_cache_alone(fit, tmp_path):
     script = """
         import torch
         numbers = torch.randn(1 << 28, device="cuda")
-        torch.compile(lambda x: (x.sin() + 1).cos() * 2)(numbers)
+        def work(x):
+            turns, results = 0, []
+            while turns < 2:
+                turns += 1
+            for turn in range(turns):
+                if turn % 2 == 1:
+                    results.append((x.sin() + 1).cos() * 2)
+            return results
+        torch.compile(work, fullgraph=True)(numbers)
         assert torch.cuda.max_memory_allocated() == 2 << 30
     """
     environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}

@@ -37,6 +37,9 @@ def lead_trainer(module: Any) -> None:
 
     def on_step_end(self: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
         control = end_step(self, args, state, *rest, **kwargs)
+        # Some subclasses have a loop of their own, with no epochs.
+        if not getattr(self, "vramscope_pace", None):
+            return control
         pace, remaining = self.vramscope_pace, self.vramscope_end - state.global_step
         if args.eval_strategy == "steps":
             pace.see(pace.site, state.global_step, int(state.eval_steps), 0)
@@ -51,8 +54,9 @@ def lead_trainer(module: Any) -> None:
         return control
 
     def on_epoch_end(self: Any, args: Any, state: Any, *rest: Any, **kwargs: Any) -> Any:
-        if state.global_step >= self.vramscope_end or self.vramscope_end < state.max_steps:
-            self.vramscope_pace.close(0)
+        pace = getattr(self, "vramscope_pace", None)
+        if pace and (state.global_step >= self.vramscope_end or self.vramscope_end < state.max_steps):
+            pace.close(0)
             self.vramscope_pace = None
         return end_epoch(self, args, state, *rest, **kwargs)
 

@@ -9,6 +9,7 @@ import ast
 import builtins
 import os
 import re
+import runpy
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
@@ -32,7 +33,7 @@ HARMLESS_CALL = re.compile(
     r"|float|int|str|len|min|max|sum|mean|round|abs|\w*Error|Exception)"
 )
 READING_CALLS = {"item", "tolist", "numpy", "cpu"}
-TRACED_DECORATOR = re.compile(r"compile|jit|script")
+TRACED_DECORATOR = re.compile(r"compile|jit|script|vectorize|kernel")
 
 
 def start() -> None:
@@ -46,6 +47,8 @@ def start() -> None:
         return instrumented(loader.get_data(loader.path), os.fspath(loader.path))
 
     SourceFileLoader.get_code = get_instrumented_code
+    # multiprocessing's children load the script through runpy, which compiles it without a loader.
+    runpy.compile = lambda source, file, mode: instrumented(source, file)
     if sys.argv[0].endswith(".py") and os.path.isfile(sys.argv[0]):
         sys.path_hooks.insert(0, Script)
 
@@ -95,7 +98,7 @@ def name_of(node: ast.AST) -> str:
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
-def is_measured(expression: ast.AST, names: set[str]) -> bool:
+def mentions(expression: ast.AST, names: set[str]) -> bool:
     return any(name_of(node) in names for node in ast.walk(expression))
 
 
@@ -172,7 +175,7 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_While(self, node: ast.While) -> ast.AST:
         is_endless = isinstance(node.test, ast.Constant) and not (
-            contains(node, ast.Break, ast.Return) or is_measured(node, {"exit"})
+            contains(node, ast.Break, ast.Return, ast.Raise) or mentions(node, {"exit", "next"})
         )
         self.generic_visit(node)
         if node.orelse or contains(node, ast.Yield, ast.YieldFrom, ast.Await):
@@ -200,7 +203,7 @@ class Rewriter(ast.NodeTransformer):
             return node
         test, node.test = node.test, ast.Constant(True)
         self.generic_visit(node)
-        facts = weights, is_measured(test, self.measured)
+        facts = weights, mentions(test, self.measured)
         self.condition = test.lineno
         node.test = self.call("decide", test, facts, self.visit(spelled_out(test)))
         self.condition = 0

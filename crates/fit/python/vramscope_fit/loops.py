@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import operator
 import threading
@@ -30,8 +31,8 @@ def lead_for(site: Site, items: Iterable[Any]) -> Iterable[Any]:
 def lead_while(site: Site) -> Iterable[Any]:
     """The loop's own test ends it."""
     if branches.is_compiling():
-        return range(1 << 62)
-    return While(site) if is_led() else range(1 << 62)
+        return itertools.count()
+    return While(site) if is_led() else itertools.count()
 
 
 class Loop:
