@@ -99,6 +99,10 @@ impl<'a> Analysis<'a> {
             let failed = reader.step(window, Some(failure));
             job.loss_is_unseen = steps.iter().chain([&failed]).all(|step| step.backward.is_none());
             (steps, projection) = projection::complete(&job, failed, steps);
+            let reached = step::highest(&steps[..projection.steps]);
+            if let Some(peak) = failure.phase.projected_peak.filter(|&peak| peak > reached) {
+                projection::add_rest_of_phase(&mut steps[0], peak, &mut projection);
+            }
             // The failure's own count leaves out the tensors that a library has put to sleep.
             let to_come = step::highest(&steps[..projection.steps]).saturating_sub(window.live);
             peak_after_failure = failure.live + to_come.max(failure.oom.requested);

@@ -57,7 +57,9 @@ impl<'j, 'a> Reader<'j, 'a> {
             let alike = step.tensors.iter().rfind(|t| t.stack == refused.stack && t.phase == refused.phase);
             let role =
                 alike.map(|t| t.role).filter(|&role| !matches!(role, Role::Activation | Role::Workspace));
-            step.tensors.push(Tensor { born, died: Time::NEVER, role: role.unwrap_or_default(), ..refused });
+            let is_gathered = refused.route.ends_in(Purpose::Fsdp) && refused.phase == Phase::Forward;
+            let role = if is_gathered { Role::Communication } else { role.unwrap_or_default() };
+            step.tensors.push(Tensor { born, died: Time::NEVER, role, ..refused });
         }
         find_forward_pass(&mut step);
         attach_saves(&mut step, window, time);

@@ -7,6 +7,7 @@ use vramscope_wire::Space;
 
 use crate::case::Case;
 use crate::finding::{Failed, Finding};
+use crate::in_the_way;
 use crate::kinds::*;
 use crate::lines;
 use crate::occupancy::Cause;
@@ -77,7 +78,17 @@ fn classify<'a>(case: &'a Case<'a>, scene: &Rc<Scene<'a>>) -> Finding<'a> {
         return oom_host::finding(case, scene);
     }
     let evaluating = || grad_in_eval::at_failure(case, scene);
-    match scene.occupancy().cause() {
+    let cause = match scene.occupancy().cause() {
+        Cause::Fragmentation if in_the_way::outweighs_cache(case, scene) => {
+            if scene.is_capped {
+                Cause::Cap
+            } else {
+                Cause::Capacity
+            }
+        }
+        cause => cause,
+    };
+    match cause {
         Cause::GiantRequest => oom_giant_request::finding(case, scene),
         Cause::OtherProcesses | Cause::StrayContexts | Cause::Foreign => {
             oom_other_processes::finding(case, scene)

@@ -2,7 +2,8 @@
 
 use vramscope_ledger::{Holder, Site};
 use vramscope_libraries::torch::{MODULE_TABLES, OPTIMIZER_TABLES, WRAPPERS};
-use vramscope_wire::census::{Path, Root, Step};
+use vramscope_report::Role;
+use vramscope_wire::census::{Path, Root, Step, Usage};
 
 use crate::case::Case;
 use crate::paths::{growing_container, is_a_chain};
@@ -17,11 +18,27 @@ pub fn first_entry(steps: &[Step]) -> Option<usize> {
         .find(|&at| matches!(steps[at], Step::Key(_)) && !steps[..at].last().is_some_and(is_module_table))
 }
 
+/// The steps before a path goes into a model or an optimizer.
+fn outer_steps(path: &Path) -> impl Iterator<Item = &Step> {
+    let is_optimizers = |step: &Step| matches!(step, Step::Attribute { name, .. } if OPTIMIZER_TABLES.contains(&name.as_str()));
+    path.steps.iter().take_while(move |step| !is_module_table(step) && !is_optimizers(step))
+}
+
 /// Whether the path goes through a list or dict before it comes to any model or optimizer.
 pub fn is_one_of_many(path: &Path) -> bool {
-    let is_optimizers = |step: &Step| matches!(step, Step::Attribute { name, .. } if OPTIMIZER_TABLES.contains(&name.as_str()));
-    let mut outside = path.steps.iter().take_while(|step| !is_module_table(step) && !is_optimizers(step));
-    outside.any(|step| growing_container(step).is_some())
+    outer_steps(path).any(|step| growing_container(step).is_some())
+}
+
+/// The path to the model or optimizer that has a site's gradients or state.
+pub fn owner_of(site: &Site, role: Role) -> Option<Path> {
+    let usage = match role {
+        Role::Gradient => Usage::Gradient,
+        Role::OptimizerState => Usage::OptimizerState,
+        _ => return None,
+    };
+    let is_named = |holder: &&Holder| holder.usage == Some(usage) && holder.path.root.variable().is_some();
+    let path = &site.holders.iter().find(is_named)?.path;
+    Some(Path { root: path.root.clone(), steps: outer_steps(path).cloned().collect() })
 }
 
 /// Whether a cycle keeps what the line makes from being freed while the program runs.

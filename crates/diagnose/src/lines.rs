@@ -42,6 +42,7 @@ pub enum Label<'a> {
     Saved,
     /// A backward pass with `create_graph=True`, which writes to `.grad`.
     GradGetsGraph,
+    AssignsGrad,
     /// A backward pass with `create_graph=True`, in an inner loop.
     CreatesGraph,
     RetainsGraph,
@@ -60,11 +61,15 @@ pub enum Label<'a> {
     SetsCap,
     LoadsOntoGpu,
     OldValueAlive,
+    ClearsGradientsLate,
+    SkipsSync,
+    BreaksGraph,
     TakenBy(&'a Process),
 
     OpensContext,
     /// A thread with no Python frames opened it at about the time that the line ran.
     OpensContextNearby,
+    SetsVisibleDevices,
     StartsWorkers,
     ChoosesWorkerArguments,
     MakesDataset {
@@ -74,6 +79,8 @@ pub enum Label<'a> {
     },
     CopiesPage,
     MakesMessage,
+    Queued,
+    MakesQueue,
     AllocatedInSender,
     Received,
     /// What the line holds in the heaviest rank and in a typical one.

@@ -25,6 +25,8 @@ const LEAST_MARGIN: u64 = 128 * MIB;
 pub const MUCH_IDLE: u64 = 20;
 /// Another process's memory is notable from 10%.
 pub const NOTABLE_PART: u64 = 10;
+/// A need that is only a lower bound counts as fitting if a further 10% of it would fit too.
+const UNCOUNTED_PART: u64 = 10;
 /// Memory outside tensors is abnormal from 20%.
 const ABNORMAL_PART: u64 = 5;
 
@@ -73,6 +75,8 @@ pub struct Occupancy {
     pub live: u64,
     /// The peak of live tensors that the job was heading for, where that can be projected.
     pub needs: Option<u64>,
+    /// More was to come than the projection could count.
+    pub needs_more: bool,
     pub idle: Option<u64>,
     pub graph_pools: u64,
     /// The most that the allocator may reserve, and whether that is what refused the request.
@@ -181,8 +185,11 @@ impl Occupancy {
 
     /// Idle cache is to blame if there is much of it, and the job would fit were it in one piece.
     fn is_fragmented(&self) -> bool {
+        let uncounted = if self.needs_more { self.needs() / UNCOUNTED_PART } else { 0 };
         self.idle.is_some_and(|idle| {
-            idle >= self.scale() / MUCH_IDLE && idle >= self.lacking() && is_half_or_more(idle, self.request)
+            idle >= self.scale() / MUCH_IDLE
+                && idle + self.spare() >= self.needs() - self.live + uncounted
+                && is_half_or_more(idle, self.request)
         })
     }
 
@@ -270,5 +277,8 @@ mod tests {
         let card = Occupancy { request: GIB, total, free, live: 13 * GIB, idle, ..Occupancy::default() };
         assert_eq!(card.cause(), Cause::Fragmentation);
         assert_eq!(Occupancy { needs: Some(22 * GIB), ..card }.cause(), Cause::Capacity);
+        let tight = Occupancy { needs: Some(15 * GIB), ..card };
+        assert_eq!(tight.cause(), Cause::Fragmentation);
+        assert_eq!(Occupancy { needs_more: true, ..tight }.cause(), Cause::Capacity);
     }
 }

@@ -112,6 +112,11 @@ impl<'a> Scene<'a> {
         self.analysis.peak_after_failure().max(self.failure.live + self.requested)
     }
 
+    /// Whether more was to come than the projection counts. A library's own request is whole as it stands.
+    fn needs_more(&self) -> bool {
+        self.failure.oom.library.is_none() && !self.analysis.projection().missing.is_empty()
+    }
+
     /// The need, and the changes that would make it fit. Ranks fail alike, so the search waits until it is asked for.
     pub fn assessment(&self) -> &Assessment {
         self.assessment.get_or_init(|| {
@@ -137,6 +142,7 @@ impl<'a> Scene<'a> {
             free: self.free,
             live: self.failure.live,
             needs: Some(self.needs()),
+            needs_more: self.needs_more(),
             idle: Some(self.idle()),
             limit: self.cap,
             was_capped: Some(self.is_capped),

@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 use vramscope_recording::{ProcessId, Time};
 use vramscope_wire::Oom;
 
-use crate::{Account, HeapKind, LARGEST_BLOCK, Ledger, Share, Split, Stack};
+use crate::phases::{Hint, Request};
+use crate::{Account, Call, HeapKind, LARGEST_BLOCK, Ledger, Phase, Routine, Share, Split, Stack};
 
 const FAILURES_KEPT: usize = 8;
 
@@ -26,6 +27,9 @@ pub struct Failure {
     /// From the census that followed it.
     pub allowed: Option<u64>,
     pub in_eval_mode: bool,
+    /// The phase that made the request, with what lay unused then.
+    #[serde(default)]
+    pub phase: Phase,
 }
 
 /// Another recorded process on the device that ran out.
@@ -39,6 +43,13 @@ impl Ledger {
     pub(crate) fn record_failure(&mut self, id: ProcessId, oom: &Oom) {
         let (process, mut books) = self.open(id);
         let heap_index = process.heap_index(HeapKind::Tensors(oom.space), &mut books);
+        // The request may be the first of its phase.
+        let stack = process.numbering.stack(oom.stack);
+        let call = Call::on(books.code, stack, oom.in_backward);
+        let routine = call.map(|call| call.routine);
+        let call = (routine == Some(Routine::Forward)).then(|| process.calls.peek(call));
+        let request = Request { origin: oom.stack, hint: Hint::of(books.code, stack, routine), call };
+        process.follow_phase(heap_index, request, books.code, books.sequence);
         let process = &self.processes[id as usize];
         let heap = &process.heaps[heap_index];
         let mut split = Split::clone(&self.devices[heap.device].split);
@@ -70,6 +81,7 @@ impl Ledger {
             split,
             allowed: None,
             in_eval_mode: false,
+            phase: process.phase_now(heap_index, &self.code),
         };
         let process = &mut self.processes[id as usize];
         if process.failures.len() == FAILURES_KEPT {

@@ -6,6 +6,7 @@ use vramscope_recording::Time;
 use vramscope_terms::Role;
 use vramscope_wire::{Space, StackId};
 
+use crate::phases::{Hint, Phases};
 use crate::{Call, Holder, Retention, Series, Stack, Tape};
 
 /// GPUs are the process's own ordinals.
@@ -55,6 +56,8 @@ pub struct Heap {
     pub peak_mark: u64,
     #[serde(default)]
     pub tape: Tape,
+    #[serde(default)]
+    pub(crate) phases: Phases,
     #[serde(rename = "burst")]
     pub(crate) current_graph: SavedGraph,
     site_index: FxHashMap<(Stack, bool, Option<String>), u32>,
@@ -104,6 +107,7 @@ pub struct Site {
     pub series: Series,
     pub call: Option<Call>,
     pub(crate) in_thread: bool,
+    pub(crate) hint: Hint,
     #[serde(rename = "climb")]
     pub retention: Retention,
     /// Blocks that autograd saved, and of those, the ones that were freed with no backward pass in between.
@@ -211,6 +215,7 @@ impl Heap {
             sites: Vec::new(),
             peak_mark: 0,
             tape: Tape::default(),
+            phases: Phases::default(),
             current_graph: SavedGraph::default(),
             site_index: FxHashMap::default(),
             skips_statistics: false,

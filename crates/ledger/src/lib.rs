@@ -20,8 +20,10 @@ mod names;
 pub mod nodes;
 mod operations;
 mod ownership;
+mod phases;
 mod process;
 mod retention;
+mod roaming;
 mod roles;
 mod routines;
 mod series;
@@ -42,6 +44,7 @@ pub use models::{FoundModule, Models};
 pub use names::Title;
 pub use operations::{Module, Operation, Operations};
 pub use ownership::Owned;
+pub use phases::{Activity, Phase};
 pub use process::{BackwardSite, Process};
 pub use retention::{Observation, Retention, Run};
 pub use routines::{Call, Routine};
@@ -178,7 +181,7 @@ impl Ledger {
                 process.correct_windows();
             }
             Detail::Release(_) => (),
-            Detail::Mark(name) => process.mark(name, books.now),
+            Detail::Mark(name) => process.mark(name, &books),
             Detail::Notice(notice) => self.notice(notice),
         }
     }

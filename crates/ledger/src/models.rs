@@ -1,14 +1,18 @@
 //! The modules and optimizers that a process's censuses have found.
 
-use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use vramscope_wire::census::{Census, Module, Optimizer};
 use vramscope_wire::task;
 
-use crate::Process;
+use crate::{Phase, Process};
 
 /// A job that keeps making modules starts afresh at this many.
 const MODULES_KEPT: usize = 100_000;
+/// No model nests its modules deeper than this.
+const DEEPEST: usize = 64;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -27,7 +31,47 @@ pub struct FoundModule {
     pub births: Vec<Option<u64>>,
 }
 
+impl Models {
+    /// The outermost module around the one at this address.
+    fn root(&self, address: u64) -> Option<&Module> {
+        let found = |address: u64| self.modules.get(&address).map(|found| &found.module);
+        // An address that was used again can make a loop.
+        std::iter::successors(found(address), |module| found(module.parent?)).take(DEEPEST).last()
+    }
+}
+
 impl Process {
+    /// The models that run in another of the phases and never in this one, with their weights' bytes at its peak.
+    pub fn idle_models(&self, phase: &Phase, all: &[Phase]) -> Vec<(&str, u64)> {
+        let running = |phase: &Phase| -> FxHashSet<u64> {
+            let called =
+                phase.modules_called.iter().filter_map(|&it| self.operations.modules.get(it as usize));
+            called.filter_map(|module| Some(self.models.root(module.address)?.address)).collect()
+        };
+        let (here, anywhere): (_, FxHashSet<u64>) = (running(phase), all.iter().flat_map(running).collect());
+        // A phase that calls no model, as one that saves them, uses their weights in other ways.
+        if here.is_empty() {
+            return Vec::new();
+        }
+        let (mut used, mut idle) = (FxHashSet::default(), FxHashMap::<u64, &str>::default());
+        for found in self.models.modules.values() {
+            let Some(root) = self.models.root(found.module.address) else { continue };
+            let births = found.births.iter().flatten().copied();
+            if here.contains(&root.address) {
+                used.extend(births);
+            } else if anywhere.contains(&root.address) {
+                idle.extend(births.map(|born| (born, root.name.as_str())));
+            }
+        }
+        let mut models = BTreeMap::<&str, u64>::new();
+        for (born, size) in phase.weights.iter().filter(|(born, _)| !used.contains(born)) {
+            if let Some(&name) = idle.get(born) {
+                *models.entry(name).or_default() += size;
+            }
+        }
+        models.into_iter().collect()
+    }
+
     pub(crate) fn join_models(&mut self, census: &Census) {
         if self.models.modules.len() > MODULES_KEPT {
             self.models.modules.clear();

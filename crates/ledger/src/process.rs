@@ -12,6 +12,8 @@ use crate::census::CensusFacts;
 use crate::code::Numbering;
 use crate::driver::DriverState;
 use crate::heap::Block;
+use crate::phases::{Hint, Request};
+use crate::roaming::Roaming;
 use crate::routines::{self, Calls};
 use crate::{
     Allocator, Books, Bucket, Call, Clock, Earlier, Failure, Heap, HeapKind, LARGEST_BLOCK, Models,
@@ -71,7 +73,8 @@ pub struct Process {
     /// The latest pass keeps its graph, so what is freed while it runs is not its doing.
     pass_retains: bool,
     has_fresh_gradients: bool,
-    calls: Calls,
+    pub(crate) calls: Calls,
+    pub(crate) roaming: Roaming,
 }
 
 /// A line that calls `backward()` or `autograd.grad()`.
@@ -176,7 +179,9 @@ impl Process {
         let role = if alloc.in_backward { Role::Other } else { roles::from_stack(books.code, stack) };
         let call = Call::on(books.code, stack, alloc.in_backward);
         let in_thread = routines::is_in_thread(books.code, stack);
-        let site = Site { stack, in_backward: alloc.in_backward, role, call, in_thread, ..Site::default() };
+        let hint = Hint::of(books.code, stack, call.map(|call| call.routine));
+        let site =
+            Site { stack, in_backward: alloc.in_backward, role, call, in_thread, hint, ..Site::default() };
         let site = self.site_index(HeapKind::Tensors(alloc.space), site, books);
         *self.sites.entry(site_key(alloc)).or_insert(site)
     }
@@ -188,6 +193,9 @@ impl Process {
         if let Some(stale) = self.blocks.insert(alloc.address, block) {
             self.remove_block(&stale, books);
         }
+        if !books.skips_statistics {
+            self.follow(&block, alloc.space, books);
+        }
         let heap = &self.heaps[usize::from(block.heap)];
         if heap.is_tensors() {
             books.devices[heap.device].tensors_grew(block.size, books.sequence, books.now);
@@ -197,6 +205,23 @@ impl Process {
         }
         if alloc.in_backward && self.born_in_backward.len() < 1 << 20 {
             self.born_in_backward.push(alloc.address);
+        }
+    }
+
+    /// Keeps up which phase the process is in, and which GPU it is on.
+    #[inline(always)]
+    fn follow(&mut self, block: &Block, space: Space, books: &Books) {
+        let heap = usize::from(block.heap);
+        let Site { hint, call, in_thread, .. } = self.heaps[heap].sites[block.site as usize];
+        // A thread that prefetches has its own grad mode, which says nothing about the work.
+        if !in_thread || call.is_some() {
+            let call = call.filter(|it| it.routine == Routine::Forward).map(|_| self.calls.latest(in_thread));
+            self.follow_phase(heap, Request { origin: block.origin, hint, call }, books.code, books.sequence);
+        }
+        let heap = &mut self.heaps[heap];
+        heap.phases.note_level(heap.live);
+        if matches!(space, Space::Gpu(_)) {
+            self.follow_gpu(block.heap);
         }
     }
 
@@ -303,6 +328,7 @@ impl Process {
         {
             (self.optimizer_steps, self.backwards_stepped) = (self.optimizer_steps + 1, self.backwards);
         }
+        heap.phases.note_free(&block);
         let is_full = heap.is_tensors() && heap.tape.note_free(&block, books.sequence);
         self.remove_block(&block, books);
         if is_full {
@@ -318,6 +344,7 @@ impl Process {
         let (step, mark) = (self.backwards as u32, books.devices[heap.device].peak.mark);
         if !books.skips_statistics {
             heap.tape.note_save(block, books.sequence);
+            heap.phases.note_save();
         }
         let site = &mut heap.sites[block.site as usize];
         match block.saved_in.replace(step) {
@@ -384,11 +411,12 @@ impl Process {
         }
     }
 
-    pub(crate) fn mark(&mut self, name: &str, now: Time) {
+    pub(crate) fn mark(&mut self, name: &str, books: &Books) {
+        self.close_spans(Some(name), books.code, books.sequence);
         if self.marks.len() == MARKS_KEPT {
             self.marks = self.marks.drain(..).step_by(2).collect();
         }
-        self.marks.push((now, name.into()));
+        self.marks.push((books.now, name.into()));
     }
 
     pub(crate) fn sample_host(&mut self, memory: HostMemory) {
@@ -437,6 +465,7 @@ impl Process {
 
     pub(crate) fn exit(&mut self, books: &mut Books) {
         self.close_windows(books.code, books.sequence, false);
+        self.close_spans(None, books.code, books.sequence);
         (self.ended, self.lifetime.1) = (Some(books.now), books.sequence);
         for heap in &mut self.heaps {
             heap.close();

@@ -59,6 +59,17 @@ impl Calls {
         latest.1
     }
 
+    /// The number of the latest call on the main thread, or on the others.
+    #[inline]
+    pub fn latest(&self, in_thread: bool) -> u64 {
+        self.latest[usize::from(in_thread)].1
+    }
+
+    /// The number that this call has, or would get.
+    pub fn peek(&self, call: Option<Call>) -> u64 {
+        self.latest.iter().find(|latest| latest.0 == call).map_or(self.count + 1, |latest| latest.1)
+    }
+
     /// A backward pass comes between two calls, even if it allocates nothing.
     pub fn interrupt(&mut self) {
         self.latest = Default::default();

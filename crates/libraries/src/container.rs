@@ -19,6 +19,8 @@ pub struct Cure {
     pub calls: &'static [&'static str],
     pub label: &'static str,
     pub intent: Intent,
+    /// The method that reads what it has gathered, and the one that empties it.
+    pub read_and_reset: Option<(&'static str, &'static str)>,
 }
 
 /// Why the library keeps the tensors.
@@ -33,8 +35,14 @@ pub enum Intent {
 }
 
 impl Cure {
-    pub(crate) const PLAIN: Cure =
-        Cure { holder: "{name}", fix: "", calls: &[], label: "kept here", intent: Intent::None };
+    pub(crate) const PLAIN: Cure = Cure {
+        holder: "{name}",
+        fix: "",
+        calls: &[],
+        label: "kept here",
+        intent: Intent::None,
+        read_and_reset: None,
+    };
 }
 
 /// In each of these, an empty name stands for any.

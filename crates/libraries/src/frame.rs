@@ -40,6 +40,8 @@ pub enum Purpose {
     Ddp,
     Fsdp,
     ShardedOptimizer,
+    /// A schedule that runs one stage of a model in each rank.
+    Pipeline,
     MultiheadAttention,
     /// A compiled forward pass that is to have a backward pass.
     CompiledTraining,

@@ -14,7 +14,8 @@ pub use finding::{Affected, Applicability, Edit, Figures, Finding, Growth, Kind,
 pub use fit::{CardVerdict, Ending, Fit, GpuNeed, Guess, SearchTrial, Unreached, Verdict, real_name};
 pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, Unit, printable};
 pub use usage::{
-    Absence, Category, DeviceReport, DeviceUse, EXITING, LineUse, Moment, OffCard, ProcessReport, Row,
+    Absence, Category, DeviceReport, DeviceUse, EXITING, LineUse, Moment, OffCard, Phase, ProcessReport, Row,
+    UnusedPart,
 };
 pub use vramscope_terms::{Device, LARGEST_CONTEXT, Location, Node, Role};
 

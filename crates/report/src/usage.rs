@@ -55,8 +55,39 @@ pub struct DeviceUse {
     pub peak_managed_bytes: u64,
     /// The tensors that were live at this process's own peak, largest first.
     pub peak_lines: Vec<LineUse>,
+    /// In the order of their first turns.
+    #[serde(default)]
+    pub phases: Vec<Phase>,
     #[serde(flatten)]
     pub capacity: Capacity,
+}
+
+/// All of a process's turns at one kind of work, such as training or generating.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Phase {
+    pub name: String,
+    pub peak_allocated_bytes: u64,
+    /// What other phases had left there at that peak, and this one has no use for.
+    pub unused_bytes: u64,
+    /// The same by role and holder, largest first.
+    pub unused: Vec<UnusedPart>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct UnusedPart {
+    pub role: Role,
+    /// The model or optimizer, where a census found it.
+    pub holder: Option<String>,
+    pub bytes: u64,
+}
+
+impl fmt::Display for UnusedPart {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.holder {
+            Some(holder) => write!(f, "{} in {holder}", self.role),
+            None => self.role.fmt(f),
+        }
+    }
 }
 
 /// Live tensors of one role that one line allocated.

@@ -43,6 +43,9 @@ fn text(case: &Case, label: Label) -> String {
                                  tensor, a cycle that gc cannot see"
                 .into()
         }
+        Label::AssignsGrad => {
+            "this gradient's graph leads back to its own tensor, a cycle that gc cannot see".into()
+        }
         Label::CreatesGraph => "create_graph=True keeps each iteration's graph for an outer pass".into(),
         Label::RetainsGraph => "retain_graph=True keeps the activations after this pass".into(),
 
@@ -62,12 +65,16 @@ fn text(case: &Case, label: Label) -> String {
         Label::SetsCap => "the cap is set here".into(),
         Label::LoadsOntoGpu => "the checkpoint is read onto the GPU here".into(),
         Label::OldValueAlive => "the old value is still alive while this runs".into(),
+        Label::ClearsGradientsLate => "the gradients are not dropped until here".into(),
+        Label::SkipsSync => "FSDP does not shard the gradients under this".into(),
+        Label::BreaksGraph => "the compiled graph breaks here".into(),
         Label::TakenBy(process) => format!("{} took it here", role(case, process)),
 
         Label::OpensContext => "the context is opened here".into(),
         Label::OpensContextNearby => {
             "a library's thread opened the context while this line, or one soon after, ran".into()
         }
+        Label::SetsVisibleDevices => "CUDA has already started when this runs".into(),
         Label::StartsWorkers => "workers start here, and are sent CUDA tensors".into(),
         Label::ChoosesWorkerArguments => "the workers' arguments are chosen here".into(),
         Label::MakesDataset { class, length, bytes } => {
@@ -75,6 +82,8 @@ fn text(case: &Case, label: Label) -> String {
         }
         Label::CopiesPage => "reading an object writes its reference count, which copies its page".into(),
         Label::MakesMessage => "what is sent is made here".into(),
+        Label::Queued => "queued here".into(),
+        Label::MakesQueue => "the queue is made here".into(),
         Label::AllocatedInSender => "allocated here, in the sender".into(),
         Label::Received => "received here".into(),
         Label::Differs(ranks) => ranks

@@ -21,6 +21,7 @@ mod labels;
 mod leak;
 pub mod logs;
 mod oom;
+mod phases;
 mod phrases;
 pub mod summary;
 mod unproved;

@@ -15,6 +15,13 @@ pub fn reason(finding: &Finding, unproved: Unproved) -> String {
     match unproved {
         Unproved::TruncatesGradients => "gradients would no longer reach earlier iterations".into(),
         Unproved::DropsTraceback => "a later report of the error would lack its traceback".into(),
+        Unproved::DropsGradients => "code that reads .grad after the optimizer's step would find None".into(),
+        Unproved::ChangesDevice => {
+            "set_device holds only for its own thread, and hides no GPU from a library".into()
+        }
+        Unproved::DetachesGradient => "the gradient could no longer be differentiated".into(),
+        Unproved::BlocksSender => "the sender then waits whenever the queue is full".into(),
+        Unproved::ForgetsEarlier => "each result then covers only what came since the one before".into(),
         Unproved::NotRecorded => "the recording lacks facts or source files that a proof needs".into(),
         Unproved::NotAnalysed => "the program's values could not all be followed".into(),
         Unproved::Used(usage, node) => format!("{} {}", line(node), what_it_does(usage)),

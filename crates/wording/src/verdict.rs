@@ -16,13 +16,14 @@ pub fn report(ledgers: &[Ledger]) -> Report {
             let device = ledger.device_of(heap).device;
             if let Some(used) = described.devices.iter_mut().find(|used| used.device == device) {
                 used.capacity = crate::capacity::of_heap(ledger, process, index);
+                used.phases = crate::phases::of_heap(ledger, process, index);
             }
         }
     }
     report
 }
 
-/// The same without each process's parts and remedies, which take too long to be asked for every second.
+/// The same without each process's parts, remedies and phases, which take too long to be asked for every second.
 pub fn live_report(ledgers: &[Ledger]) -> Report {
     let layout = Layout::of(ledgers);
     Report { findings: findings_across(ledgers, &layout), ..crate::summary::of_job(&layout, ledgers) }

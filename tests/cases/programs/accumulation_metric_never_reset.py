@@ -4,6 +4,7 @@ kind: tensor-accumulation
 runs-on: cpu
 holder: average
 says: average.reset()
+edit: unsafe
 mib: 60-100
 """
 

@@ -99,7 +99,7 @@ fn is_unsharded(tensor: &Tensor) -> bool {
 fn wraps_only_root(job: &Job, steps: &[Step]) -> bool {
     let gathered = || tensors(steps).filter(|tensor| tensor.is(Label::GatheredShards));
     let in_blocks = || job.model.modules.iter().filter(|module| module.block.is_some());
-    in_blocks().any(|module| module.call.is_some())
+    in_blocks().next().is_some()
         && gathered().any(|shards| shards.module.is_some())
         && gathered().all(|shards| job.model.block(shards.module).is_none())
         && !in_blocks().any(|module| torch::is_fsdp_class(module.class))

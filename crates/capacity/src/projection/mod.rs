@@ -29,6 +29,8 @@ pub struct Projection {
 pub enum Added {
     /// As an earlier step ran.
     RestOfStep,
+    /// As an earlier evaluation or rollout ran.
+    RestOfPhase,
     Blocks(usize),
     Convolutions(usize),
     OutputLayer,
@@ -86,6 +88,18 @@ pub fn complete<'a>(job: &Job<'a>, failed: Step<'a>, earlier: Vec<Step<'a>>) -> 
         optimizer::add(job, &mut steps, in_optimizer, &mut projection);
     }
     (steps, projection)
+}
+
+/// Brings a failed step up to the peak that its phase was heading for. Only the size of what was to come is known, so
+/// it is put down to the line that failed.
+pub fn add_rest_of_phase(failed: &mut Step, peak: u64, projection: &mut Projection) {
+    let Some(refused) = failed.tensors.last() else { return };
+    let live = failed.live_at(refused.born).map(|tensor| tensor.bytes).sum::<u64>() + failed.small;
+    let bytes = peak.saturating_sub(live);
+    let rest = Tensor { bytes, dims: Default::default(), is_projected: true, ..refused.clone() };
+    failed.add([rest]);
+    projection.added.push(Added::RestOfPhase);
+    projection.missing.retain(|it| !matches!(it, Missing::LaterLines | Missing::RestOfLoop));
 }
 
 /// Finishes a step that has no earlier one to go by.

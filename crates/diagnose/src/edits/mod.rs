@@ -8,6 +8,7 @@
 //! `vramscope_source::flow` finds those uses, on every path. Whatever is not on the list makes the edit unsafe.
 
 mod analysis;
+pub mod bound_queue;
 mod clone;
 pub mod cut;
 mod detach;
@@ -16,6 +17,9 @@ pub mod no_grad;
 mod operators;
 
 pub mod release;
+pub mod reset;
+pub mod set_device;
+pub mod zero_grad;
 
 use vramscope_source::flow::{Reached, Usage};
 use vramscope_source::{Change, Node};
@@ -34,6 +38,11 @@ pub enum Unproved<'a> {
     /// Gradients no longer reach earlier iterations.
     TruncatesGradients,
     DropsTraceback,
+    DropsGradients,
+    DetachesGradient,
+    ChangesDevice,
+    BlocksSender,
+    ForgetsEarlier,
     /// The recording lacks a fact or a file that the proof needs.
     NotRecorded,
     /// The program is too large to follow, or searches its own stack or heap.

@@ -49,7 +49,13 @@ pub fn of<'a>(case: &'a Case, part: &Part<'a>, trend: &Trend, retainer: Option<&
     {
         return Fate::Bounded(None);
     }
-    if let Some(&read) = whole.iter().find(|&&read| trend.backwards() == 0 && runs_with_store(read)) {
+    // In training, a log that is averaged in every step is still only a log.
+    let is_the_algorithm = |read: Node| {
+        stores.iter().any(|store| {
+            runs_with(store, read) && (trend.backwards() == 0 || feeds(case, read, store, &whole))
+        })
+    };
+    if let Some(&read) = whole.iter().find(|&&read| is_the_algorithm(read)) {
         return Fate::ReadEachIteration(read);
     }
     let first_runs: Vec<Option<u64>> = whole.iter().map(|&read| first_run(case, part, read)).collect();
@@ -169,9 +175,39 @@ fn is_handed_down(case: &Case, read: Node, part: &Part) -> bool {
 /// Whether `other` runs in every iteration that a store does.
 fn runs_with(store: &Store, other: Node) -> bool {
     let guards: Vec<Node> = store.target.guards().collect();
+    // What a `for` goes through is evaluated once, in the loop around it.
+    let (turn, is_its_header) =
+        (store.target.loop_statements().next(), |it: &Node| other.statement() == Some(*it));
     store.target.scope() == other.scope()
-        && store.target.loop_statements().next() == other.loop_statements().next()
+        && (turn == other.loop_statements().next()
+            || turn == other.loop_statements().find(|it| !is_its_header(it)))
         && other.guards().all(|guard| guards.contains(&guard))
+}
+
+/// Whether each new item is computed from a read of the earlier ones, by the assignments in the loop.
+fn feeds(case: &Case, read: Node, store: &Store, whole: &[Node]) -> bool {
+    let Some(turn) = store.target.loop_statements().next() else { return false };
+    // A function of the user's that is given the container may only look at its end.
+    let callees = read.calls_around().next().map_or(Vec::new(), |call| case.callees(call));
+    if !callees.is_empty() && !whole.iter().any(|inner| callees.contains(&inner.scope())) {
+        return false;
+    }
+    let statements: Vec<Node> = turn.inwards().filter(|&node| node.statement() == Some(node)).collect();
+    let mut derived: Vec<Node> = read.statement().into_iter().flat_map(Node::targets).collect();
+    let mut followed = 0;
+    while let Some(&value) = derived.get(followed) {
+        let reads_it = |node: Node| node.own_parts().any(|part| part.text() == value.text());
+        if reads_it(store.value) {
+            return true;
+        }
+        for target in statements.iter().filter(|&&it| reads_it(it)).flat_map(|it| it.targets()) {
+            if derived.iter().all(|known| known.text() != target.text()) {
+                derived.push(target);
+            }
+        }
+        followed += 1;
+    }
+    false
 }
 
 /// Whether nothing but the container's length decides if this eviction runs, and the length is not past it.

@@ -14,12 +14,15 @@
 //! summed validation loss is. Losses that are summed and then backpropagated together are left alone, as are
 //! graphs that wait in a queue for their pass.
 //!
+//! A tensor whose `.grad` has a graph that leads back to it is never freed, not even by `gc.collect()`. That comes of
+//! `backward(create_graph=True)`, or of `x.grad = g` where `g` was computed from `x` with gradients on.
+//!
 //! [`vramscope fix`](../fix.md) adds the `.detach()`.
 
 use vramscope_ledger::{BackwardSite, Holder, Stack};
 use vramscope_report::Severity;
 use vramscope_source::{Form, How, Node, Store};
-use vramscope_wire::census::Step;
+use vramscope_wire::census::{Path, Root, Step};
 
 use super::Evidence;
 use crate::case::Case;
@@ -37,6 +40,8 @@ use crate::thresholds::{WORTH_AN_ALARM, is_half_or_more, is_most};
 
 /// The tensors that keep the graph are part of the leak too, and may be the larger part.
 const GRAPHS_SHARE: f64 = 0.25;
+/// With this many backward passes to each step, a step has more than one. The first and last steps are counted in part.
+const PASSES_TO_SHARE: f64 = 1.5;
 
 pub struct GraphRetained<'a> {
     pub extent: Extent<'a>,
@@ -49,12 +54,16 @@ pub enum Reason<'a> {
     AwaitsBackward,
     /// `backward(create_graph=True)` puts a tensor with a graph in `.grad`.
     GradHasGraph,
+    /// This statement does, by an assignment. It is given with its `.detach()`.
+    GradAssigned(String),
     /// An inner loop updates this variable with `create_graph=True`, and no outer pass follows.
     InnerLoop(Option<&'a str>),
     /// This Python expression is carried from step to step, under `retain_graph=True`.
     CarriedState {
         state: String,
         is_container: bool,
+        /// Several passes run through each step's graph, and so need it retained.
+        is_shared: bool,
     },
     Stored(Stored<'a>),
 }
@@ -87,6 +96,7 @@ pub(crate) fn claims(case: &Case, leak: &Leak) -> bool {
     let is_saved =
         |part: &Part| part.holder.is_none() && is_half_or_more(part.site.saved, part.site.most_blocks);
     leak.share(is_graph) > GRAPHS_SHARE
+        || assigned_grad(case, leak).is_some()
         || (leak.share(is_saved) > GRAPHS_SHARE
             && (leak.is_beyond_python() || keeps_whole_passes(case, leak)))
 }
@@ -99,6 +109,40 @@ fn keeps_whole_passes(case: &Case, leak: &Leak) -> bool {
     // A job that stopped early may have been on its way to a pass.
     let has_had_its_chance = case.has_finished(process) || trend.is_some_and(|trend| trend.backwards() > 0);
     site.call.is_some() && has_had_its_chance && growing > 1 && is_most(growing, saving().count() as u64)
+}
+
+/// The target and value of an `x.grad = g`, where `x` and `g` both pile up and no name was seen to hold either.
+fn assigned_grad<'a>(case: &'a Case, leak: &Leak) -> Option<(Node<'a>, Node<'a>)> {
+    let unheld = || leak.parts.iter().filter(|part| part.holder.is_none());
+    let making: Vec<Node> = unheld().flat_map(|part| case.statements_on(part.site.stack)).collect();
+    let piles_up = |node: Node| {
+        let references = node.variable().map_or(Vec::new(), |variable| variable.references);
+        making.iter().flat_map(|it| it.targets()).any(|target| references.contains(&target))
+    };
+    let grads = if making.is_empty() { Vec::new() } else { case.attributes("grad") };
+    grads.into_iter().find_map(|grad| {
+        let (statement, Form::Attribute(tensor, _)) = (grad.statement()?, grad.form()) else { return None };
+        let (target, value) = statement.assignment()?;
+        let is_kept = piles_up(tensor) && (piles_up(value) || making.contains(&statement));
+        (target == grad && is_kept && !Cut::Detach.is_needless_for(value)).then_some((target, value))
+    })
+}
+
+fn grad_cycle<'a>(
+    case: &'a Case<'a>,
+    leak: &Leak<'a>,
+    (target, value): (Node<'a>, Node<'a>),
+) -> Option<Finding<'a>> {
+    let patch = Patch::new(vec![(value, value.call_method("detach"))], Err(Unproved::DetachesGradient))?;
+    let (reason, line) = (Reason::GradAssigned(patch.quote()?), Line::of(case, target, Label::AssignsGrad));
+    let evidence =
+        |extent| Evidence::GraphRetained(GraphRetained { extent: Extent { unseen: None, ..extent }, reason });
+    let path = Path { root: Root::Unnamed { class: target.text().into() }, steps: Vec::new() };
+    Some(Finding {
+        holder: Some(Held::Object { path, reached_from: None }),
+        patch: Some(patch),
+        ..leak.finding(case, None, vec![line], evidence)
+    })
 }
 
 fn is_graph(part: &Part) -> bool {
@@ -117,6 +161,9 @@ struct Graph<'a, 'leak> {
 }
 
 pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding<'a>> {
+    if let Some(assignment) = assigned_grad(case, leak) {
+        return grad_cycle(case, leak, assignment);
+    }
     let lead = leak.parts.iter().find(|part| is_graph(part)).unwrap_or(leak.lead());
     let holder = leak.holder(has_graph);
     let retainer = leak.retainer(case, holder);
@@ -233,9 +280,10 @@ impl<'a> Graph<'a, '_> {
             self.passes().find(|(_, pass)| pass.retain_graph && !pass.create_graph && pass.calls > 1);
         if let Some(((stack, _), name)) = retaining.zip(name.as_ref()).filter(|_| is_carried) {
             let state = holder.map_or(name.clone(), |holder| first_container(&holder.path));
-            let reason = Reason::CarriedState { is_container: state != *name, state };
+            let is_shared = self.trend.backwards() as f64 >= self.trend.run.rises as f64 * PASSES_TO_SHARE;
+            let reason = Reason::CarriedState { is_container: state != *name, state, is_shared };
             return Finding {
-                patch: self.truncating(case, stack),
+                patch: self.truncating(case, stack).filter(|_| !is_shared),
                 ..caused_by(stack, Label::RetainsGraph, reason)
             };
         }

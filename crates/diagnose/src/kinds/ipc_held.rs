@@ -8,15 +8,20 @@
 //! history.append(updates.get())  # pins the sender's memory
 //! ```
 //!
+//! A sender that is faster than its receiver leaves the whole backlog on the GPU. The finding then names the queue:
+//! give it a small `maxsize`, or send CPU tensors.
+//!
 //! Drop what is received once it is used, or pass it through a [`vramscope.Channel`](../channel.md),
 //! whose memory is bounded. A job that passes weights or gradients through a `Queue` gets a note that shows how.
 
 use vramscope_ledger::{Heap, Process, Routine, Site};
 use vramscope_libraries::Purpose;
 use vramscope_report::{Role, Severity};
+use vramscope_source::Node;
 
 use super::Evidence;
 use crate::case::{Case, imported_holder};
+use crate::edits::bound_queue;
 use crate::finding::Finding;
 use crate::growth::leak::{Extent, IN_LOOP_VARIABLES, Leak};
 use crate::holders::Held;
@@ -29,6 +34,8 @@ pub enum IpcHeld<'a> {
     Kept { extent: Extent<'a>, receiver: &'a Process, container: Option<&'a str> },
     /// No receiver was seen to hold them.
     NeverReturned(Extent<'a>),
+    /// They wait in this queue, which a receiver is reading.
+    Backlog { extent: Extent<'a>, queue: &'a str },
     /// A process has sent so many weights or gradients through a queue.
     ThroughQueue { sender: &'a Process, tensors: u64 },
 }
@@ -78,7 +85,7 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Finding<'a> {
     let Some((receiver, holder)) = holding.max_by_key(|(process, holder)| (receives(process), holder.bytes))
     else {
         let evidence = |extent| Evidence::IpcHeld(IpcHeld::NeverReturned(explained(extent)));
-        return leak.finding(case, None, Vec::new(), evidence);
+        return backlog(case, leak).unwrap_or_else(|| leak.finding(case, None, Vec::new(), evidence));
     };
     let received = receiver.driver.exporters.values().next().copied().unwrap_or_default();
     let container = Retainer::on(case, &holder.path).map(|retainer| retainer.name);
@@ -91,4 +98,30 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Finding<'a> {
     lines::insert(&mut finding.lines, 2, Line::blamed(case, received, Label::Received));
     finding.processes.push(receiver);
     finding
+}
+
+/// A queue pickles its messages in a thread of its own, so only the source says which queue it was.
+fn backlog<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding<'a>> {
+    let (sender, code) = (leak.lead().process, &case.ledger.code);
+    let is_received = case.ledger.processes.iter().any(|it| it.driver.exporters.contains_key(&sender.id));
+    if !is_received || !sender.sends.keys().all(|&stack| code.passes_through(stack, Purpose::Queue)) {
+        return None;
+    }
+    let running: Vec<Node> = case.statements_on(leak.lead().site.stack).map(Node::scope).collect();
+    let mut puts = [case.calls("put"), case.calls("put_nowait")].concat();
+    puts.retain(|put| running.contains(&put.node.scope()) && put.node.loop_statements().next().is_some());
+    let (put, queue) = (puts.first()?, puts.first()?.receiver()?);
+    if puts.iter().any(|other| other.receiver().map(Node::text) != Some(queue.text())) {
+        return None;
+    }
+    let maker = bound_queue::maker(case, queue);
+    let lines = [Line::of(case, put.node, Label::Queued)].into_iter();
+    let lines = lines.chain(maker.map(|call| Line::of(case, call.node, Label::MakesQueue))).collect();
+    let evidence = |extent| {
+        Evidence::IpcHeld(IpcHeld::Backlog { extent: Extent { unseen: None, ..extent }, queue: queue.text() })
+    };
+    // `put_nowait` would raise on a full queue.
+    let patch =
+        maker.filter(|_| puts.iter().all(|put| put.name() == Some("put"))).and_then(bound_queue::patch);
+    Some(Finding { patch, ..leak.finding(case, None, lines, evidence) })
 }

@@ -4,6 +4,9 @@
 //! it fit. The need is a projection, since the job died before its peak. A change's figure comes from a replay of the
 //! job's own step. `--remedies` lists the other changes, and [When it does not fit](../capacity.md) explains them.
 //!
+//! Where the job held something that it had no use for, such as gradients during a rollout, letting go of that is the
+//! fix. [Phases](../phases.md) lists the cases.
+//!
 //! A job can fit its first step and die in its second. Adam's state, twice the parameters, appears only at
 //! the end of step 1, and the projection counts it from the start.
 
@@ -66,10 +69,12 @@ impl<'a> OomCapacity<'a> {
         let Assessment { need, room, .. } = self.assessment();
         match self.needless {
             Some(Needless::Checkpoint { failed_while_loading, .. }) => failed_while_loading,
-            Some(Needless::OldValues { bytes, .. }) => {
-                room.is_some_and(|room| need.tensor_bytes.saturating_sub(bytes) <= room.with_slack())
-            }
-            None => false,
+            Some(
+                Needless::OldValues { bytes, .. }
+                | Needless::SpentGradients { bytes, .. }
+                | Needless::UnshardedGradients { bytes },
+            ) => room.is_some_and(|room| need.tensor_bytes.saturating_sub(bytes) <= room.with_slack()),
+            Some(Needless::GraphBreak { .. }) | None => false,
         }
     }
 }

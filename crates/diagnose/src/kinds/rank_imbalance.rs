@@ -10,11 +10,12 @@
 //!
 //! It is reported when a rank's live tensors are half as much again as its peers' for much of the run,
 //! or repeatedly double, and no other finding explains it. A single high peak, such as saving a
-//! checkpoint, is a note.
+//! checkpoint, is a note. Ranks that run different modules, as a pipeline's stages do, are not peers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use vramscope_ledger::{Heap, Place, Process};
+use vramscope_ledger::{Heap, Place, Process, Routine};
+use vramscope_libraries::Purpose;
 use vramscope_report::{Kind, Role, Severity};
 
 use super::Evidence;
@@ -65,6 +66,35 @@ pub struct Rank<'a> {
     pub heap: &'a Heap,
 }
 
+/// Which modules a rank runs.
+struct Work<'a> {
+    is_a_stage: bool,
+    classes: BTreeSet<&'a str>,
+    /// The lines that call its models.
+    callers: BTreeSet<Place<'a>>,
+}
+
+impl<'a> Work<'a> {
+    fn of(Rank { case, process, heap }: &Rank<'a>) -> Work<'a> {
+        let code = &case.ledger.code;
+        let calls =
+            heap.sites.iter().filter_map(|site| site.call).filter(|it| it.routine == Routine::Forward);
+        Work {
+            is_a_stage: heap.sites.iter().any(|site| code.passes_through(site.stack, Purpose::Pipeline)),
+            classes: process.operations.modules.iter().map(|module| module.class.as_str()).collect(),
+            callers: calls.filter_map(|call| code.blame(call.caller)).collect(),
+        }
+    }
+
+    /// A rank that does all that another does, and more, is still its peer.
+    fn is_like(&self, other: &Work<'a>) -> bool {
+        fn nest<T: Ord>(one: &BTreeSet<T>, other: &BTreeSet<T>) -> bool {
+            one.is_subset(other) || other.is_subset(one)
+        }
+        !self.is_a_stage && nest(&self.classes, &other.classes) && nest(&self.callers, &other.callers)
+    }
+}
+
 /// `found` holds the job's other findings.
 pub(crate) fn check<'a>(cases: &'a [Case<'a>], found: &[Finding]) -> Option<Finding<'a>> {
     let mut ranks = Vec::new();
@@ -81,8 +111,10 @@ pub(crate) fn check<'a>(cases: &'a [Case<'a>], found: &[Finding]) -> Option<Find
         }
     }
     ranks.sort_by_key(|rank| rank.heap.peak);
-    let (heavy, peers) = ranks.split_last()?;
-    let typical = peers.get(peers.len().checked_sub(1)? / 2)?;
+    let (heavy, others) = ranks.split_last()?;
+    let work = Work::of(heavy);
+    let peers: Vec<&Rank> = others.iter().filter(|other| work.is_like(&Work::of(other))).collect();
+    let typical = *peers.get(peers.len().checked_sub(1)? / 2)?;
     let (excess, device) = (heavy.heap.peak - typical.heap.peak, heavy.case.device(heavy.heap));
     let mut alarms = found.iter().filter(|finding| finding.is_alarm() && finding.concerns(heavy.process));
     let is_explained =

@@ -10,6 +10,10 @@
 //! weights = torch.load(path, map_location="cpu")
 //! ```
 //!
+//! Two more causes show only over the whole job. The workers of a pool whose tasks each name a GPU go from one to the
+//! next, and leave a context on every one. And workers that set `CUDA_VISIBLE_DEVICES` after CUDA has started all land
+//! on the same GPU, while the others stay empty.
+//!
 //! The fix depends on what opened the context, which its Python and native stacks show. A process that
 //! really computes on several GPUs, or keeps tensors of its own on a second one, is left alone.
 
@@ -23,15 +27,16 @@ use vramscope_source::{Form, Node};
 
 use super::Evidence;
 use crate::case::{Case, imported_holder};
-use crate::edits::load;
+use crate::edits::{load, set_device};
 use crate::finding::Finding;
 use crate::holders::Held;
 use crate::lines::{Label, Line, in_order};
+use crate::placement::{self, AT_WORK, allocations};
 use crate::thresholds::is_most;
 
+const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const TABLE_ROWS: usize = 10;
-/// This many allocations on a GPU are work. Fewer, of less than this in all, only try it out.
-const AT_WORK: u64 = 8;
+/// A few allocations on a GPU, of less than this in all, only try it out.
 const PROBE_BYTES: u64 = 8 * MIB;
 /// Scalars on another rank's GPU take less than this, and the process allocates at least this many times as often at home.
 const SCALARS_BYTES: u64 = MIB / 16;
@@ -81,6 +86,10 @@ pub enum Cause {
     WrongDevice,
     /// It has no other GPU, and does nothing on this one.
     Idle,
+    /// Workers go from GPU to GPU with their tasks.
+    Roaming,
+    /// It works here because it set `CUDA_VISIBLE_DEVICES` after CUDA had read that.
+    VisibleTooLate,
 }
 
 #[derive(Clone, Copy)]
@@ -108,11 +117,19 @@ pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
             by_cause.entry(cause(case, first)).or_default().extend(strays);
         }
     }
+    let misplaced = [
+        (Cause::Roaming, placement::left_by_roaming(case)),
+        (Cause::VisibleTooLate, placement::against_visible_devices(case)),
+    ];
+    for (cause, contexts) in misplaced {
+        let stray = |(process, context): (&'a Process, &'a Context)| Stray {
+            process,
+            context,
+            bytes: cost(case, process, context.device),
+        };
+        by_cause.insert(cause, contexts.into_iter().map(stray).collect());
+    }
     by_cause.into_iter().filter_map(|(cause, strays)| finding(case, cause, &strays)).collect()
-}
-
-fn allocations(process: &Process, device: usize) -> u64 {
-    process.tensors_on(device).map_or(0, |heap| heap.allocations)
 }
 
 /// The GPU where it allocates most.
@@ -276,6 +293,9 @@ fn finding<'a>(case: &'a Case<'a>, cause: Cause, strays: &[Stray<'a>]) -> Option
     let carrier =
         together.iter().find_map(|process| imported_holder(process)).filter(|_| cause == Cause::SentToWorker);
     let load = load::call_on(case, context.stack).filter(|_| cause == Cause::Load);
+    let gives_one_gpu =
+        together.iter().all(|process| placement::visible(process).is_some_and(|list| list.len() == 1));
+    let setting = visible_devices_setting(case).filter(|_| cause == Cause::VisibleTooLate && gives_one_gpu);
     let evidence = StrayContext {
         cause,
         together,
@@ -293,7 +313,9 @@ fn finding<'a>(case: &'a Case<'a>, cause: Cause, strays: &[Stray<'a>]) -> Option
         holder: carrier.map(|holder| Held::Path((*holder.path).clone())),
         lines: lines(case, cause, process, context),
         processes: strays.iter().map(|stray| stray.process).collect(),
-        patch: load.and_then(|call| load::onto_cpu(case, call)),
+        patch: load
+            .and_then(|call| load::onto_cpu(case, call))
+            .or_else(|| set_device::in_place_of(case, setting?)),
         ..Finding::new(case, Evidence::StrayContext(evidence), Severity::Warning, device)
     })
 }
@@ -319,7 +341,21 @@ fn lines<'a>(case: &'a Case, cause: Cause, process: &Process, context: &Context)
         ]);
     }
     let label = if context.stack_is_nearby { Label::OpensContextNearby } else { Label::OpensContext };
-    in_order([Line::blamed(case, context.stack, label), Line::caller(case, context.stack)])
+    let setting = visible_devices_setting(case).filter(|_| cause == Cause::VisibleTooLate);
+    in_order([
+        setting.map(|statement| Line::of(case, statement, Label::SetsVisibleDevices)),
+        Line::blamed(case, context.stack, label),
+        Line::caller(case, context.stack),
+    ])
+}
+
+/// The user's one statement that assigns to `os.environ["CUDA_VISIBLE_DEVICES"]`.
+fn visible_devices_setting<'a>(case: &'a Case) -> Option<Node<'a>> {
+    let strings = case.sources.values().flat_map(|source| source.strings_with(VISIBLE_DEVICES));
+    let mut settings = strings.filter_map(|string| {
+        string.statement().filter(|it| it.assignment().is_some_and(|(target, _)| target.contains(string)))
+    });
+    settings.next().filter(|_| settings.next().is_none())
 }
 
 /// The GPU whose number is written into a statement.

@@ -16,6 +16,7 @@
 //! | Results that the loop gathers and then uses whole | A note |
 //! | Records of which only other fields are used, or only the best | An error |
 //! | A history that every iteration reads, such as a KV cache | A note |
+//! | The same in training, if each new item is computed from the others, as in a Krylov basis | A note |
 //! | A buffer that has a bound, and is not full yet | A note, unless the GPU fills first |
 //! | Results of a GPU job that are kept on the CPU, up to 1 GiB | A note |
 //!
@@ -25,9 +26,11 @@ use vramscope_ledger::Holder;
 use vramscope_libraries::{Cure, Intent};
 use vramscope_report::{Device, GIB, Severity};
 use vramscope_source::{Node, Store, Use};
+use vramscope_wire::census::Step;
 
 use super::Evidence;
 use crate::case::{Case, alarm_if};
+use crate::edits::reset;
 use crate::finding::{Doubt, Finding};
 use crate::growth::fate::{self, Fate};
 use crate::growth::leak::{Extent, Leak};
@@ -43,8 +46,8 @@ const WORTH_AN_ALARM_ON_THE_HOST: u64 = GIB;
 
 pub struct TensorAccumulation<'a> {
     pub extent: Extent<'a>,
-    /// The user's variable or attribute that keeps them.
-    pub name: Option<&'a str>,
+    /// The user's variable or attribute that keeps them, with the keys of the entry that grows.
+    pub name: Option<String>,
     pub keeper: Keeper<'a>,
 }
 
@@ -75,11 +78,16 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding
     let stores = retainer.as_ref().map_or(Vec::new(), |it| it.stores(case, lead.site.stack, Cut::Drop));
     let name = retainer.as_ref().map(|retainer| retainer.name);
     let kept_by = |keeper| {
+        let name = retainer.as_ref().map(|retainer| growing_entry(leak, retainer));
         let evidence = |extent| Evidence::TensorAccumulation(TensorAccumulation { extent, name, keeper });
         leak.finding(case, holder, retainer::store_lines(case, &stores), evidence)
     };
     if let Some(cure) = lead.container(case).and_then(|(_, container)| container.cure.as_ref()) {
-        return Some(in_a_library(case, leak, cure, &stores, kept_by(Keeper::Library(cure))));
+        let patch = cure.read_and_reset.and_then(|methods| reset::after_read(case, name?, methods));
+        return Some(Finding {
+            patch,
+            ..in_a_library(case, leak, cure, &stores, kept_by(Keeper::Library(cure)))
+        });
     }
     if trend.course != Course::Growing || (holder.is_none() && awaits_first_pass(case, leak)) {
         return None;
@@ -120,6 +128,20 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding
         lines::insert(&mut finding.lines, 2, Line::only(case, reads, Label::ReadButNeverEmptied));
     }
     Some(finding)
+}
+
+/// `cache['frames']` in place of `cache`, where that entry alone grows.
+fn growing_entry(leak: &Leak, retainer: &Retainer) -> String {
+    let Some((before, within)) = retainer.steps else { return retainer.name.into() };
+    let keys: Vec<&String> =
+        within.iter().map_while(|step| if let Step::Key(key) = step { Some(key) } else { None }).collect();
+    let entry = [before, &within[..keys.len()]].concat();
+    let is_alone =
+        leak.parts.iter().filter_map(|part| part.holder).all(|it| it.path.steps.starts_with(&entry));
+    match is_alone && within.get(keys.len()).and_then(growing_container).is_some() {
+        true => keys.iter().fold(retainer.name.into(), |name: String, key| format!("{name}['{key}']")),
+        false => retainer.name.into(),
+    }
 }
 
 fn is_ever_shortened(retainer: &Retainer) -> bool {

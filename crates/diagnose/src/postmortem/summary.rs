@@ -76,6 +76,7 @@ pub(super) fn device_use(summary: &Summary) -> Option<DeviceUse> {
         peak_pinned_bytes: 0,
         peak_managed_bytes: 0,
         peak_lines: Vec::new(),
+        phases: Vec::new(),
         capacity: Default::default(),
     })
 }

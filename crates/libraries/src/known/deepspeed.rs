@@ -4,7 +4,7 @@ pub static LIBRARY: Library = Library {
     name: "DeepSpeed",
     layer: Layer::Support,
     packages: &["deepspeed"],
-    frames: &[("deepspeed/runtime/", "", Purpose::Zero)],
+    frames: &[("deepspeed/runtime/", "", Purpose::Zero), ("deepspeed/runtime/pipe/", "", Purpose::Pipeline)],
     logs: InLogs {
         calls: &[
             ("deepspeed/runtime/", "_configure_optimizer(", Purpose::MakesOptimizerState),

@@ -61,6 +61,7 @@ pub static LIBRARY: Library = Library {
         ("torch/optim/", "_multi_tensor_sgd", Purpose::ForeachStep),
         ("torch/nn/parallel/distributed.py", "", Purpose::Ddp),
         ("torch/distributed/fsdp/", "", Purpose::Fsdp),
+        ("torch/distributed/pipelining/", "", Purpose::Pipeline),
         ("torch/distributed/optim/zero_redundancy_optimizer.py", "", Purpose::ShardedOptimizer),
         ("torch/nn/functional.py", "multi_head_attention_forward", Purpose::MultiheadAttention),
         ("torch/_functorch/_aot_autograd/runtime_wrappers.py", "forward", Purpose::CompiledTraining),
@@ -156,6 +157,8 @@ pub const OPTIMIZER_TABLES: [&str; 2] = ["state", "param_groups"];
 /// The children of wrappers that pass attribute lookups on: FSDP, activation checkpointing and `torch.compile`.
 pub const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"];
 pub const FSDP_WRAPPER: &str = "FullyShardedDataParallel";
+/// The context manager under which DDP and FSDP do not reduce gradients.
+pub const NO_SYNC: &str = "no_sync";
 pub const TENSOR: &str = "Tensor";
 pub const DATA_LOADER: &str = "DataLoader";
 /// Parts of the C++ symbols that copy between GPUs.
@@ -172,6 +175,11 @@ pub const ADDRESSES_LIMIT: &str = "expandable_segments_reserve";
 /// `fully_shard` gives a module a subclass of its own class, with this prefix. The older FSDP wraps the module.
 pub fn is_fsdp_class(class: &str) -> bool {
     class.starts_with("FSDP") || class == FSDP_WRAPPER
+}
+
+/// Dynamo names the function that resumes after a graph break by the line of that break.
+pub fn graph_break_line(function: &str) -> Option<u32> {
+    function.strip_prefix("torch_dynamo_resume_in_")?.rsplit_once("_at_")?.1.parse().ok()
 }
 
 /// Inductor writes a module to `CACHE/ab/cab….py`, where the name is `c` and 51 characters of a hash.

@@ -144,6 +144,7 @@ const CONTAINERS: &[Container] = &[
             calls: &["Trainer", "Seq2SeqTrainer", "SFTTrainer"],
             label: "compute_metrics is given every batch's logits at once",
             intent: Intent::Hidden,
+            ..Cure::PLAIN
         }),
     },
     // What one call of `generate` collects ends with the sequence.

@@ -4,6 +4,7 @@ mod diff;
 mod finding;
 mod fit;
 mod ledger;
+mod phases;
 mod ranks;
 mod remedies;
 mod writer;
@@ -47,6 +48,7 @@ pub fn text(report: &Report, style: &Style, detail: &Detail) -> String {
     ranks::write(&mut out, &groups);
     if !is_short {
         ledger::write(&mut out, report, &groups);
+        phases::write(&mut out, report);
         report.fit.iter().for_each(|fit| fit::write_table(&mut out, fit));
     }
     report.fit.iter().for_each(|fit| fit::write_cards(&mut out, fit));

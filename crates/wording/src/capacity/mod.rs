@@ -19,7 +19,7 @@ use vramscope_report::{Bytes, Capacity, Location, PartKind};
 use crate::advice::CHECK_SHAPES;
 use crate::finding::Words;
 use crate::phrases::listed;
-use crate::{failure, labels};
+use crate::{failure, labels, phases};
 
 /// The need and the remedies of the process's heap of this index. After a failure they are the finding's.
 pub fn of_heap(ledger: &Ledger, process: &Process, heap: usize) -> Capacity {
@@ -95,6 +95,7 @@ fn too_large(finding: &Finding, evidence: &OomCapacity, limit: &str, general_fix
     };
     let why = format!(". It {}{overhead}{leak}", need::sentence(assessment, limit));
     let mut words = failure::words(finding.case, &evidence.scene, &why, fix);
+    words.details.extend(phases::at_failure(&evidence.scene));
     words.details.extend(need::projection(&assessment.projection));
     Words {
         table: Some(need::table(assessment, evidence.state_came_late)),
@@ -122,6 +123,21 @@ fn release(needless: &Needless) -> String {
             edited
                 .as_ref()
                 .map_or("pass `map_location=\"cpu\"` to torch.load".into(), |call| format!("`{call}`"))
+        ),
+        Needless::SpentGradients { bytes, clearings } => format!(
+            "the last step's gradients ({}) stay until the next step begins. Drop them once the optimizer has used them: put {}",
+            Bytes(*bytes),
+            listed(clearings.iter().map(|(statement, line)| format!("`{statement}` after line {line}")))
+        ),
+        Needless::UnshardedGradients { bytes } => format!(
+            "under no_sync(), FSDP keeps the whole model's gradients on every rank, which is at least {} more \
+             than its share. Leave no_sync() out: the gradients still add up over the micro-batches, in shards",
+            Bytes(*bytes)
+        ),
+        Needless::GraphBreak { line } => format!(
+            "after the graph break at line {line}, torch.compile can keep the variables from before it alive, \
+             whatever `del` says. Delete them before the break, remove the break (fullgraph=True shows its \
+             reason), or run this function uncompiled"
         ),
         Needless::OldValues { names, bytes, line, release } => {
             let holds = if names.len() == 1 { "holds its old value" } else { "hold their old values" };

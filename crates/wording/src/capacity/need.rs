@@ -137,6 +137,7 @@ pub fn projection(Projection { added, missing, .. }: &Projection) -> Option<Stri
 fn addition(added: &Added) -> String {
     match added {
         Added::RestOfStep => "the rest of the step, as an earlier one ran".into(),
+        Added::RestOfPhase => "the rest of the phase, as it ran the last time".into(),
         Added::Blocks(count) => counted(*count as u64, "more block"),
         Added::Convolutions(count) => counted(*count as u64, "more convolution"),
         Added::OutputLayer => "the output layer".into(),

@@ -13,17 +13,24 @@ pub fn words(finding: &Finding, GraphRetained { extent, reason }: &GraphRetained
         Reason::GradHasGraph => "get the gradient with torch.autograd.grad(output, input, create_graph=True) in \
                                  place of backward(create_graph=True), or set the tensor's .grad to None after \
                                  each use".into(),
+        Reason::GradAssigned(edited) => format!("store the gradient without its history: `{edited}`"),
         Reason::InnerLoop(name) => format!(
             "no outer backward pass follows these updates, so they need not be differentiable: pass \
              create_graph=False here when not training, and start each iteration from .detach().requires_grad_() \
              of each tensor in {}. The inner loop needs gradients, so torch.no_grad() would break it",
             name.unwrap_or("the result")),
-        Reason::CarriedState { state, is_container } => {
+        Reason::CarriedState { state, is_container, is_shared } => {
             let cut = match is_container {
                 true => format!(".detach() on each tensor in {state}"),
                 false => format!("{state} = {state}.detach()"),
             };
-            format!("cut the history once a step with {cut}, and remove retain_graph=True")
+            match is_shared {
+                true => format!(
+                    "cut the history once a step with {cut}, after the step's last backward pass. Its passes \
+                     share one graph, so retain_graph=True has to stay"
+                ),
+                false => format!("cut the history once a step with {cut}, and remove retain_graph=True"),
+            }
         }
         Reason::Stored(stored) => stored_fix(stored),
     };

@@ -22,6 +22,13 @@ pub fn words(finding: &Finding, evidence: &IpcHeld) -> Words {
                        keeps this memory bounded";
             leak::words(finding, extent, "was sent to another process and never given back", fix)
         }
+        IpcHeld::Backlog { extent, queue } => {
+            let fix = format!(
+                "a CUDA tensor stays in its sender's memory until the receiver has taken and dropped it: give \
+                 {queue} a small maxsize, or send CPU tensors and move each to the GPU in the receiver"
+            );
+            leak::words(finding, extent, &format!("was put in the queue {queue} and not yet given back"), fix)
+        }
         IpcHeld::ThroughQueue { sender, tensors } => Words::new(
             format!(
                 "{} passes weights or gradients through a Queue: {}, each of which stays in its memory until \

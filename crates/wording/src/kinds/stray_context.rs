@@ -15,10 +15,13 @@ pub fn words(finding: &Finding, evidence: &StrayContext) -> Words {
     let amount = finding.bytes.map_or("a context".into(), |bytes| Bytes(bytes).to_string());
     let why = match (evidence.cause, together.len()) {
         (Cause::WorkerUsesCuda, _) => "by using CUDA outside the training process",
+        (Cause::Roaming, _) => "because every worker goes from GPU to GPU and leaves a context on each",
+        (Cause::VisibleTooLate, _) => "though CUDA_VISIBLE_DEVICES names another GPU",
         (_, 1) => "where it does no work",
         (_, _) => "where they do no work",
     };
-    let waste = if together.len() == 1 { "wastes" } else { "waste" };
+    let verb = if evidence.cause == Cause::VisibleTooLate { "take" } else { "waste" };
+    let waste = if together.len() == 1 { format!("{verb}s") } else { verb.into() };
     let summary = format!("{} {waste} {amount} on {}, {why}", who(case, together), finding.device);
     let words = Words {
         table: evidence.usage.as_ref().map(|usage| table(case, usage)),
@@ -66,6 +69,13 @@ fn fix(finding: &Finding, evidence: &StrayContext) -> String {
         Cause::WrongDevice => "this line uses a GPU that the rest does not: name the device in it, call \
                                torch.cuda.set_device first, or list only the GPU that you use in \
                                CUDA_VISIBLE_DEVICES".into(),
+        Cause::Roaming => "only a process's exit frees its context, so tie each worker to one GPU: have the pool's \
+                           initializer take a GPU's number from a queue, and use that GPU for all of the \
+                           worker's tasks. Or make one pool for each GPU".into(),
+        Cause::VisibleTooLate => "CUDA reads CUDA_VISIBLE_DEVICES once, at the first call that needs the driver, \
+                                  and an import can make that call. Select the GPU with \
+                                  torch.cuda.set_device(index) instead, or set the variable in the parent just \
+                                  before it spawns each process".into(),
         Cause::Idle => "keep CUDA calls out of this process, or move this one into the process that does the \
                         work. torch.cuda.device_count() opens no context. Nor does is_available(), but CUDA then \
                         fails in children that are forked afterwards".into(),

@@ -6,6 +6,7 @@ use crate::finding::Words;
 use crate::leak;
 
 pub fn words(finding: &Finding, TensorAccumulation { extent, name, keeper }: &TensorAccumulation) -> Words {
+    let name = name.as_deref();
     let named = |text: &str| text.replace("{name}", name.unwrap_or("the container"));
     let what = match (keeper, name) {
         (Keeper::Library(cure), _) => format!("is tensors that pile up in {}", named(cure.holder)),

@@ -80,6 +80,7 @@ fn process_report(ledger: &Ledger, process: &Process) -> ProcessReport {
                 .map(|heap| heap.peak)
                 .sum(),
             peak_lines: lines(ledger, LINES_KEPT, heap, &heap.accounts_at_peak()),
+            phases: Vec::new(),
             capacity: Default::default(),
         }
     };
