@@ -4,6 +4,7 @@ import os
 import select
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -67,7 +68,7 @@ def write(name, mode):
 def describe(name):
     found = os.lstat(name)
     holds = os.readlink(name) if stat.S_ISLNK(found.st_mode) else os.path.isfile(name) and open(name).read()
-    return name, oct(found.st_mode), holds, found.st_mtime == 7 and not os.path.isdir(name)
+    return name, oct(found.st_mode), holds, found.st_mtime == 7
 
 CHANGES = [
     lambda: write(path(), pick(["w", "a", "x", "r+"])),
@@ -166,6 +167,83 @@ def test_no_route_leads_to_a_real_file(fit, project):
     assert answer.status == 0, answer.stderr
     assert state(project) == before
     assert not shared.exists()
+
+
+def test_a_folder_keeps_its_times_until_its_own_names_change(fit, project):
+    script = """
+        os.chdir(sys.argv[1])
+        stamp = lambda name: (lambda it: (it.st_ino, it.st_mtime_ns, it.st_ctime_ns))(os.stat(name))
+        folders = [".", "runs", "runs/1", "runs/2"]
+        before = list(map(stamp, folders))
+        open("runs/1/deep/metrics.json", "w").close()
+        open("runs/2/model.pt", "a").close()
+        assert os.listdir("runs/2") == ["model.pt"]
+        assert list(map(stamp, folders)) == before
+        assert os.path.getmtime("runs/1/deep") > 7
+
+        os.chmod("runs/1", 0o700)
+        assert sorted(os.listdir("runs/1")) == ["deep", "model.pt"]
+        open("runs/1/model.pt", "a").close()
+        assert os.path.getmtime("runs/1") == 7
+        take(1)
+    """
+    for folder in "runs/1", "runs/1/deep":
+        os.utime(project / folder, (7, 7))
+    answer = fit(script, "--gpu", "t4", arguments=[project])
+    assert answer.status == 0, answer.stderr
+
+
+def test_a_file_and_its_copy_are_one_file_to_the_job(fit, project):
+    script = """
+        import fcntl, signal, sqlite3, subprocess, threading
+        os.chdir(sys.argv[1])
+
+        open("best.pt", "w").write("new")
+        assert open("data/alias").read() == "new" and os.path.samefile("best.pt", "data/alias")
+        os.remove("best.pt")
+        open("third", "a").write("er")
+        assert open("data/alias").read() == "newer"
+
+        subprocess.run(["cp", "-a", "trials.db", "backup.db"], check=True)
+        reader, writer = sqlite3.connect("file:trials.db?mode=ro", uri=True), sqlite3.connect("trials.db")
+        assert reader.execute("select * from trials").fetchall() == []
+        writer.execute("insert into trials values (1)"), writer.commit()
+        assert reader.execute("select * from trials").fetchall() == [(1,)]
+
+        def gets(descriptor, mode):
+            try:
+                return not fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for name, changed in ("log", "log"), ("runs", "runs/new"):
+            early = os.open(name, os.O_RDONLY)
+            fcntl.flock(early, fcntl.LOCK_SH)
+            open(changed, "w").close()
+            late = os.open(name, os.O_RDONLY)
+            assert not gets(late, fcntl.LOCK_EX) and gets(late, fcntl.LOCK_SH)
+            assert not gets(early, fcntl.LOCK_EX)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.05)
+                fcntl.flock(early, fcntl.LOCK_EX)
+                sys.exit("the lock did not wait")
+            except KeyboardInterrupt:
+                pass
+            threading.Timer(0.05, os.close, [late]).start()
+            fcntl.flock(early, fcntl.LOCK_EX)
+            assert not gets(os.open(name, os.O_RDONLY), fcntl.LOCK_SH)
+        take(1)
+    """
+    for name in "data/alias", "third":
+        os.link(project / "best.pt", project / name)
+    database = sqlite3.connect(project / "trials.db")
+    database.execute("create table trials (loss)")
+    database.close()
+    before = state(project)
+    answer = fit(script, "--gpu", "t4", arguments=[project], timeout=120)
+    assert answer.status == 0, answer.stderr
+    assert state(project) == before
 
 
 def test_a_crash_leaves_no_core_dump(project):

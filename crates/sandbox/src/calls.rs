@@ -18,7 +18,7 @@ pub const FREE: &[c_long] = &[
     // Descriptors.
     SYS_read, SYS_write, SYS_close, SYS_fstat, SYS_lseek, SYS_pread64, SYS_pwrite64, SYS_readv, SYS_writev,
     SYS_preadv, SYS_pwritev, SYS_preadv2, SYS_pwritev2, SYS_close_range, SYS_dup, SYS_dup2, SYS_dup3,
-    SYS_flock, SYS_fsync, SYS_fdatasync, SYS_sync, SYS_syncfs, SYS_sync_file_range, SYS_ftruncate, SYS_fallocate,
+    SYS_fsync, SYS_fdatasync, SYS_sync, SYS_syncfs, SYS_sync_file_range, SYS_ftruncate, SYS_fallocate,
     SYS_fadvise64, SYS_readahead, SYS_getdents, SYS_getdents64, SYS_fchdir, SYS_fstatfs, SYS_fgetxattr,
     SYS_flistxattr, SYS_sendfile, SYS_splice, SYS_tee, SYS_vmsplice, SYS_copy_file_range, SYS_pipe, SYS_pipe2,
     SYS_memfd_create, SYS_umask, SYS_io_setup, SYS_io_destroy, SYS_io_submit, SYS_io_cancel, SYS_io_getevents,
@@ -83,6 +83,8 @@ pub enum Checked {
 pub enum FileCall {
     /// Reads a file's attributes.
     Look(PathArgument),
+    Watch(PathArgument),
+    Lock,
     /// The path, and `argv`.
     Execute(PathArgument, usize),
     StatFileSystem(PathArgument),
@@ -171,7 +173,8 @@ fn file_call(number: c_long) -> Option<FileCall> {
         SYS_faccessat => Look(at(1, Followed)),
         SYS_newfstatat | SYS_faccessat2 => Look(by_flags(3)),
         SYS_statx => Look(by_flags(2)),
-        SYS_inotify_add_watch => Look(plain(1, FollowedUnless(2, IN_DONT_FOLLOW as c_int))),
+        SYS_flock => Lock,
+        SYS_inotify_add_watch => Watch(plain(1, FollowedUnless(2, IN_DONT_FOLLOW as c_int))),
         SYS_execve => Execute(plain(0, Followed), 1),
         SYS_execveat => Execute(by_flags(4), 2),
         SYS_statfs => StatFileSystem(plain(0, Followed)),

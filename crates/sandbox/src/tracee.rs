@@ -157,6 +157,8 @@ pub enum Reply {
     Return(u64),
     /// It runs, and the tracer then looks at its result.
     RunAndReview,
+    /// The thread sleeps briefly, and then makes the call again.
+    WaitAndRepeat,
 }
 
 impl Call {

@@ -14,6 +14,9 @@ use crate::tracee::{BUFFER_BYTES, Call, Reply, Tracee, with_call};
 /// How `PTRACE_O_TRACESYSGOOD` marks the stop after a call.
 const CALL_RETURNED: c_int = libc::SIGTRAP | 0x80;
 const SYSCALL_INSTRUCTION_BYTES: u64 = 2;
+/// The kernel's own result for a call that is restarted or fails with `EINTR`, as the signal's handler asks.
+const ERESTARTSYS: i64 = 512;
+const WAIT_MILLISECONDS: u64 = 10;
 
 pub struct Tracer<'a> {
     files: Files<'a>,
@@ -38,6 +41,7 @@ enum Running {
     /// Calls of the tracer's, after which the thread makes its own call again.
     MapBuffer,
     CloseUnwanted,
+    Wait,
 }
 
 impl<'a> Tracer<'a> {
@@ -109,6 +113,9 @@ impl<'a> Tracer<'a> {
             Ok(Reply::Run) if (call.number, call.arguments) == original => return thread.resume(0),
             Ok(Reply::Run) => return run(Running::Changed, call.number, call.arguments),
             Ok(Reply::RunAndReview) => return run(Running::Reviewed, call.number, call.arguments),
+            Ok(Reply::WaitAndRepeat) => {
+                return run(Running::Wait, libc::SYS_poll, [0, 0, WAIT_MILLISECONDS, 0, 0, 0]);
+            }
             Ok(Reply::Return(value)) => value,
             Err(error) => -i64::from(error.raw_os_error().unwrap_or(libc::EIO)) as u64,
         };
@@ -126,6 +133,9 @@ impl<'a> Tracer<'a> {
             user_regs_struct { rax: asked.orig_rax, rip: asked.rip - SYSCALL_INSTRUCTION_BYTES, ..asked };
         thread.set_registers(match running {
             Running::CloseUnwanted => again,
+            Running::Wait if result == 0 => again,
+            // A signal ended the sleep. The kernel now treats the thread's own call as the one interrupted.
+            Running::Wait => user_regs_struct { rax: -ERESTARTSYS as u64, ..asked },
             _ if (result as i64) < 0 => returning,
             Running::Changed => returning,
             Running::MapBuffer => {

@@ -3,15 +3,18 @@
 //! A *seen* path is one that the job uses. An *actual* path is where the file is. This module reads outside the
 //! layer, and every path that it changes comes from [`Layer::inside`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, FileTimes, Metadata, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use rustix::fs::{Access, CWD, RenameFlags, SeekFrom, access, renameat_with, seek};
+use rustix::fs::{
+    Access, AtFlags, CWD, RenameFlags, SeekFrom, Timespec, Timestamps, access, renameat_with, seek, utimensat,
+};
 use rustix::io::Errno;
 
 /// What a seen path stands for. A path with no entry follows its nearest ancestor that has one.
@@ -22,7 +25,22 @@ enum Entry {
     /// kernel lists, renames and removes it by its usual rules.
     Outside(PathBuf),
     /// A folder of the layer, which also holds what is in a folder outside.
-    Merged { origin: PathBuf, is_writable: bool },
+    Merged {
+        origin: PathBuf,
+        is_writable: bool,
+        /// False while the layer has the folder only for the sake of a copy below it.
+        is_changed: bool,
+    },
+}
+
+/// A file, whatever its name. The time of birth is there because an inode's number is soon used again.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct FileId(u64, u64, Option<SystemTime>);
+
+impl FileId {
+    pub fn of(found: &Metadata) -> FileId {
+        FileId(found.dev(), found.ino(), found.created().ok())
+    }
 }
 
 pub struct Layer {
@@ -31,12 +49,22 @@ pub struct Layer {
     staging: PathBuf,
     /// Ordered by bytes, so that all that is below a folder is one range.
     entries: BTreeMap<OsString, Entry>,
+    /// For each copy, the file or folder that it was made from.
+    originals: HashMap<FileId, FileId>,
+    /// For each copied file that has several hard links, a link to the copy that the job cannot move.
+    linked_copies: HashMap<FileId, PathBuf>,
 }
 
 impl Layer {
     pub fn new(root: PathBuf, staging: PathBuf) -> io::Result<Layer> {
         fs::create_dir(&root)?;
-        Ok(Layer { root, staging, entries: BTreeMap::new() })
+        Ok(Layer {
+            root,
+            staging,
+            entries: BTreeMap::new(),
+            originals: HashMap::new(),
+            linked_copies: HashMap::new(),
+        })
     }
 
     pub fn root(&self) -> &Path {
@@ -90,6 +118,24 @@ impl Layer {
         }
     }
 
+    /// The folder outside, if its names and attributes are still those that the job should see. Unlike a copy, it
+    /// has the right inode, owner and time of change.
+    pub fn unchanged_origin(&self, seen: &Path) -> Option<PathBuf> {
+        match self.entries.get(seen.as_os_str())? {
+            Entry::Merged { origin, is_changed: false, .. } => Some(origin.clone()),
+            _ => None,
+        }
+    }
+
+    pub fn original_of(&self, copy: FileId) -> Option<FileId> {
+        self.originals.get(&copy).copied()
+    }
+
+    /// Whether a file outside has been copied under another of its names.
+    pub fn has_linked_copy(&self, original: FileId) -> bool {
+        self.linked_copies.contains_key(&original)
+    }
+
     /// Prepares for a new file at `seen`, where there is none. Gives the path to make it at.
     pub fn reserve(&mut self, seen: &Path) -> io::Result<PathBuf> {
         self.open_parent(seen)?;
@@ -99,34 +145,63 @@ impl Layer {
 
     /// Prepares for a change to the file at `seen`. Gives the path of its copy.
     pub fn copy_up(&mut self, seen: &Path, keep_contents: bool) -> io::Result<PathBuf> {
+        let copy = self.copy_with_parents(seen, keep_contents)?;
+        if let Some(Entry::Merged { is_changed, .. }) = self.entries.get_mut(seen.as_os_str()) {
+            *is_changed = true;
+        }
+        Ok(copy)
+    }
+
+    fn copy_with_parents(&mut self, seen: &Path, keep_contents: bool) -> io::Result<PathBuf> {
         let (actual, copy) = (self.actual(seen), self.inside(seen));
         if self.holds(&actual) {
             return Ok(copy);
         }
         let found = fs::symlink_metadata(&actual)?;
         if let Some(parent) = seen.parent() {
-            self.copy_up(parent, true)?;
+            self.copy_with_parents(parent, true)?;
         }
+        let parent = seen.parent().unwrap_or(seen);
         let entry = if found.is_dir() {
             if !copy.is_dir() {
-                fs::create_dir(&copy)?;
+                self.keeping_times(parent, |_| fs::create_dir(&copy))?;
             }
             // The tracer must be able to add placeholders, so the permission to write is kept in the entry.
             fs::set_permissions(&copy, Permissions::from_mode(found.mode() | 0o700))?;
-            Entry::Merged { is_writable: access(&actual, Access::WRITE_OK).is_ok(), origin: actual }
+            set_times(&copy, &found)?;
+            let is_writable = access(&actual, Access::WRITE_OK).is_ok();
+            Entry::Merged { origin: actual, is_writable, is_changed: false }
         } else {
-            let staged =
-                self.stage(&actual, &found, keep_contents).and_then(|()| fs::rename(&self.staging, &copy));
+            let staged = self.keeping_times(parent, |layer| {
+                layer.stage(&actual, &found, keep_contents)?;
+                fs::rename(&layer.staging, &copy)
+            });
             staged.inspect_err(|_| _ = fs::remove_file(&self.staging))?;
             Entry::Own
         };
         self.entries.insert(seen.into(), entry);
+        self.originals.insert(FileId::of(&fs::symlink_metadata(&copy)?), FileId::of(&found));
         Ok(copy)
     }
 
-    fn stage(&self, actual: &Path, found: &Metadata, keep_contents: bool) -> io::Result<()> {
+    /// Adds copies or placeholders to a folder. To the job those names are not new, so the folder's times stay.
+    fn keeping_times(
+        &mut self,
+        seen: &Path,
+        add: impl FnOnce(&mut Layer) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let folder = self.inside(seen);
+        let before = fs::metadata(&folder)?;
+        add(self).and(set_times(&folder, &before))
+    }
+
+    fn stage(&mut self, actual: &Path, found: &Metadata, keep_contents: bool) -> io::Result<()> {
+        if let Some(copy) = self.linked_copies.get(&FileId::of(found)) {
+            return fs::hard_link(copy, &self.staging);
+        }
         if found.is_symlink() {
-            return symlink(fs::read_link(actual)?, &self.staging);
+            symlink(fs::read_link(actual)?, &self.staging)?;
+            return set_times(&self.staging, found);
         }
         if !found.is_file() {
             return Err(Errno::PERM.into());
@@ -135,8 +210,14 @@ impl Layer {
         if keep_contents {
             copy_sparse(&File::open(actual)?, &copy, found.len())?;
         }
-        copy.set_times(FileTimes::new().set_accessed(found.accessed()?).set_modified(found.modified()?))?;
-        copy.set_permissions(found.permissions())
+        set_times(&self.staging, found)?;
+        copy.set_permissions(found.permissions())?;
+        if found.nlink() > 1 {
+            let link = self.staging.with_extension(self.linked_copies.len().to_string());
+            fs::hard_link(&self.staging, &link)?;
+            self.linked_copies.insert(FileId::of(found), link);
+        }
+        Ok(())
     }
 
     /// From now on, the mode of the layer's folder decides whether the job can write in it.
@@ -149,12 +230,15 @@ impl Layer {
     /// Makes a merged folder ready to be listed.
     pub fn fill(&mut self, seen: &Path) -> io::Result<()> {
         let Some(origin) = self.origin(seen) else { return Ok(()) };
-        for entry in fs::read_dir(origin)?.flatten() {
-            if let Ok(kind) = entry.file_type() {
-                self.add_placeholder(&seen.join(entry.file_name()), entry.path(), kind)?;
+        let listing = fs::read_dir(origin)?;
+        self.keeping_times(seen, |layer| {
+            for entry in listing.flatten() {
+                if let Ok(kind) = entry.file_type() {
+                    layer.add_placeholder(&seen.join(entry.file_name()), entry.path(), kind)?;
+                }
             }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 
     pub fn remove(&mut self, seen: &Path, is_folder: bool) -> io::Result<()> {
@@ -199,7 +283,8 @@ impl Layer {
         self.open_parent(seen)?;
         let actual = self.actual(seen);
         if let (false, Ok(found)) = (self.holds(&actual), fs::symlink_metadata(&actual)) {
-            self.add_placeholder(seen, actual, found.file_type())?;
+            let parent = seen.parent().unwrap_or(seen);
+            self.keeping_times(parent, |layer| layer.add_placeholder(seen, actual, found.file_type()))?;
         }
         Ok(self.inside(seen))
     }
@@ -207,7 +292,7 @@ impl Layer {
     /// Lets the kernel tell whether a folder is empty.
     fn expose_contents(&mut self, seen: &Path) -> io::Result<()> {
         if fs::symlink_metadata(self.inside(seen)).is_ok_and(|found| found.is_dir()) {
-            self.copy_up(seen, true)?;
+            self.copy_with_parents(seen, true)?;
             self.fill(seen)?;
         }
         Ok(())
@@ -242,6 +327,14 @@ impl Layer {
         let moved = entries.into_iter().map(|(path, entry)| (rebased(path.as_ref(), from, to).into(), entry));
         self.entries.extend(moved);
     }
+}
+
+fn set_times(file: &Path, from: &Metadata) -> io::Result<()> {
+    let times = Timestamps {
+        last_access: Timespec { tv_sec: from.atime(), tv_nsec: from.atime_nsec() },
+        last_modification: Timespec { tv_sec: from.mtime(), tv_nsec: from.mtime_nsec() },
+    };
+    Ok(utimensat(CWD, file, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
 /// Keeps the holes, since a database such as LMDB may be a terabyte long and nearly empty.

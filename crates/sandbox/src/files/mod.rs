@@ -3,9 +3,11 @@
 //! A call that only reads is pointed at wherever the file is. A call that changes something passes through
 //! [`Files::destination`], and unless the policy allows the change, it runs on a path that the layer gave.
 
+mod early_copy;
 mod execute;
 mod inherited;
 pub mod layer;
+mod locks;
 mod open;
 mod resolve;
 
@@ -18,7 +20,7 @@ use std::{fs, io};
 use rustix::fs::{FileType, RenameFlags};
 use rustix::io::Errno;
 
-use self::layer::Layer;
+use self::layer::{FileId, Layer};
 pub use self::resolve::Place;
 use self::resolve::process_of;
 use crate::calls::{FileCall, LastLink, PathArgument, at, plain};
@@ -34,6 +36,10 @@ pub struct Files<'a> {
     known_folders: HashSet<OsString>,
     /// Files outside, and what the job reads in their place.
     substitutes: HashMap<PathBuf, PathBuf>,
+    /// Files and folders outside on which the job has called `flock`.
+    locked_originals: HashMap<FileId, PathBuf>,
+    /// The bytes of databases that may still be copied before the job changes them.
+    database_budget: u64,
 }
 
 /// Where a change is made.
@@ -47,7 +53,15 @@ impl<'a> Files<'a> {
     pub fn new(policy: &'a Policy, scratch: &Path) -> io::Result<Files<'a>> {
         let private = scratch.join(PRIVATE);
         let layer = Layer::new(scratch.join(LAYER), private.join("copy"))?;
-        Ok(Files { policy, layer, private, known_folders: HashSet::new(), substitutes: HashMap::new() })
+        Ok(Files {
+            policy,
+            layer,
+            private,
+            known_folders: HashSet::new(),
+            substitutes: HashMap::new(),
+            locked_originals: HashMap::new(),
+            database_budget: early_copy::DATABASE_BUDGET_BYTES,
+        })
     }
 
     /// Makes the job read `text` when it opens `file`.
@@ -60,7 +74,9 @@ impl<'a> Files<'a> {
 
     pub fn check(&mut self, kind: FileCall, call: &mut Call) -> io::Result<Reply> {
         match kind {
-            FileCall::Look(path) => self.read(call, path, |_, _, _| Ok(None)),
+            FileCall::Look(path) => self.look(call, path),
+            FileCall::Watch(path) => self.read(call, path, |_, _, _| Ok(None)),
+            FileCall::Lock => self.lock(call),
             FileCall::Execute(path, argv) => {
                 self.read(call, path, |files, call, place| files.find_interpreter(call, place, path, argv))
             }
@@ -168,10 +184,15 @@ impl<'a> Files<'a> {
         }
         let place = self.place(call, path)?;
         place.kind.ok_or(Errno::NOENT)?;
+        let place = self.copy_early(place);
         if let Some(actual) = instead(self, call, &place)?.or(place.is_redirected.then_some(place.actual)) {
             call.set_path(path.path, &actual)?;
         }
         Ok(Reply::Run)
+    }
+
+    fn look(&mut self, call: &mut Call, path: PathArgument) -> io::Result<Reply> {
+        self.read(call, path, |files, _, place| Ok(files.layer.unchanged_origin(&place.seen)))
     }
 
     fn get_folder(&self, call: &Call) -> io::Result<Reply> {

@@ -17,13 +17,14 @@ impl Files<'_> {
         let flags = call.int(path.path + 1);
         let has = |wanted: c_int| flags & wanted == wanted;
         if has(O_PATH) {
-            return self.read(call, path, |_, _, _| Ok(None));
+            return self.look(call, path);
         }
         if has(O_CREAT | O_EXCL) {
             path.last_link = LastLink::Kept;
         }
         let place = self.place(call, path)?;
         let writes = flags & O_ACCMODE != O_RDONLY || has(O_TRUNC);
+        let place = if writes { place } else { self.copy_early(place) };
         let actual = match place.kind {
             None if !has(O_CREAT) => return Err(Errno::NOENT.into()),
             None => self.make(&place)?,
@@ -57,7 +58,10 @@ impl Files<'_> {
     fn listable(&mut self, place: &Place) -> io::Result<PathBuf> {
         match self.destination(place) {
             Ok(Destination::InPlace) => Ok(place.seen.clone()),
-            Ok(Destination::Layer) => self.layer.fill(&place.seen).map(|()| place.actual.clone()),
+            Ok(Destination::Layer) => match self.layer.unchanged_origin(&place.seen) {
+                Some(origin) => Ok(origin),
+                None => self.layer.fill(&place.seen).map(|()| place.actual.clone()),
+            },
             // Nothing here can have changed, though the layer may have the folder for the sake of one below it.
             Err(_) => Ok(place.seen.clone()),
         }
