@@ -55,9 +55,8 @@ pub struct ProcessUse {
     pub name: Option<String>,
     pub rank: Option<u32>,
     pub role: Option<String>,
-    /// Known only of a recorded process.
     #[serde(skip)]
-    pub is_loader_worker: bool,
+    pub(crate) kind: ProcessKind,
     pub bytes: Option<u64>,
     /// The MIG instance that it is on.
     pub instance: Option<u32>,
@@ -73,6 +72,20 @@ pub struct ProcessUse {
     pub(crate) identity: Option<Arc<Identity>>,
     #[serde(skip)]
     pub(crate) member: Option<Member>,
+}
+
+/// A process's part in its job. `role` says the same in words, with numbers and names.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum ProcessKind {
+    Main,
+    Launcher,
+    Rank,
+    LoaderWorker,
+    Worker,
+    /// Any other program that a recorded job has started.
+    Other,
+    #[default]
+    Unknown,
 }
 
 /// Something that nvidia-smi shows but does not explain.

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use vramscope_monitor::process::{self, Stat};
 
+use crate::snapshot::ProcessKind;
+
 /// Parents are read one at a time while PIDs are being reused, so a chain could loop.
 const MAX_ANCESTORS: usize = 32;
 const KTHREADD: u32 = 2;
@@ -78,12 +80,22 @@ impl Identity {
         parent.is_reaper() && parent.command != self.command && (self.is_worker() || lost_launcher)
     }
 
+    pub fn kind(&self) -> ProcessKind {
+        match () {
+            () if self.is_launcher() => ProcessKind::Launcher,
+            () if self.is_loader() => ProcessKind::LoaderWorker,
+            () if self.is_worker() => ProcessKind::Worker,
+            () if self.lasting.rank.is_some() => ProcessKind::Rank,
+            () => ProcessKind::Main,
+        }
+    }
+
     pub fn role(&self) -> Option<String> {
-        let kind = match () {
-            () if self.is_launcher() => return Some("launcher".into()),
-            () if self.is_loader() => "loader worker",
-            () if self.is_worker() => "worker",
-            () => return self.lasting.rank.map(|rank| format!("rank {rank}")),
+        let kind = match self.kind() {
+            ProcessKind::Launcher => return Some("launcher".into()),
+            ProcessKind::LoaderWorker => "loader worker",
+            ProcessKind::Worker => "worker",
+            _ => return self.lasting.rank.map(|rank| format!("rank {rank}")),
         };
         Some(self.lasting.rank.map_or(kind.into(), |rank| format!("{kind} of rank {rank}")))
     }

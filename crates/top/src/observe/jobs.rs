@@ -4,10 +4,11 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
-use crate::control::Supervisor;
 use vramscope_report::{Absence, Category, DeviceReport, ProcessReport, Report, Row};
 
 use super::identity::Directory;
+use crate::control::Supervisor;
+use crate::snapshot::ProcessKind;
 use crate::{GpuUse, Mark, ProcessUse};
 
 pub(crate) struct Job {
@@ -101,7 +102,7 @@ impl Job {
             process.member =
                 Some(Member { supervisor: self.supervisor.clone(), pid, is_listed: listed.is_some() });
             process.role = Some(recorded.role.clone());
-            process.is_loader_worker = recorded.is_loader_worker;
+            process.kind = kind_in_job(process, recorded, &self.report.processes);
             process.rank = recorded.rank.or(process.rank);
             let rest = unmeasured(&rows, process.bytes);
             process.rows =
@@ -117,6 +118,21 @@ impl Job {
                 .find(|used| used.device == device.device)
                 .map(|used| used.imported_bytes);
         }
+    }
+}
+
+/// The recording knows ranks and loader workers better than /proc does.
+fn kind_in_job(process: &ProcessUse, recorded: &ProcessReport, job: &[ProcessReport]) -> ProcessKind {
+    let is_in_job = |pid: &u32| job.iter().any(|member| member.pid == Some(*pid));
+    let parent = process.identity.as_ref().and_then(|identity| identity.parent.as_ref());
+    let is_child =
+        parent.is_some_and(|parent| is_in_job(parent.lasting.namespace_pids.last().unwrap_or(&parent.pid)));
+    match process.kind {
+        _ if recorded.is_loader_worker => ProcessKind::LoaderWorker,
+        _ if recorded.rank.is_some() => ProcessKind::Rank,
+        ProcessKind::Main | ProcessKind::Rank if is_child => ProcessKind::Other,
+        ProcessKind::Main if job.iter().any(|member| member.rank.is_some()) => ProcessKind::Launcher,
+        kind => kind,
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use vramscope_report::{Category, Device, Kind, LARGEST_CONTEXT, MIB};
 
+use crate::snapshot::ProcessKind;
 use crate::{Mark, ProcessUse, Snapshot};
 
 /// Where a process holds most. `device` is `None` for a tie.
@@ -31,7 +32,7 @@ pub(crate) fn add(snapshot: &mut Snapshot) {
             // A finding names one GPU of several, and also the processes that suffer from the stray contexts.
             let is_named = snapshot.findings.iter().any(|finding| {
                 let fits = match finding.device == Some(gpu.device) {
-                    true => is_away || is_idle || process.is_loader_worker,
+                    true => is_away || is_idle || process.kind == ProcessKind::LoaderWorker,
                     false => is_away && is_idle && process.imported_bytes.unwrap_or(0) == 0,
                 };
                 fits && finding.kind == Kind::StrayContext && finding.pids.contains(&process.pid)

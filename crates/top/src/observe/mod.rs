@@ -146,6 +146,7 @@ pub(crate) fn describe(identity: Arc<Identity>, bytes: Option<u64>) -> ProcessUs
         name: Some(identity.name()),
         rank: identity.lasting.rank,
         role: identity.role(),
+        kind: identity.kind(),
         bytes,
         marks: identity.is_orphan().then_some(Mark::Orphan).into_iter().collect(),
         identity: Some(identity),

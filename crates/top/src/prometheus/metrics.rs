@@ -9,6 +9,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use vramscope_report::{Category, Device, printable};
 
+use crate::snapshot::ProcessKind;
 use crate::{Mark, ProcessUse, Snapshot};
 
 const MAX_JOB_NAMES: usize = 32;
@@ -81,7 +82,7 @@ pub(super) fn encode(snapshot: &Snapshot, names: &mut JobNames, now: Instant) ->
         sums.add_bytes(MEMORY, &nobody, gpu.unlisted_bytes);
         for process in &gpu.processes {
             let job = ("job_name", &*names.label(Some(process), now));
-            let role = ("role", role_label(process));
+            let role = ("role", role_label(process.kind));
             if process.rows.is_empty() {
                 sums.add_bytes(MEMORY, &[on, job, role, ("category", "unrecorded")], process.bytes);
             }
@@ -137,10 +138,16 @@ fn gpu_label(device: Option<Device>) -> String {
     }
 }
 
-fn role_label(process: &ProcessUse) -> &'static str {
-    let role = process.role.as_deref().unwrap_or(if process.name.is_some() { "main" } else { "unknown" });
-    let kinds = ["launcher", "loader", "main", "rank", "unknown", "worker"];
-    kinds.into_iter().find(|kind| role.starts_with(kind)).unwrap_or("other")
+fn role_label(kind: ProcessKind) -> &'static str {
+    match kind {
+        ProcessKind::Main => "main",
+        ProcessKind::Launcher => "launcher",
+        ProcessKind::Rank => "rank",
+        ProcessKind::LoaderWorker => "loader",
+        ProcessKind::Worker => "worker",
+        ProcessKind::Other => "other",
+        ProcessKind::Unknown => "unknown",
+    }
 }
 
 fn category_label(category: Category) -> &'static str {
@@ -165,6 +172,15 @@ mod tests {
         let mut series: Vec<_> = text.lines().filter(|line| !line.starts_with('#')).collect();
         series.sort_unstable();
         insta::assert_snapshot!(series.join("\n"));
+    }
+
+    #[test]
+    fn a_workers_name_does_not_choose_its_label() {
+        let worker = holding(&identity(7, "python|-c|from multiprocessing.spawn import spawn_main", None), 1);
+        let named = crate::ProcessUse { role: Some("rank_candidates 1".into()), ..worker };
+        let snapshot = Snapshot { devices: vec![gpu(0, vec![named])], ..Snapshot::default() };
+        let text = encode(&snapshot, &mut JobNames::default(), Instant::now());
+        assert!(text.contains(r#"role="worker""#), "{text}");
     }
 
     #[test]
