@@ -53,6 +53,18 @@ CASES = {
         "smaller batch",
         "while|gpu_memory_utilization",
     ),
+    "a folder with a library's name": (
+        raised(oom(), ("/home/ada/transformers/trainer.py", "train"), CALL),
+        "oom-capacity",
+        "smaller batch",
+        "per_device",
+    ),
+    "a library's checkout": (
+        raised(oom(), ("/home/ada/transformers/src/transformers/trainer.py", "train"), CALL),
+        "oom-capacity",
+        "per_device_train_batch_size",
+        "",
+    ),
     "evaluation": (
         raised(oom(), TRAINER, ("transformers/trainer.py", "evaluation_loop"), CALL),
         "oom-capacity",
@@ -92,7 +104,12 @@ CASES = {
         "accumulation",
     ),
     "decoding an image": (
-        raised("torch.OutOfMemoryError: Allocation on device ", ("/home/ada/ui/comfy/sd.py", "decode"), CALL),
+        raised(
+            "torch.OutOfMemoryError: Allocation on device ",
+            ("/home/ada/ui/comfy/sd.py", "decode"),
+            ("/home/ada/ui/comfy/ldm/models/autoencoder.py", "decode"),
+            CALL,
+        ),
         "undetermined",
         "Tiled",
         "whole message",

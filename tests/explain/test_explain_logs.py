@@ -53,6 +53,49 @@ def test_a_caught_failure_gives_way_to_the_fatal_one():
     assert alarm(caught)["severity"] == "warning"
 
 
+IN_HANDLER = 'Traceback (most recent call last):\n  File "/home/ada/fit.py", line 3, in attempt\n    net(x)\n'
+PROGRESS = "Epoch 1 loss 0.3\nEpoch 2 loss 0.2\n"
+MISSING_FILE = TRACEBACK + "FileNotFoundError: [Errno 2] No such file or directory: 'out/x'\n"
+CHAINED = "\nDuring handling of the above exception, another exception occurred:\n\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "severity"),
+    [
+        (TRACEBACK + oom() + "Batch size 64 failed, trying 32\n" + PROGRESS + MISSING_FILE, "warning"),
+        (TRACEBACK + oom() + "Out of memory, halving the batch\n" + PROGRESS, "warning"),
+        (IN_HANDLER + oom() + PROGRESS + MISSING_FILE, "warning"),
+        # Buffered output is written as a process dies.
+        (TRACEBACK + oom() + PROGRESS, "error"),
+        (IN_HANDLER + oom() + PROGRESS, "error"),
+        (TRACEBACK + oom() + PROGRESS + MISSING_FILE, "error"),
+        (IN_HANDLER + oom() + CHAINED + MISSING_FILE + PROGRESS, "error"),
+    ],
+    ids=range(7),
+)
+def test_a_job_that_went_on_did_not_die_of_it(text, severity):
+    finding = alarm(text)
+    details = " ".join(finding["details"])
+    assert (finding["severity"], "went on" in details) == (severity, severity == "warning")
+    assert ("FileNotFoundError was raised later" in details) == (MISSING_FILE in text)
+
+
+@pytest.mark.parametrize(
+    ("line", "is_failure"),
+    [
+        ('config: {"retry_on": ["CUDA error: out of memory"], "lr": 0.1}', False),
+        ("Namespace(transient=['timeout', 'CUDA out of memory', 'CUBLAS_STATUS_ALLOC_FAILED'])", False),
+        ('+ python fit.py --retry-on "CUDA error: out of memory"', False),
+        ('settings: {"oom_pattern": "Error: not enough memory"}', False),
+        ('{"level": "error", "message": "CUDA error: out of memory"}', True),
+        ('{"errors": ["CUDA error: out of memory"]}', True),
+        ("trial 3: RuntimeError('CUDA error: out of memory')", True),
+    ],
+)
+def test_a_setting_that_quotes_a_message_is_no_failure(line, is_failure):
+    assert bool(alarms(f"{line}\nEpoch 1\nDone\n")) == is_failure
+
+
 def test_a_kill_is_confirmed_by_the_scheduler():
     died = TRACEBACK + "RuntimeError: DataLoader worker (pid(s) 7) exited unexpectedly\n"
     finding = alarm(died + "slurmstepd: error: Detected 1 oom-kill event(s) in StepId=5.batch\n")

@@ -1,7 +1,7 @@
 //! What a program was doing when it failed, as far as its traceback and the lines around it show.
 
 use vramscope_import::text::{Backend, Failure, Frame, Message, System};
-use vramscope_libraries::{Library, LoggedFrame, Origin, Purpose};
+use vramscope_libraries::{Installed, Library, LoggedFrame, Origin, Purpose};
 
 /// The failing operation is within this many frames of the innermost. A module's call alone takes three.
 const FAILING_FRAMES: usize = 4;
@@ -79,7 +79,7 @@ pub struct Context {
 impl Context {
     pub fn of(failure: &Failure) -> Context {
         let Failure { message, frames, setting, .. } = failure;
-        let classes: Vec<LoggedFrame> = frames.iter().map(classify).collect();
+        let classes: Vec<LoggedFrame> = classify(frames);
 
         let quoted = setting.signs.iter().map(|&(library, purpose)| Sign { library, purpose, depth: 0 });
         let mut signs: Vec<Sign> = quoted.collect();
@@ -141,9 +141,29 @@ impl Context {
     }
 }
 
-fn classify(frame: &Frame) -> LoggedFrame {
-    let [function, source] = [&frame.function, &frame.source].map(|text| text.as_deref().unwrap_or_default());
-    LoggedFrame::new(&frame.file, function, source)
+/// A user's folder may have a library's name. So a file that is not installed is the library's only if it lies
+/// under `src` as in a checkout, or if the traceback has a second file of that library.
+fn classify(frames: &[Frame]) -> Vec<LoggedFrame> {
+    let paths: Vec<String> = frames.iter().map(|frame| frame.file.replace('\\', "/")).collect();
+    let classify_as = |frame: &Frame, path: &str| {
+        let [function, source] =
+            [&frame.function, &frame.source].map(|text| text.as_deref().unwrap_or_default());
+        LoggedFrame::new(path, function, source)
+    };
+    let mut classes: Vec<_> =
+        frames.iter().zip(&paths).map(|(frame, path)| classify_as(frame, path)).collect();
+    let libraries: Vec<_> = classes.iter().map(|class| class.library).collect();
+    for (index, path) in paths.iter().enumerate() {
+        let Some(library) = libraries[index] else { continue };
+        let is_under_src =
+            library.logs.source_folders.iter().any(|folder| path.contains(&format!("src/{folder}")));
+        let has_second_file =
+            paths.iter().zip(&libraries).any(|(other, &its)| other != path && its == Some(library));
+        if Installed::classify_by_path(path, "").is_users() && !is_under_src && !has_second_file {
+            classes[index] = classify_as(&frames[index], path.rsplit('/').next().unwrap_or(path));
+        }
+    }
+    classes
 }
 
 fn activity(signs: &[Sign]) -> Option<Purpose> {

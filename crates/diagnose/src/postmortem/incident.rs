@@ -5,7 +5,7 @@
 
 use std::mem::discriminant;
 
-use vramscope_import::text::{Failure, Message, Refusal, Text};
+use vramscope_import::text::{Failure, Frame, Message, Refusal, Text};
 use vramscope_report::{Kind, Severity};
 
 use super::Log;
@@ -30,6 +30,11 @@ pub enum Remark {
     RaisedBefore(String),
     SurvivedEarlier(Explained),
     Caught,
+    /// The last exception of the same program, which comes later and says nothing of memory.
+    RaisedLater {
+        class: String,
+        line: u64,
+    },
     /// The warning that a producer has exited follows from the crash.
     ProducerExitFollows,
     /// What receivers keep may be what filled the card.
@@ -179,11 +184,28 @@ fn crash(all: &[Failure]) -> Option<Incident> {
     incident
         .remarks
         .extend(earlier.first().map(|&earlier| Remark::SurvivedEarlier(Explained::new(earlier.clone()))));
-    if failures.iter().all(|failure| failure.handled) {
+    let is_caught = failures.iter().all(|failure| failure.handled);
+    if is_caught {
         incident.severity = incident.severity.min(Severity::Warning);
         incident.remarks.push(Remark::Caught);
     }
+    incident.remarks.extend(raised_later(&incident.lead, all, is_caught));
     Some(incident)
+}
+
+/// After a fatal failure, launchers and other ranks raise exceptions of their own, which are only echoes.
+fn raised_later(lead: &Explained, all: &[Failure], is_caught: bool) -> Option<Remark> {
+    let is_same_program = |later: &Failure| {
+        let in_same_file = |frame: &Frame| lead.context.users_frames.iter().any(|own| own.file == frame.file);
+        later.rank == lead.failure.rank && later.frames.iter().any(in_same_file)
+    };
+    let mut later = all.iter().rev().take_while(|later| later.line > lead.failure.line);
+    later.find_map(|later| match &later.message {
+        Message::Exception { class } if is_caught || is_same_program(later) => {
+            Some(Remark::RaisedLater { class: class.clone(), line: later.line })
+        }
+        _ => None,
+    })
 }
 
 /// Where the fatal incident starts among `crashes`, and its most telling failure.

@@ -13,7 +13,7 @@ pub struct Failure {
     pub rank: Option<u32>,
     /// Its traceback, innermost first.
     pub frames: Vec<Frame>,
-    /// The words before it speak of a warning or a retry, as a handler's would.
+    /// The words before it speak of a warning or a retry, as a handler's would, or those after it show a recovery.
     pub handled: bool,
     pub setting: Setting,
 }

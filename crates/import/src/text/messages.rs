@@ -10,15 +10,13 @@ use regex_automata::{Input, Match};
 
 use crate::text::lines::{Excerpt, Line};
 use crate::text::wordings::WORDINGS;
-use crate::text::{Failure, Message, setting, size, traceback, unrecognised};
+use crate::text::{Failure, Message, mentions, recovery, setting, size, traceback, unrecognised};
 
 /// Room for a list of a hundred processes.
 const LONGEST_MESSAGE: usize = 4096;
 /// Other ranks' lines may come between those of one message.
 const MOST_LINES_OF_A_MESSAGE: usize = 128;
 const LEAD_BYTES: usize = 200;
-/// A program that goes on with less says so within this many lines.
-const LINES_TO_A_RETRY: usize = 5;
 /// Of each wording in one excerpt, this many are read, and the last.
 const MOST_REPEATS: usize = 128;
 
@@ -53,6 +51,11 @@ impl Found<'_> {
     }
 }
 
+pub(super) fn squeeze(text: &str) -> impl Iterator<Item = char> {
+    let kept = text.bytes().filter(|byte| byte.is_ascii_graphic() && !b"`*|\\".contains(byte));
+    kept.map(|byte| char::from(byte.to_ascii_lowercase()))
+}
+
 struct Squeezed<'a> {
     lines: &'a [Line],
     text: String,
@@ -64,8 +67,7 @@ impl<'a> Squeezed<'a> {
     fn new(lines: &'a [Line]) -> Self {
         let (mut text, mut starts) = (String::new(), vec![0]);
         for line in lines {
-            let kept = line.text.bytes().filter(|byte| byte.is_ascii_graphic() && !b"`*|\\".contains(byte));
-            text.extend(kept.map(|byte| char::from(byte.to_ascii_lowercase())));
+            text.extend(squeeze(&line.text));
             starts.push(text.len());
         }
         Squeezed { lines, text, starts }
@@ -90,8 +92,7 @@ impl<'a> Squeezed<'a> {
         let end =
             later.find(|next| next.pattern() == found.pattern()).map_or(text.len(), |next| next.start());
         let matched = &text[..found.len()];
-        // Source code that tests for a message: `if "CUDA error: out of memory" in str(error)`.
-        if regex!(r#"^[^"']{0,40}["'](?:not)?in(?:str\(|repr\(|e)"#).is_match(&text[found.len()..]) {
+        if mentions::is_mention(self.lead(found), &text[found.len()..]) {
             return None;
         }
         WORDINGS[found.pattern()].1(&Found { lead: self.lead(found), matched, text: &text[..end] })
@@ -124,12 +125,10 @@ pub(super) fn read(excerpt: &Excerpt) -> Vec<Failure> {
         let index = squeezed.line_at(found.start());
         let Some(message) = squeezed.message(found) else { continue };
         let lead = squeezed.lead(found);
-        let is_retried = excerpt.lines[index..]
-            .iter()
-            .take(LINES_TO_A_RETRY)
-            .any(|line| line.text.contains("failed, retrying"));
-        let handled = is_retried || (handler_words.is_match(lead) && !lead.contains("ncclwarn"));
-        failures.push((index, Failure { handled, ..failure(excerpt, index, message) }));
+        let failure = failure(excerpt, index, message);
+        let handled = (handler_words.is_match(lead) && !lead.contains("ncclwarn"))
+            || recovery::follows(&excerpt.lines[index..], &failure.frames);
+        failures.push((index, Failure { handled, ..failure }));
     }
     let recognised: Vec<usize> = failures.iter().map(|&(index, _)| index).collect();
     let bare = |line: &Line| {

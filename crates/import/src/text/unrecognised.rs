@@ -1,6 +1,7 @@
 //! Errors that speak of a lack of memory in no wording that is known. They are quoted, and not interpreted.
 
-use crate::text::Message;
+use crate::text::messages::squeeze;
+use crate::text::{Message, mentions};
 
 const LONGEST_QUOTE: usize = 240;
 
@@ -20,7 +21,10 @@ pub(super) fn read(line: &str, is_raised: bool) -> Option<Message> {
     let is_source =
         regex!(r"^\s*(?:[-> ]*[0-9]+ +)?(?:(?:if|elif|except|raise|print|assert)[ (]|#|logg)").is_match(line);
     let is_survived = regex!(r"(?i-u)warn|retry|ignoring|skipping|falling back").is_match(line);
+    let [before, after] =
+        [&line[..lack.start()], &line[lack.end()..]].map(|side| squeeze(side).collect::<String>());
+    let is_mention = !is_raised && mentions::is_mention(&before, &after);
     let quote = || line.trim().chars().take(LONGEST_QUOTE).collect();
-    ((is_raised || is_reported || is_whole_line) && !is_source && !is_survived)
+    ((is_raised || is_reported || is_whole_line) && !is_source && !is_survived && !is_mention)
         .then(|| Message::Unrecognised { quote: quote() })
 }

@@ -53,6 +53,10 @@ fn remark(remark: &Remark) -> String {
             summary(other)
         ),
         Remark::Caught => "the log reads as if the job caught this error and went on".into(),
+        Remark::RaisedLater { class, line } => format!(
+            "{class} was raised later, at line {}, and may be what ended the job. It was not recognised as a memory failure",
+            Count(*line)
+        ),
         Remark::ProducerExitFollows => {
             "the warning that a producer process has been terminated follows from the crash".into()
         }
