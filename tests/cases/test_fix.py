@@ -71,7 +71,7 @@ def test_modules_that_make_no_tensor_are_part_of_the_proof(record, tmp_path):
     script = """
         import log, settings, summary, torch
         weight = torch.ones(512, 512, requires_grad=True)
-        for _ in range(24):
+        for _ in range(48):
             log.note((weight * 2).exp().sin().mean())
         summary.show()
     """
