@@ -8,7 +8,7 @@ use vramscope_wire::Detail;
 use vramscope_wire::census::Release;
 use vramscope_wire::task::{ATTACHED, CAPTURING, CENSUS, EXIT, GRAPH_BUSY, LATE, OOM, RELEASE};
 
-use crate::inert::{Call, Still, Torch};
+use crate::inert::{Call, Pause, Torch};
 use crate::interpreter::{self, Gil};
 use crate::{agent, identity, survey};
 
@@ -42,27 +42,27 @@ unsafe extern "C-unwind" fn vramscope_run_tasks(tasks: u32, live: u64) -> u32 {
         });
     }
     let group = process_group(gil);
-    let look_around = |still: &Still| {
+    let look_around = |pause: &Pause| {
         let mut calls = Vec::new();
-        let has_all_calls = still.with_share(0.25, || still.completes(|| calls = still.calls()));
+        let has_all_calls = pause.with_share(0.25, || pause.completes(|| calls = pause.calls()));
         if identity::is_unpickling_itself(&calls) && tasks & (OOM | EXIT) == 0 {
             return tasks & CENSUS;
         }
-        if identity::introduce(still, &calls, group).loader_worker.is_some() {
-            survey::describe_dataset(still, &calls);
+        if identity::introduce(pause, &calls, group).loader_worker.is_some() {
+            survey::describe_dataset(pause, &calls);
         }
         if tasks & CENSUS != 0 {
             // The agent cannot hold off a pass that began before it came.
             let may_be_in_pass =
                 tasks & LATE != 0 && (!has_all_calls || calls.iter().any(Call::runs_backward));
             // SAFETY: the caller's promise.
-            let torch = unsafe { Torch::find(still, tasks & GRAPH_BUSY == 0 && !may_be_in_pass) };
+            let torch = unsafe { Torch::find(pause, tasks & GRAPH_BUSY == 0 && !may_be_in_pass) };
             survey::take_census(torch.as_ref(), calls, tasks, live);
         }
         0
     };
     // SAFETY: the caller's promise. Python sets no error between two bytecodes, nor before a callback.
-    let too_early = fenced(|| unsafe { Still::during(survey::END_OF_WALK, look_around) }).flatten();
+    let too_early = fenced(|| unsafe { Pause::during(survey::END_OF_WALK, look_around) }).flatten();
     fenced(survey::tell_failed_features);
     too_early.unwrap_or(0)
 }
@@ -73,7 +73,7 @@ fn process_group(gil: Gil) -> Option<(u32, u32)> {
         // SAFETY: the GIL is held, and nothing runs between the search and the call.
         unsafe {
             let found =
-                fenced(|| Still::during(survey::END_OF_WALK, |still| identity::group_method(still, method)));
+                fenced(|| Pause::during(survey::END_OF_WALK, |pause| identity::group_method(pause, method)));
             let (method, group) = found???;
             gil.call_method(method, group)
         }

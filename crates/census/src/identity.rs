@@ -6,7 +6,7 @@ use vramscope_libraries::Purpose;
 use vramscope_wire::{Detail, Identity};
 
 use crate::agent;
-use crate::inert::{Builtin, Call, Object, Still};
+use crate::inert::{Builtin, Call, Object, Pause};
 
 /// A spawned process has no target and no arguments until it has unpickled them.
 pub fn is_unpickling_itself(calls: &[Call]) -> bool {
@@ -23,8 +23,8 @@ pub fn forget() {
 }
 
 /// Tells the supervisor, if there is news.
-pub fn introduce(still: &Still, calls: &[Call], group: Option<(u32, u32)>) -> Identity {
-    let mut identity = discover(still, calls, group);
+pub fn introduce(pause: &Pause, calls: &[Call], group: Option<(u32, u32)>) -> Identity {
+    let mut identity = discover(pause, calls, group);
     let Ok(mut told) = TOLD.try_lock() else { return identity };
     let before = told.take().filter(|(pid, _)| *pid == std::process::id()).map(|(_, before)| before);
     if let Some(before) = &before {
@@ -42,9 +42,9 @@ pub fn introduce(still: &Still, calls: &[Call], group: Option<(u32, u32)>) -> Id
     identity
 }
 
-fn discover(still: &Still, calls: &[Call], group: Option<(u32, u32)>) -> Identity {
+fn discover(pause: &Pause, calls: &[Call], group: Option<(u32, u32)>) -> Identity {
     let as_number = |object: Object| u32::try_from(object.integer()?).ok();
-    let process = still.global("multiprocessing.process", "_current_process");
+    let process = pause.global("multiprocessing.process", "_current_process");
     let of_process = |name| process?.attribute(name);
     let target = of_process("_target").filter(|target| target.builtin() == Some(Builtin::Function));
     let target = target.and_then(|target| target.function()).map(|code| (code.file(), code.name()));
@@ -71,10 +71,10 @@ fn discover(still: &Still, calls: &[Call], group: Option<(u32, u32)>) -> Identit
 }
 
 /// The addresses of a method of `ProcessGroup`, and of the default group.
-pub fn group_method(still: &Still, method: &str) -> Option<(usize, usize)> {
-    let group = still.global("torch.distributed.distributed_c10d", "_world")?.attribute("_default_pg")?;
+pub fn group_method(pause: &Pause, method: &str) -> Option<(usize, usize)> {
+    let group = pause.global("torch.distributed.distributed_c10d", "_world")?.attribute("_default_pg")?;
     // A subclass could override it in Python.
     let class =
-        still.global("torch._C._distributed_c10d", "ProcessGroup").filter(|&class| class == group.class())?;
+        pause.global("torch._C._distributed_c10d", "ProcessGroup").filter(|&class| class == group.class())?;
     Some((class.attribute(method)?.address(), group.address()))
 }

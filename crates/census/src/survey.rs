@@ -11,7 +11,7 @@ use vramscope_wire::task::INTRODUCE;
 
 use crate::agent;
 use crate::heap::{self, Reached};
-use crate::inert::{Call, Still, Torch, failed_features};
+use crate::inert::{Call, Pause, Torch, failed_features};
 use crate::missing::Missing;
 
 /// When the walk must end, and when its description. What follows is bounded by the size of an event, so a
@@ -29,8 +29,8 @@ pub fn forget() {
     TOLD.store(0, Relaxed);
 }
 
-pub fn describe_dataset(still: &Still, calls: &[Call]) {
-    let dataset = still.with_share(0.25, || heap::dataset_containers(calls));
+pub fn describe_dataset(pause: &Pause, calls: &[Call]) {
+    let dataset = pause.with_share(0.25, || heap::dataset_containers(calls));
     if !dataset.is_empty() {
         agent::submit(&Detail::Census(Census { tasks: INTRODUCE, dataset, ..Census::default() }));
     }

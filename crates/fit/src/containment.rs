@@ -18,7 +18,7 @@ use crate::{Scratch, bytecode};
 pub unsafe fn enter(writes: Writes, network: Network, scratch: &Scratch) -> anyhow::Result<()> {
     let shared = scratch.shared();
     // `fit` reads these from outside.
-    let results = [setup::BOARD_FILE, notes::FILE, bytecode::FOLDER].map(|name| shared.join(name));
+    let results = [setup::MACHINE_FILE, notes::FILE, bytecode::FOLDER].map(|name| shared.join(name));
     let mut exceptions: Vec<_> =
         results.into_iter().chain([scratch.recording()]).map(|place| (place, Writes::Allow)).collect();
     if writes == Writes::Deny {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use vramscope_monitor::process;
 use vramscope_report::{Bytes, Count, Ending, printable};
-use vramscope_sim_machine::{Board, Quirk, Settings, Usage, notes, setup};
+use vramscope_sim_machine::{Machine, Quirk, Settings, Usage, notes, setup};
 
 use crate::notes::{Notes, Reader};
 use crate::settling::{Progress, Settling};
@@ -129,8 +129,8 @@ impl Trial {
         fs::create_dir(&shared)?;
         setup::install(&shared, &plan.libraries, settings(plan))
             .context("cannot set up the simulator; reinstalling vramscope may help")?;
-        let board =
-            Board::open(&shared.join(setup::BOARD_FILE)).context("cannot open the simulated machine")?;
+        let machine =
+            Machine::open(&shared.join(setup::MACHINE_FILE)).context("cannot open the simulated machine")?;
         let mut reader = Reader::create(&shared.join(notes::FILE))?;
         setup::connect(&mut command, &shared);
         environment::prepare(&mut command, &shared, plan)?;
@@ -143,14 +143,14 @@ impl Trial {
             command.stdin(Stdio::null());
         }
         let mut tracer = command.spawn().context("cannot start the sandbox")?;
-        let watched = self.watch(plan, &board, &mut reader, &mut tracer);
+        let watched = self.watch(plan, &machine, &mut reader, &mut tracer);
         let ended = self.end_job(&mut reader, &mut tracer);
         // After an error, the kernel ends the job along with the tracer.
         let _ = tracer.kill().and_then(|()| tracer.wait());
         self.ending = ended.and(watched)?;
         anyhow::ensure!(signals::interruption().is_none(), "interrupted");
         reader.update(&mut self.notes)?;
-        self.usage = (0..plan.gpus as usize).map(|gpu| board.usage(gpu)).collect();
+        self.usage = (0..plan.gpus as usize).map(|gpu| machine.usage(gpu)).collect();
         Ok(())
     }
 
@@ -184,7 +184,7 @@ impl Trial {
     fn watch(
         &mut self,
         plan: &Plan,
-        board: &Board,
+        machine: &Machine,
         reader: &mut Reader,
         tracer: &mut Child,
     ) -> io::Result<Result<Ending, Stall>> {
@@ -194,9 +194,9 @@ impl Trial {
             thread::sleep(POLL);
             reader.update(&mut self.notes)?;
             let progress = Progress {
-                peak: (0..plan.gpus as usize).map(|gpu| board.usage(gpu).peak).max().unwrap_or(0),
+                peak: (0..plan.gpus as usize).map(|gpu| machine.usage(gpu).peak).max().unwrap_or(0),
                 steps: self.notes.steps(),
-                launches: board.launches(),
+                launches: machine.launches(),
                 skips: self.notes.skips,
             };
             if shown.elapsed() >= PROGRESS && progress.peak > 0 {

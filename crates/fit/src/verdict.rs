@@ -168,7 +168,7 @@ fn check(plan: &Plan, trial: &Trial, death: Option<i32>, report: &Report) -> any
         // The card's own limit stops nothing here, so only these two can.
         let is_capped =
             report.findings.iter().any(|finding| finding.is_alarm() && finding.kind == Kind::OomMemoryCap);
-        if is_capped || trial.usage.iter().any(|usage| usage.pressed > usage.peak) {
+        if is_capped || trial.usage.iter().any(|usage| usage.peak_demand > usage.peak) {
             return Ok(true);
         }
         if notes.containment.as_deref() == Some(Writes::Deny.name()) {
@@ -236,7 +236,7 @@ fn need_on(gpu: u32, trial: &Trial, report: &Report) -> Option<GpuNeed> {
         device,
         ranks,
         needs_bytes,
-        least_bytes: usage.pressed.max(usage.peak.saturating_sub(idle)) + repeated(&|_| true),
+        least_bytes: usage.peak_demand.max(usage.peak.saturating_sub(idle)) + repeated(&|_| true),
         simulated_bytes: needs_bytes.saturating_sub(estimated_bytes),
         estimated_bytes,
     })

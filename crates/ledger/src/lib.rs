@@ -215,7 +215,7 @@ impl Ledger {
             }
             Record::HostMemory(id, memory) if known(id) => self.processes[*id as usize].sample_host(*memory),
             Record::Baseline(id) if known(id) => self.processes[*id as usize].begin_history(),
-            Record::Splinters { process, device, bytes } if known(process) => {
+            Record::CacheBetweenBlocks { process, device, bytes } if known(process) => {
                 let (process, mut books) = self.open(*process);
                 let heap = process.heap_index(HeapKind::Tensors(Space::Gpu(*device)), &mut books);
                 process.heaps[heap].cache_between_blocks = (*bytes).min(LARGEST_BLOCK);
@@ -225,7 +225,7 @@ impl Ledger {
             | Record::Dropped(..)
             | Record::HostMemory(..)
             | Record::Baseline(_)
-            | Record::Splinters { .. } => (),
+            | Record::CacheBetweenBlocks { .. } => (),
             Record::Sample(sample) => self.apply_sample(sample),
             Record::Source { file, first_line, text } => self.code.add_source(file, *first_line, text),
             Record::Installed(folders) => self.code.add_installed(folders),

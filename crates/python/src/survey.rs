@@ -6,7 +6,7 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use vramscope_census::heap::Inventory;
-use vramscope_census::inert::{Feature, Still, Torch, failed_features};
+use vramscope_census::inert::{Feature, Pause, Torch, failed_features};
 use vramscope_internals::python::SUPPORTED;
 
 use crate::modules::global;
@@ -23,16 +23,16 @@ pub fn survey(
         global(py, "torch._C", "_current_graph_task_id").and_then(|id| id.call0().ok()?.extract().ok());
     let (is_inside_pass, deadline) = (task.is_some_and(|id: i64| id >= 0), Instant::now() + PATIENCE);
     loop {
-        let attempt = |still: &Still| {
-            let is_quiet = !is_inside_pass && !has_pass(still);
+        let attempt = |pause: &Pause| {
+            let is_quiet = !is_inside_pass && !has_pass(pause);
             (is_quiet || is_inside_pass || Instant::now() >= deadline).then(|| {
                 // SAFETY: a pass needs the GIL to start.
-                let torch = unsafe { Torch::find(still, is_quiet) };
+                let torch = unsafe { Torch::find(pause, is_quiet) };
                 (torch.as_ref().map(&work).unwrap_or_default(), is_quiet)
             })
         };
         // SAFETY: `py` proves that the GIL is held, and PyO3 leaves no error set.
-        if let Some(result) = unsafe { Still::during(PATIENCE, attempt) }.ok_or_else(unknown_python)? {
+        if let Some(result) = unsafe { Pause::during(PATIENCE, attempt) }.ok_or_else(unknown_python)? {
             let blind = failed_features().find(|feature| matches!(feature, Feature::Tensors));
             return blind.map_or(Ok(result), |feature| Err(PyRuntimeError::new_err(feature.notice())));
         }
@@ -42,8 +42,8 @@ pub fn survey(
 }
 
 /// Every pass that Python starts goes through one of these functions, and needs the GIL to get there.
-fn has_pass(still: &Still) -> bool {
-    still.calls().iter().any(|call| call.runs_backward())
+fn has_pass(pause: &Pause) -> bool {
+    pause.calls().iter().any(|call| call.runs_backward())
 }
 
 fn unknown_python() -> PyErr {

@@ -59,7 +59,8 @@ pub enum Record {
     /// Its events so far only set out what was there before its history begins, as in a snapshot.
     Baseline(ProcessId),
     /// From a snapshot: so much of the cache of its GPU of this ordinal lies between live blocks.
-    Splinters {
+    #[serde(rename = "Splinters")]
+    CacheBetweenBlocks {
         process: ProcessId,
         device: u8,
         bytes: u64,

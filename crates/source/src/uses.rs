@@ -23,7 +23,7 @@ pub enum Use<'a> {
     /// Some items are taken out.
     Evicted,
     /// Only its length or its keys matter, or one item, the best one or the latest few are read.
-    Glanced,
+    Partial,
     /// All of it is passed on, returned or gone through.
     Whole,
 }
@@ -159,7 +159,7 @@ impl<'a> Node<'a> {
             || is_searched
             || self.parent().is_some_and(is_tested)
         {
-            Use::Glanced
+            Use::Partial
         } else {
             Use::Whole
         }
@@ -246,8 +246,8 @@ impl<'a> Node<'a> {
             let (method, mut arguments) = (call.name()?, call.arguments());
             match method {
                 "clear" => return Some(Use::Emptied),
-                "get" | "setdefault" if call.node.method_call().is_some() => usage = Some(Use::Glanced),
-                "get" => return Some(Use::Glanced),
+                "get" | "setdefault" if call.node.method_call().is_some() => usage = Some(Use::Partial),
+                "get" => return Some(Use::Partial),
                 "put" | "put_nowait" => return Some(store(How::Added, *arguments.first()?)),
                 _ if ADDING_METHODS.contains(&method) => return Some(store(How::Added, arguments.pop()?)),
                 _ if EXTENDING_METHODS.contains(&method) => {
@@ -318,7 +318,7 @@ mod tests {
             Some(Use::Deleted) => "deleted".into(),
             Some(Use::Emptied) => "emptied".into(),
             Some(Use::Evicted) => "evicted".into(),
-            Some(Use::Glanced) => "glanced".into(),
+            Some(Use::Partial) => "partial".into(),
             Some(Use::Whole) => "whole".into(),
             None => "none".into(),
         }
@@ -369,15 +369,15 @@ mod tests {
             ("heapq.heappush(log, (score, x))", "Added (score, x)"),
             ("heapq.heappop(log)", "evicted"),
             ("log = sorted(log, key=f)[:3]", "evicted"),
-            ("torch.stack(log[-n:])", "glanced"),
+            ("torch.stack(log[-n:])", "partial"),
             ("torch.stack(log[1:])", "whole"),
             ("torch.stack(log[:-1])", "whole"),
             ("torch.stack(log[::10])", "whole"),
             ("log.clear()", "emptied"),
-            ("x = log[-1]", "glanced"),
-            ("print(len(log))", "glanced"),
-            ("if k in log: pass", "glanced"),
-            ("best = max(log.values(), key=score)", "glanced"),
+            ("x = log[-1]", "partial"),
+            ("print(len(log))", "partial"),
+            ("if k in log: pass", "partial"),
+            ("best = max(log.values(), key=score)", "partial"),
             ("torch.cat(log)", "whole"),
             ("torch.cat(log['a'])", "whole"),
             ("for x in log.values(): pass", "whole"),

@@ -33,7 +33,7 @@ pub fn containers(calls: &[Call]) -> Vec<Container> {
                 root: root.clone(),
                 steps: naming::steps_along(&chain).into_iter().map(|(step, _)| step).collect(),
             };
-            found.extend((bytes >= WORTH_REPORTING && object.still.has_time()).then(|| Container {
+            found.extend((bytes >= WORTH_REPORTING && object.pause.has_time()).then(|| Container {
                 path: path(),
                 class: object.class().name(),
                 length,

@@ -23,8 +23,8 @@ pub struct Unreached<'s> {
 impl<'s> Unreached<'s> {
     pub fn find(walk: &Walk<'s>) -> Unreached<'s> {
         // The shares leave time for the libraries.
-        let (still, names) = (walk.still, walk.names);
-        let tracked = still.with_share(0.2, || still.tracked());
+        let (pause, names) = (walk.pause, walk.names);
+        let tracked = pause.with_share(0.2, || pause.tracked());
         let mut of_interest = FxHashMap::default();
         let is_of_interest = |object: &&Object<'s>| {
             let is_module = || names.module_class.is_some_and(|class| object.is_instance(class));
@@ -33,11 +33,11 @@ impl<'s> Unreached<'s> {
                 && *of_interest.entry(class).or_insert_with(|| is_module() || names.is_users_class(class))
         };
         let (young, old) = tracked.split_at(tracked.len().min(YOUNG));
-        let old: Vec<Object> = still.with_share(0.2, || {
-            old.iter().take_while(|_| still.step()).filter(is_of_interest).copied().collect()
+        let old: Vec<Object> = pause.with_share(0.2, || {
+            old.iter().take_while(|_| pause.step()).filter(is_of_interest).copied().collect()
         });
         let seeds = young.iter().chain(&old).copied();
-        let island = still.with_share(0.4, || {
+        let island = pause.with_share(0.4, || {
             Island::around(seeds, |object| walk.is_fixture(object) || walk.has_seen(object))
         });
         let held_from_outside = island.held_from_outside(walk.torch);
@@ -59,7 +59,7 @@ impl<'s> Unreached<'s> {
         });
         let mut cycles = 0;
         for index in candidates {
-            if cycles == MOST_CYCLES || !walk.still.step() {
+            if cycles == MOST_CYCLES || !walk.pause.step() {
                 break;
             }
             let Some(cycle) = (!walk.has_seen(objects[index])).then(|| self.cycle_through(index)).flatten()
@@ -76,7 +76,7 @@ impl<'s> Unreached<'s> {
     fn garbage_that_keeps_tensors(&self, walk: &Walk<'s>) -> Vec<usize> {
         let garbage = || (0..self.is_garbage.len()).filter(|&index| self.is_garbage[index]);
         let mut referrers = FxHashMap::<usize, Vec<usize>>::default();
-        for index in garbage().take_while(|_| walk.still.long_step()) {
+        for index in garbage().take_while(|_| walk.pause.long_step()) {
             self.island
                 .referents(index)
                 .for_each(|referent| referrers.entry(referent).or_default().push(index));
@@ -98,7 +98,7 @@ impl<'s> Unreached<'s> {
     fn cycle_through(&self, start: usize) -> Option<Vec<Object<'s>>> {
         let (mut came_from, mut queue) = (FxHashMap::default(), VecDeque::from([start]));
         while let Some(index) = queue.pop_front().filter(|_| !came_from.contains_key(&start)) {
-            self.island.objects[index].still.step().then_some(())?;
+            self.island.objects[index].pause.step().then_some(())?;
             for referent in self.island.referents(index).filter(|&referent| self.is_garbage[referent]) {
                 came_from.entry(referent).or_insert_with(|| {
                     queue.push_back(referent);
@@ -128,7 +128,7 @@ impl<'s> Unreached<'s> {
         let is_news = |&object: &Object<'s>| !walk.has_seen(object) && !walk.torch.is_tensor(object);
         let name = |object: Object<'s>| Name::new(Root::Unnamed { class: object.class().name() }, object);
         let names: Vec<Name> =
-            held.take_while(|_| walk.still.long_step()).filter(is_news).map(name).collect();
+            held.take_while(|_| walk.pause.long_step()).filter(is_news).map(name).collect();
         walk.from(names);
     }
 }

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
+use vramscope_libraries::torch::CHILDREN;
 use vramscope_wire::census::{Census, Contents, Holding, Path, Root, Seen, Step, Usage};
 
 use super::finalizers::{Finalizers, named_value};
@@ -37,7 +38,7 @@ struct Group {
 const NO_CONTENTS: Contents = Contents { is_plain: Some(true), needs_gradients: false, is_unwritten: true };
 
 pub fn describe(walk: &Walk, models: &Models, mut owners: Owners, wanted: impl Fn(&Found) -> bool) -> Census {
-    let still = walk.still;
+    let pause = walk.pause;
     let mut largest: Vec<(Reverse<u64>, usize)> = walk
         .found
         .iter()
@@ -51,9 +52,9 @@ pub fn describe(walk: &Walk, models: &Models, mut owners: Owners, wanted: impl F
         largest.truncate(MOST_STORAGES);
     }
     largest.sort_unstable();
-    let uses = still.with_share(0.25, || uses(walk, models));
-    let are_plain = still.with_share(0.2, || {
-        let values = walk.found.iter().map(|found| still.step().then(|| named_value(walk, found.first)));
+    let uses = pause.with_share(0.25, || uses(walk, models));
+    let are_plain = pause.with_share(0.2, || {
+        let values = walk.found.iter().map(|found| pause.step().then(|| named_value(walk, found.first)));
         Finalizers::new(walk).are_plain_below(&values.collect::<Option<Vec<_>>>()?)
     });
     let mut paths = Paths::new(walk);
@@ -90,17 +91,17 @@ pub fn describe(walk: &Walk, models: &Models, mut owners: Owners, wanted: impl F
         });
         Some(())
     };
-    still.with_share(0.5, || largest.iter().try_for_each(add));
+    pause.with_share(0.5, || largest.iter().try_for_each(add));
     let holding = |Group { path, deepest, blocks, contents }| {
         let (mut path, lengths) = paths.spell(path);
         if let (Some(Step::Graph { chain, repeats, .. }), Some(node)) = (path.steps.last_mut(), deepest) {
-            (*chain, *repeats) = still.with_share(0.5, || paths.chain_before(node)).unwrap_or_default();
+            (*chain, *repeats) = pause.with_share(0.5, || paths.chain_before(node)).unwrap_or_default();
         }
         Holding { path, blocks, lengths, contents }
     };
     // Merging and freeing them takes as long again.
     let holdings = merged(
-        still.with_share(0.4, || groups.into_iter().take_while(|_| still.long_step()).map(holding).collect()),
+        pause.with_share(0.4, || groups.into_iter().take_while(|_| pause.long_step()).map(holding).collect()),
     );
     let partial = holdings.iter().map(|holding| holding.blocks.len()).sum::<usize>() < count;
     Census { objects: walk.entries.len() as u64, partial, holdings, owners: owners.sets, ..Census::default() }
@@ -122,7 +123,7 @@ fn uses(walk: &Walk, models: &Models) -> Vec<Use> {
             contents.is_unwritten &= tensor.version() == Some(0);
         }
         *usage = usage.or_else(|| models.usage(walk, id));
-        if !walk.still.step() {
+        if !walk.pause.step() {
             return Vec::new();
         }
     }
@@ -158,7 +159,7 @@ fn merged(holdings: Vec<Holding>) -> Vec<Holding> {
         let shared =
             |other: &Holding| path.steps.iter().zip(&other.path.steps).take_while(|(a, b)| a == b).count();
         path.steps.truncate(group.iter().map(shared).min().unwrap_or(0));
-        path.steps.pop_if(|last| matches!(last, Step::Attribute { name, .. } if name == "_modules"));
+        path.steps.pop_if(|last| matches!(last, Step::Attribute { name, .. } if name == CHILDREN));
         let containers = path.steps.iter().filter(|step| matches!(step, Step::Item { .. })).count();
         let lengths = group[0].lengths.iter().copied().take(containers).collect();
         kept.push(Holding {

@@ -29,16 +29,16 @@ pub struct Inventory {
 
 /// Lists the storages that are `wanted`, and their holders too if it `names` them.
 pub fn inventory<'s>(torch: &'s Torch<'s>, names: bool, wanted: impl Fn(&Storage) -> bool) -> Inventory {
-    let still = torch.still;
-    still.allow(BUDGET);
-    let (roots, notebook) = (Roots::find(still, still.calls()), Notebook::find(still));
+    let pause = torch.pause;
+    pause.allow(BUDGET);
+    let (roots, notebook) = (Roots::find(pause, pause.calls()), Notebook::find(pause));
     let mut walk = Walk::new(torch, &roots);
     let users = match &notebook {
         Some(notebook) => notebook.in_rounds(roots.users()),
         None => vec![roots.users()],
     };
     let aliases = notebook.map(|notebook| notebook.aliases(users.iter().flatten()));
-    let is_whole = still.completes(|| {
+    let is_whole = pause.completes(|| {
         for round in [roots.given_to_worker().collect()]
             .into_iter()
             .chain(users)
@@ -50,7 +50,7 @@ pub fn inventory<'s>(torch: &'s Torch<'s>, names: bool, wanted: impl Fn(&Storage
         search(&roots, &mut walk);
         add_unreached_tensors(&mut walk);
     });
-    still.allow(2 * BUDGET);
+    pause.allow(2 * BUDGET);
     let describe = || {
         holdings::describe(&walk, &Models::default(), Owners::default(), |found| wanted(&found.storage))
             .holdings
@@ -67,7 +67,7 @@ pub fn inventory<'s>(torch: &'s Torch<'s>, names: bool, wanted: impl Fn(&Storage
 /// Those behind something that cannot be traversed, such as a C++ hook.
 fn add_unreached_tensors(walk: &mut Walk) {
     let tensors = walk
-        .still
+        .pause
         .tracked()
         .into_iter()
         .filter(|&object| walk.torch.is_tensor(object) && !walk.has_seen(object));

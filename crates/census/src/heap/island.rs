@@ -25,7 +25,7 @@ impl<'s> Island<'s> {
     ) -> Island<'s> {
         let mut island =
             Island { objects: Vec::new(), starts: vec![0], edges: Vec::new(), index: FxHashMap::default() };
-        let seeds = seeds.into_iter().take_while(|seed| seed.still.step());
+        let seeds = seeds.into_iter().take_while(|seed| seed.pause.step());
         seeds.filter(|&seed| !excludes(seed)).for_each(|seed| _ = island.add(seed));
         while let Some(&object) = island.objects.get(island.starts.len() - 1) {
             let finished = object.referents(|referent| {

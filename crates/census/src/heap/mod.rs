@@ -58,31 +58,31 @@ pub fn take<'s>(
     end: Duration,
     choose: impl FnOnce(Reached) -> Option<Search>,
 ) -> (Census, Option<(Search, u64)>) {
-    let (still, began) = (torch.still, Instant::now());
-    let roots = still.with_share(0.25, || Roots::find(still, calls));
+    let (pause, began) = (torch.pause, Instant::now());
+    let roots = pause.with_share(0.25, || Roots::find(pause, calls));
     let (mut walk, mut users) = (Walk::new(torch, &roots), Vec::new());
-    let mut is_whole = still.completes(|| {
-        users = still.with_share(0.25, || roots.users());
+    let mut is_whole = pause.completes(|| {
+        users = pause.with_share(0.25, || roots.users());
         walk.from(roots.given_to_worker());
         walk.from(users.iter().cloned());
         walk.from(roots.library_calls());
     });
     let is_named_whole = is_whole && torch.reads_graphs();
-    let owners = still.with_share(0.5, || Owners::find(&walk, &users));
+    let owners = pause.with_share(0.5, || Owners::find(&walk, &users));
     // What a search finds is held by no name, which only a whole walk can show.
     let reached = Reached { bytes: walk.found_bytes, is_building_module: roots.is_building_module() };
     let chosen = is_whole.then(|| choose(reached)).flatten();
     match chosen {
         Some(Search::Everywhere) => is_whole = search(&roots, &mut walk),
         Some(Search::Garbage) => {
-            let unreached = still.with_share(0.4, || garbage::Unreached::find(&walk));
-            is_whole = still.completes(|| unreached.walk_garbage(&mut walk));
+            let unreached = pause.with_share(0.4, || garbage::Unreached::find(&walk));
+            is_whole = pause.completes(|| unreached.walk_garbage(&mut walk));
         }
         None => (),
     }
 
-    still.allow(end);
-    let models = still.with_share(0.3, || Models::find(&walk, MOST_MODULES));
+    pause.allow(end);
+    let models = pause.with_share(0.3, || Models::find(&walk, MOST_MODULES));
     let mut census = holdings::describe(&walk, &models, owners, |_| true);
     census.partial |= !is_whole || !torch.reads_graphs() || census.holdings.len() > MOST_HOLDINGS;
     census.holdings.truncate(MOST_HOLDINGS);
@@ -101,11 +101,11 @@ pub fn take<'s>(
 
 /// Goes on from where the user's names end, and says whether it got through the libraries.
 fn search<'s>(roots: &Roots<'s>, walk: &mut Walk<'s>) -> bool {
-    let (still, unreached) = (walk.still, garbage::Unreached::find(walk));
-    still.completes(|| {
+    let (pause, unreached) = (walk.pause, garbage::Unreached::find(walk));
+    pause.completes(|| {
         unreached.walk_garbage(walk);
         walk.open_libraries();
         walk.from(roots.library_globals());
         walk.through_large_containers();
-    }) && still.completes(|| unreached.walk_unnamed(walk))
+    }) && pause.completes(|| unreached.walk_unnamed(walk))
 }

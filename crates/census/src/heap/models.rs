@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use vramscope_libraries::torch::calls::FORWARD_HOOKS;
+use vramscope_libraries::torch::{BUFFERS, CHILDREN, OPTIMIZER_STATE, PARAMETER_GROUPS, PARAMETERS};
 use vramscope_libraries::{Flag, Library};
 use vramscope_wire::census::{Census, Module, Optimizer, Parameter, Step, Usage};
 
@@ -31,7 +32,7 @@ impl Models {
             Models { arguments: walk.arguments.map(arguments).unwrap_or_default(), ..Models::default() };
         let mut class_flags = FxHashMap::default();
         for &optimizer in walk.optimizers.iter().take(MOST_OPTIMIZERS) {
-            let states = values(optimizer, "state").flat_map(Object::entries).map(|(_, state)| state);
+            let states = values(optimizer, OPTIMIZER_STATE).flat_map(Object::entries).map(|(_, state)| state);
             models.note(walk, states, Usage::OptimizerState);
             models
                 .optimizers
@@ -41,22 +42,22 @@ impl Models {
         let modules = || {
             walk.modules
                 .iter()
-                .take_while(|_| walk.still.step())
+                .take_while(|_| walk.pause.step())
                 .filter_map(|&id| Some((id, walk.object(id)?)))
         };
         for (_, module) in modules() {
-            for (name, child) in module.attribute("_modules").into_iter().flat_map(Object::entries) {
+            for (name, child) in module.attribute(CHILDREN).into_iter().flat_map(Object::entries) {
                 parents.entry(child).or_insert((module, name));
             }
         }
         for (id, module) in modules() {
             let training = module.attribute("training").and_then(Object::flag) != Some(false);
             let parameters: Vec<Tensor> =
-                values(module, "_parameters").filter_map(|value| walk.torch.tensor(value)).collect();
+                values(module, PARAMETERS).filter_map(|value| walk.torch.tensor(value)).collect();
             let bytes: u64 =
                 parameters.iter().filter_map(|tensor| Some(tensor.fields().storage()?.bytes)).sum();
             *(if training { &mut models.train_bytes } else { &mut models.eval_bytes }) += bytes;
-            models.note(walk, values(module, "_buffers"), Usage::Buffer);
+            models.note(walk, values(module, BUFFERS), Usage::Buffer);
             models.has_hooks |= module.attributes().any(|(name, value)| {
                 name.is_text("forward")
                     || (value.entries().next().is_some()
@@ -71,7 +72,7 @@ impl Models {
                     flags,
                     ..describe(walk, id, module, parents.get(&module), &parameters)
                 };
-                models.modules.extend(walk.still.long_step().then_some(described));
+                models.modules.extend(walk.pause.long_step().then_some(described));
             }
         }
         models
@@ -183,7 +184,7 @@ fn settings(optimizer: Object) -> Vec<(String, String)> {
         (.., Some(number)) => Some(format!("{number:?}")),
         _ => value.is_none().then(|| "None".to_owned()),
     };
-    let group = optimizer.attribute("param_groups").and_then(|groups| groups.item(0));
+    let group = optimizer.attribute(PARAMETER_GROUPS).and_then(|groups| groups.item(0));
     let entries = group.into_iter().flat_map(Object::entries).take(MOST_SETTINGS);
     entries.filter_map(|(key, value)| Some((key.text()?, as_python_prints(value)?))).collect()
 }

@@ -1,5 +1,6 @@
 //! Says what a reference is called.
 
+use vramscope_libraries::torch::CHILDREN;
 use vramscope_wire::census::Step;
 
 use crate::inert::{Builtin, Object};
@@ -53,7 +54,7 @@ fn in_dict<'s>(owner: Option<Object<'s>>, dict: Object<'s>, child: Object<'s>) -
         };
     }
     // A numbered key names one of many, except for a child of `nn.Sequential`.
-    let is_layer = child.class().is_heap_class() && child.attribute("_modules").is_some();
+    let is_layer = child.class().is_heap_class() && child.attribute(CHILDREN).is_some();
     let is_record = dict.length().is_some_and(|length| length.items <= MOST_KEYS);
     let key = (is_record || is_layer).then(|| key_of(dict.entries(), child)).flatten();
     match key.filter(|key| {

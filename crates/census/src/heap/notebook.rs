@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use vramscope_wire::census::Root;
 
 use super::roots::Name;
-use crate::inert::{Object, Still};
+use crate::inert::{Object, Pause};
 
 const LATEST: [&str; 3] = ["_", "__", "___"];
 /// Each of these leads to every output, by a path that says less.
@@ -16,8 +16,8 @@ pub struct Notebook<'s> {
 }
 
 impl<'s> Notebook<'s> {
-    pub fn find(still: &'s Still) -> Option<Notebook<'s>> {
-        let of_main = |name| still.global("__main__", name);
+    pub fn find(pause: &'s Pause) -> Option<Notebook<'s>> {
+        let of_main = |name| pause.global("__main__", name);
         of_main("get_ipython")?;
         let numbered =
             |(number, result): (Object, Object<'s>)| Some((format!("Out[{}]", number.integer()?), result));

@@ -38,7 +38,7 @@ impl<'s> Owners<'s> {
         let prove = || {
             let mut bound: Vec<(EntryId, &Name)> = names
                 .iter()
-                .take_while(|_| walk.still.step())
+                .take_while(|_| walk.pause.step())
                 .filter(|name| name.is_variable())
                 .filter_map(|name| Some((walk.entry_of(name.object)?, name)))
                 .collect();
@@ -108,10 +108,10 @@ fn of_entries(walk: &Walk, bound: &[(EntryId, &Name)]) -> Option<Vec<Set>> {
     for (number, &(from, to)) in (1u32..).zip(&walk.references) {
         earlier.push(std::mem::replace(&mut latest[from as usize], number));
         seen[to as usize] += 1;
-        walk.still.step().then_some(())?;
+        walk.pause.step().then_some(())?;
     }
     for ((set, seen), entry) in sets.iter_mut().zip(seen).zip(&walk.entries) {
-        *set |= if walk.still.step().then(|| entry.item.references())? == seen { 0 } else { OTHER };
+        *set |= if walk.pause.step().then(|| entry.item.references())? == seen { 0 } else { OTHER };
     }
     // Entries come after what they were reached from, so most are settled in one pass.
     let mut pending: Vec<usize> = (0..count).rev().collect();
@@ -125,7 +125,7 @@ fn of_entries(walk: &Walk, bound: &[(EntryId, &Name)]) -> Option<Vec<Set>> {
                 sets[to] |= sets[from];
                 pending.extend((!std::mem::replace(&mut is_pending[to], true)).then_some(to));
             }
-            number = walk.still.step().then_some(earlier[index] as usize)?;
+            number = walk.pause.step().then_some(earlier[index] as usize)?;
         }
     }
     Some(sets)
@@ -139,11 +139,11 @@ fn of_storages(walk: &Walk, entries: &[Set]) -> Option<Vec<Set>> {
         let is_same = walk.tensor(id)?.fields().storage().map(|own| own.of)
             == Some(walk.found[index as usize].storage.of);
         *set |= if is_same { entries[id as usize] } else { OTHER };
-        *tensors += walk.still.step().then_some(1)?;
+        *tensors += walk.pause.step().then_some(1)?;
     }
     let settle = |((set, tensors), found): ((Set, u32), &super::walk::Found)| {
         let is_whole = found.storage.owners == tensors
-            || set & OTHER == 0 && walk.still.long_step() && walk.torch.users_of(&found.storage) == tensors;
+            || set & OTHER == 0 && walk.pause.long_step() && walk.torch.users_of(&found.storage) == tensors;
         if is_whole { set } else { OTHER }
     };
     Some(storages.into_iter().zip(&walk.found).map(settle).collect())

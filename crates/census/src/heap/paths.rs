@@ -49,7 +49,7 @@ impl<'w, 's> Paths<'w, 's> {
         for (index, &id) in unnamed.iter().enumerate().rev() {
             let before = walk.entry(id).via.parent().map_or(0, |parent| self.by_entry[parent as usize] - 1);
             let path = if middle.contains(&index) { before } else { self.extend(before, id) };
-            self.by_entry[id as usize] = walk.still.step().then_some(path + 1)?;
+            self.by_entry[id as usize] = walk.pause.step().then_some(path + 1)?;
         }
         Some(self.by_entry[entry as usize] - 1)
     }
@@ -111,7 +111,7 @@ impl<'w, 's> Paths<'w, 's> {
     }
 
     fn intern(&mut self, link: Link, steps: usize) -> PathId {
-        self.walk.still.long_step();
+        self.walk.pause.long_step();
         *self.known.entry(link).or_insert_with_key(|link| {
             self.links.push(Described { link: link.clone(), steps, length: None });
             self.links.len() as PathId - 1
@@ -124,7 +124,7 @@ impl<'w, 's> Paths<'w, 's> {
         match link {
             Link::Root(root) => (Path { root: root.clone(), steps: Vec::new() }, Vec::new()),
             Link::Step(before, step) => {
-                self.walk.still.long_step();
+                self.walk.pause.long_step();
                 let (mut path, mut lengths) = self.spell(*before);
                 path.steps.push(step.clone());
                 lengths.extend(*length);
@@ -142,7 +142,7 @@ impl<'w, 's> Paths<'w, 's> {
         let mut counts = FxHashMap::default();
         for node in std::iter::successors(before(&node), before).map_while(|id| walk.node(id)) {
             counts.entry(node.kind()).or_insert((0, node)).0 += 1;
-            walk.still.step().then_some(())?;
+            walk.pause.step().then_some(())?;
         }
         counts
             .into_values()

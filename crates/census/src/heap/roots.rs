@@ -5,10 +5,11 @@ use std::rc::Rc;
 use std::sync::Mutex;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use vramscope_libraries::torch::{MODULE_CLASS, OPTIMIZER_CLASS, PARAMETER_CLASS};
 use vramscope_libraries::{Finder, Installed, Library};
 use vramscope_wire::census::Root;
 
-use crate::inert::{Call, Object, Still};
+use crate::inert::{Call, Object, Pause};
 
 /// Most names lead to no tensor, so they share their scope, and are spelled out only when needed.
 #[derive(Clone)]
@@ -51,7 +52,7 @@ struct Module<'s> {
 }
 
 pub struct Roots<'s> {
-    still: &'s Still,
+    pause: &'s Pause,
     calls: Vec<Call<'s>>,
     modules: Vec<Module<'s>>,
     users_modules: FxHashSet<String>,
@@ -73,7 +74,7 @@ fn is_library(file: &str) -> bool {
 }
 
 impl<'s> Roots<'s> {
-    pub fn find(still: &'s Still, calls: Vec<Call<'s>>) -> Roots<'s> {
+    pub fn find(pause: &'s Pause, calls: Vec<Call<'s>>) -> Roots<'s> {
         // Modules come package by package, and a library's submodules are a library's. There are thousands.
         let mut library: Option<String> = None;
         let describe = |(name, module): (Object<'s>, Object<'s>)| {
@@ -92,22 +93,20 @@ impl<'s> Roots<'s> {
                 text.split('.').next().filter(|_| users_file.is_none()).map(|package| format!("{package}."));
             Some(Module { name, globals, users_file })
         };
-        let mut modules: Vec<Module> = still.modules().filter_map(describe).collect();
+        let mut modules: Vec<Module> = pause.modules().filter_map(describe).collect();
         modules.sort_by_key(|module| module.users_file.is_none() || !module.name.is_text("__main__"));
         let users = modules.iter().filter(|module| module.users_file.is_some());
         let users_modules = users.filter_map(|module| module.name.text()).collect();
-        let class = |module, name| modules.iter().find(|found| found.name.is_text(module))?.globals.get(name);
+        let class =
+            |(module, name)| modules.iter().find(|found| found.name.is_text(module))?.globals.get(name);
         Roots {
-            still,
+            pause,
             calls,
             users_modules,
-            module_class: class("torch.nn.modules.module", "Module"),
-            optimizer_class: class("torch.optim.optimizer", "Optimizer"),
-            parameter_class: class("torch.nn.parameter", "Parameter"),
-            argument_classes: Library::all()
-                .iter()
-                .filter_map(|it| it.arguments.and_then(|(m, name)| class(m, name)))
-                .collect(),
+            module_class: class(MODULE_CLASS),
+            optimizer_class: class(OPTIMIZER_CLASS),
+            parameter_class: class(PARAMETER_CLASS),
+            argument_classes: Library::all().iter().filter_map(|it| it.arguments.and_then(class)).collect(),
             modules,
         }
     }
@@ -141,7 +140,7 @@ impl<'s> Roots<'s> {
     fn calls_in(&self, libraries: bool) -> impl Iterator<Item = &Call<'s>> {
         self.calls
             .iter()
-            .take_while(|_| self.still.long_step())
+            .take_while(|_| self.pause.long_step())
             .filter(move |call| is_library(&call.file) == libraries)
     }
 
@@ -175,10 +174,10 @@ impl<'s> Roots<'s> {
             let top_level = top_levels.get(&namespace).filter(|_| module == "__main__");
             names.extend(globals(&module, namespace, file, top_level.map(|call| call.line())));
         }
-        names.extend(calls.into_iter().take_while(|_| self.still.long_step()).flat_map(locals));
+        names.extend(calls.into_iter().take_while(|_| self.pause.long_step()).flat_map(locals));
         let last = Root::Global { name: "last_value".into(), module: "sys".into(), file: String::new() };
-        names.extend(self.still.global("sys", "last_value").map(|object| Name::new(last, object)));
-        names.extend(self.still.handled_exception().map(|object| Name::new(Root::Handling, object)));
+        names.extend(self.pause.global("sys", "last_value").map(|object| Name::new(last, object)));
+        names.extend(self.pause.handled_exception().map(|object| Name::new(Root::Handling, object)));
         names
     }
 

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_internals::torch::Storage;
 
 use super::roots::{Name, Roots};
-use crate::inert::{Kept, Node, Object, Still, Tensor, Torch};
+use crate::inert::{Kept, Node, Object, Pause, Tensor, Torch};
 
 /// A longer container is walked to its end only if these first items lead to a tensor, or in a search.
 const SAMPLE: usize = 256;
@@ -124,7 +124,7 @@ struct Queues {
 
 pub struct Walk<'s> {
     pub torch: &'s Torch<'s>,
-    pub still: &'s Still,
+    pub pause: &'s Pause,
     pub names: &'s Roots<'s>,
     pub entries: Vec<Entry<'s>>,
     /// Each counted reference from one entry to another.
@@ -155,7 +155,7 @@ impl<'s> Walk<'s> {
         let (seen, by_data, users_classes, sorts, queues) = Default::default();
         Walk {
             torch,
-            still: torch.still,
+            pause: torch.pause,
             names,
             entries,
             references,
@@ -179,10 +179,10 @@ impl<'s> Walk<'s> {
 
     /// Walks from these names until nothing new is left.
     pub fn from(&mut self, names: impl IntoIterator<Item = Name<'s>>) {
-        let still = self.still;
+        let pause = self.pause;
         // However many names there are, the first of them must be walked.
-        still.with_share(0.5, || {
-            for name in names.into_iter().take_while(|_| still.step()) {
+        pause.with_share(0.5, || {
+            for name in names.into_iter().take_while(|_| pause.step()) {
                 let count = self.entries.len();
                 self.reach_object(name.object, Via::Root(self.roots.len() as u32));
                 self.roots.extend((self.entries.len() > count).then_some(name));
@@ -197,7 +197,7 @@ impl<'s> Walk<'s> {
     }
 
     pub fn through_large_containers(&mut self) {
-        while let Some(id) = self.queues.sampled.pop().filter(|_| self.still.step()) {
+        while let Some(id) = self.queues.sampled.pop().filter(|_| self.pause.step()) {
             self.finish(id);
             self.run();
         }
@@ -233,7 +233,7 @@ impl<'s> Walk<'s> {
     }
 
     fn run(&mut self) {
-        while self.still.step() {
+        while self.pause.step() {
             if let Some(id) = self.queues.plain.pop_front() {
                 self.visit(id);
             } else if let Some(id) = self.queues.promising.pop() {
@@ -331,8 +331,8 @@ impl<'s> Walk<'s> {
     fn finish(&mut self, id: EntryId) {
         if std::mem::take(&mut self.entries[id as usize].is_sampled) {
             // What it has already given must be visited, however long the rest of it is.
-            let still = self.still;
-            still.with_share(0.3, || self.expand(id, SAMPLE..usize::MAX));
+            let pause = self.pause;
+            pause.with_share(0.3, || self.expand(id, SAMPLE..usize::MAX));
         }
     }
 

@@ -4,7 +4,7 @@ use vramscope_internals::python::{Code, Frame};
 use vramscope_libraries::Purpose;
 
 use super::object::{Builtin, Object};
-use super::{Still, cpython as c};
+use super::{Pause, cpython as c};
 
 /// The states of the interpreter's threads, newest first.
 ///
@@ -20,7 +20,7 @@ pub(super) unsafe fn threads() -> impl Iterator<Item = usize> {
     }
 }
 
-impl Still {
+impl Pause {
     /// Every thread's calls: the oldest thread's first, and the outermost first.
     pub fn calls(&self) -> Vec<Call<'_>> {
         // SAFETY: with the GIL held no thread's frames change.
@@ -56,7 +56,7 @@ impl Still {
 /// A function's code.
 #[derive(Clone, Copy)]
 pub struct Function<'s> {
-    still: &'s Still,
+    pause: &'s Pause,
     code: Code<'static>,
 }
 
@@ -81,7 +81,7 @@ impl<'s> Function<'s> {
     /// The names of its frame's slots: arguments first, and free variables last.
     pub fn variables(self) -> impl Iterator<Item = Object<'s>> {
         // SAFETY: the code keeps those tuples.
-        self.code.variables().flat_map(move |names| unsafe { self.still.object(names) }.items())
+        self.code.variables().flat_map(move |names| unsafe { self.pause.object(names) }.items())
     }
 }
 
@@ -96,8 +96,8 @@ impl<'s> Object<'s> {
                     .filter(|inner| inner.builtin() == Some(Builtin::Function))?
                     .function(),
                 Builtin::Function => Some(Function {
-                    still: self.still,
-                    code: self.still.layout.code(c::PyFunction_GetCode(self.address())),
+                    pause: self.pause,
+                    code: self.pause.layout.code(c::PyFunction_GetCode(self.address())),
                 }),
                 _ => None,
             }
@@ -115,7 +115,7 @@ impl<'s> Object<'s> {
 
     /// Of a frame object, a generator or a coroutine: its function, and the variable that is bound to `value`.
     pub fn variable_for(self, value: Object) -> Option<(String, String)> {
-        let layout = self.still.layout;
+        let layout = self.pause.layout;
         // SAFETY: each gets the kind of live object that it takes, and the GIL is held.
         let frame = unsafe {
             match self.builtin()? {
@@ -127,7 +127,7 @@ impl<'s> Object<'s> {
             }
         };
         // Its slots are only compared, since those of a call that has ended may be stale.
-        let call = Call::new(self.still, frame)?;
+        let call = Call::new(self.pause, frame)?;
         let name = call.slots().find(|slot| slot.value == value)?.name.text()?;
         Some((call.function, name))
     }
@@ -151,11 +151,11 @@ pub struct Slot<'s> {
 }
 
 impl<'s> Call<'s> {
-    fn new(still: &'s Still, frame: Frame<'static>) -> Option<Call<'s>> {
+    fn new(pause: &'s Pause, frame: Frame<'static>) -> Option<Call<'s>> {
         let (code, instruction) = frame.running()?;
         Some(Call {
             frame,
-            code: Function { still, code },
+            code: Function { pause, code },
             instruction,
             file: code.file(),
             function: code.name(),
@@ -180,7 +180,7 @@ impl<'s> Call<'s> {
 
     pub fn globals(&self) -> Object<'s> {
         // SAFETY: the frame keeps its globals.
-        unsafe { self.code.still.object(self.frame.globals()) }
+        unsafe { self.code.pause.object(self.frame.globals()) }
     }
 
     pub fn slots(&self) -> impl Iterator<Item = Slot<'s>> + use<'s> {

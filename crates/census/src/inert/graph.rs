@@ -65,7 +65,7 @@ impl<'s> Node<'s> {
         let layout = &mut torch.learned.borrow_mut().nodes.layout;
         if layout.is_none() {
             // Only an operator's node is sure to have an edge to measure by.
-            let measured = torch.still.long_step().then(|| Layout::measure(address))?;
+            let measured = torch.pause.long_step().then(|| Layout::measure(address))?;
             *layout = if sort == Sort::Operator { Feature::Graphs.tested(measured) } else { measured };
         }
         layout.is_some().then_some(node)
@@ -80,12 +80,12 @@ impl<'s> Node<'s> {
             return Some(class);
         }
         // A class is measured once, so that must not be cut short.
-        let still = self.torch.still;
-        let (name, sort) = still.long_step().then(|| graph::identify(self.address))??;
+        let pause = self.torch.pause;
+        let (name, sort) = pause.long_step().then(|| graph::identify(self.address))??;
         let operators = self.torch.core.attribute("_functions");
         let class_named = |name: &str| operators?.attribute(name);
         let (reference, own) = (class_named(saved::REFERENCE_CLASS), class_named(&name));
-        still.has_time().then_some(())?;
+        pause.has_time().then_some(())?;
         let sizes = *classes
             .sizes
             .get_or_insert_with(|| Feature::SavedTensors.tested(reference.and_then(saved::sizes)));
@@ -133,13 +133,13 @@ impl<'s> Node<'s> {
         // SAFETY: the node is alive, and keeps them.
         let edges = self.with_layout(|layout| unsafe { layout.edges(self.address) }).into_iter().flatten();
         let nodes =
-            edges.take_while(move |_| self.torch.still.step()).map(move |address| Node { address, ..self });
+            edges.take_while(move |_| self.torch.pause.step()).map(move |address| Node { address, ..self });
         nodes.filter(|node| node.class().is_some())
     }
 
     fn context(self) -> Option<Object<'s>> {
         let base = self.class().filter(|class| class.sort == Sort::Python).and(self.torch.context_class)?;
-        self.torch.still.long_step();
+        self.torch.pause.long_step();
         base.part(self.with_layout(|layout| layout.context(self.address, base.address()))??)
     }
 
@@ -159,7 +159,7 @@ impl<'s> Node<'s> {
             unsafe {
                 let list = is_list.then(|| graph::elements(owner + offset, stride)).into_iter().flatten();
                 let handles =
-                    list.chain((!is_list).then_some(owner + offset)).take_while(|_| self.torch.still.step());
+                    list.chain((!is_list).then_some(owner + offset)).take_while(|_| self.torch.pause.step());
                 kept.extend(handles.filter_map(|handle| self.torch.tensor_in(handle)).map(sorted));
             }
         }

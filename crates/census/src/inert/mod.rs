@@ -32,7 +32,7 @@ const STEPS_BETWEEN_LOOKS: u32 = 512;
 ///
 /// Time is the thread's own CPU time. On an overloaded machine the wall clock would run out with little
 /// done, though the job is slowed there just as much without a census.
-pub struct Still {
+pub struct Pause {
     layout: &'static Layout,
     reads_attributes: bool,
     collector_was_on: bool,
@@ -43,17 +43,17 @@ pub struct Still {
     times_cut_short: Cell<u32>,
 }
 
-impl Still {
+impl Pause {
     /// `None` in a Python whose frames cannot be read. The work has that much `time`, until it asks for more.
     ///
     /// # Safety
     /// The calling thread holds the GIL, and has no error set.
-    pub unsafe fn during<T>(time: Duration, work: impl FnOnce(&Still) -> T) -> Option<T> {
+    pub unsafe fn during<T>(time: Duration, work: impl FnOnce(&Pause) -> T) -> Option<T> {
         let (began, layout) = (thread_time(), self_test::layout()?);
         // SAFETY: the GIL is held.
         let collector_was_on = unsafe { cpython::PyGC_Disable() } == 1;
         let (deadline, steps, times_cut_short) = Default::default();
-        let mut still = Still {
+        let mut pause = Pause {
             layout,
             reads_attributes: false,
             collector_was_on,
@@ -62,9 +62,9 @@ impl Still {
             steps,
             times_cut_short,
         };
-        still.allow(time);
-        still.reads_attributes = self_test::attributes_pass(&still);
-        Some(work(&still))
+        pause.allow(time);
+        pause.reads_attributes = self_test::attributes_pass(&pause);
+        Some(work(&pause))
     }
 
     /// Moves the deadline to this long after the start.
@@ -120,7 +120,7 @@ impl Still {
     }
 }
 
-impl Drop for Still {
+impl Drop for Pause {
     fn drop(&mut self) {
         if self.collector_was_on {
             // SAFETY: the GIL is held.

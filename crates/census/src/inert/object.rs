@@ -8,15 +8,15 @@ use vramscope_internals::python::{self, Attributes};
 use vramscope_wire::census::Length;
 
 use super::cpython::{self as c, Address, Getter, Header, Member};
-use super::{Still, self_test};
+use super::{Pause, self_test};
 
 const LONGEST_TEXT: usize = 4096;
 
-impl Still {
+impl Pause {
     /// # Safety
     /// `address` is an object that something alive refers to.
     pub(super) unsafe fn object(&self, address: Address) -> Object<'_> {
-        Object { address, still: self }
+        Object { address, pause: self }
     }
 
     /// `sys.modules`, by name.
@@ -35,7 +35,7 @@ impl Still {
         // SAFETY: the GIL is held, and nothing is made or freed before the list is complete.
         let all = self_test::generations(self).into_iter().flat_map(|lists| unsafe { lists.objects() });
         // An object whose count is 0 is being freed by a thread that let go of the GIL halfway.
-        let objects = all.take_while(|_| self.step()).map(|address| Object { address, still: self });
+        let objects = all.take_while(|_| self.step()).map(|address| Object { address, pause: self });
         objects.filter(|object| object.references() > 0).collect()
     }
 }
@@ -52,11 +52,11 @@ pub enum Builtin {
     Traceback,
 }
 
-/// An object that lives at least as long as the [`Still`] that it came from.
+/// An object that lives at least as long as the [`Pause`] that it came from.
 #[derive(Clone, Copy)]
 pub struct Object<'s> {
     address: Address,
-    pub still: &'s Still,
+    pub pause: &'s Pause,
 }
 
 impl PartialEq for Object<'_> {
@@ -353,7 +353,7 @@ impl<'s> Object<'s> {
     }
 
     pub fn items(self) -> impl Iterator<Item = Object<'s>> {
-        (0..).map_while(move |index| self.still.step().then(|| self.item(index))?)
+        (0..).map_while(move |index| self.pause.step().then(|| self.item(index))?)
     }
 
     /// A dict's keys and values. Anything else has none.
@@ -361,7 +361,7 @@ impl<'s> Object<'s> {
         let (mut position, is_dict) = (0, self.is_dict());
         std::iter::from_fn(move || {
             let (mut key, mut value) = (0, 0);
-            (is_dict && self.still.step()).then_some(())?;
+            (is_dict && self.pause.step()).then_some(())?;
             // SAFETY: it is a dict, which does not change meanwhile and keeps what it hands out.
             let has_more = unsafe { c::PyDict_Next(self.address, &mut position, &mut key, &mut value) } != 0;
             has_more.then(|| self.part(key).zip(self.part(value)))?
@@ -374,9 +374,9 @@ impl<'s> Object<'s> {
     }
 
     fn stored_attributes(self) -> Attributes {
-        match self.still.reads_attributes {
+        match self.pause.reads_attributes {
             // SAFETY: the object is alive, the GIL is held, and the layout has passed its test.
-            true => unsafe { self.still.layout.attributes(self.address) },
+            true => unsafe { self.pause.layout.attributes(self.address) },
             false => Attributes::None,
         }
     }
@@ -386,7 +386,7 @@ impl<'s> Object<'s> {
         match self.stored_attributes() {
             Attributes::Dict(dict) => self.part(dict),
             // A module's globals are what a walk starts from, and need no layout.
-            _ if !self.still.reads_attributes && self.is_module() => {
+            _ if !self.pause.reads_attributes && self.is_module() => {
                 // SAFETY: it is a module.
                 self.part(unsafe { c::PyModule_GetDict(self.address) })
             }
@@ -432,7 +432,7 @@ impl<'s> Object<'s> {
             return self.array_base().is_none_or(visit);
         }
         let mut visit: Visit =
-            &mut |referent| self.still.step() && self.part(referent).is_none_or(&mut visit);
+            &mut |referent| self.pause.step() && self.part(referent).is_none_or(&mut visit);
         // SAFETY: this is what the collector does, under the same conditions.
         unsafe {
             let slot = c::PyType_GetSlot(self.class().address, c::SLOT_TRAVERSE);

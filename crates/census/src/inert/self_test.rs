@@ -10,7 +10,7 @@ use vramscope_internals::probe;
 use vramscope_internals::python::{Attributes, Generations, Layout, is_object};
 
 use super::object::Object;
-use super::{Still, cpython};
+use super::{Pause, cpython};
 
 /// What a census does without, if its layout fails.
 #[derive(Clone, Copy)]
@@ -78,13 +78,13 @@ pub(super) fn layout() -> Option<&'static Layout> {
 }
 
 /// The known answers are that a module's `__spec__` has a `name`, and that this is the module's.
-pub(super) fn attributes_pass(still: &Still) -> bool {
+pub(super) fn attributes_pass(pause: &Pause) -> bool {
     static PASSES: OnceLock<bool> = OnceLock::new();
     let as_object = |address: usize| {
         // SAFETY: its class has been read, and what is done with it goes by that class's flags.
-        is_object(address).then(|| unsafe { still.object(address) })
+        is_object(address).then(|| unsafe { pause.object(address) })
     };
-    let attribute = |object: Object<'_>, name: &str| match still.layout.probe_attributes(object.address())? {
+    let attribute = |object: Object<'_>, name: &str| match pause.layout.probe_attributes(object.address())? {
         Attributes::Dict(dict) => as_object(dict)?.get(name),
         shared => {
             let is_wanted =
@@ -100,13 +100,13 @@ pub(super) fn attributes_pass(still: &Still) -> bool {
             found.is_some() && found == name.text()
         };
         Feature::Attributes
-            .tested(still.modules().filter(is_built_in).take(4).all(agrees).then_some(()))
+            .tested(pause.modules().filter(is_built_in).take(4).all(agrees).then_some(()))
             .is_some()
     };
     *PASSES.get_or_init(test)
 }
 
-pub(super) fn generations(_: &Still) -> Option<Generations> {
+pub(super) fn generations(_: &Pause) -> Option<Generations> {
     static FOUND: OnceLock<Option<Generations>> = OnceLock::new();
     *FOUND.get_or_init(|| {
         // SAFETY: the GIL is held and the collector is off. The cell is ours alone.

@@ -8,7 +8,7 @@ use vramscope_internals::torch::{self as native, Layout, Storage};
 
 use super::graph::{Node, NodeClasses};
 use super::object::Object;
-use super::{Feature, Still};
+use super::{Feature, Pause};
 
 /// What has been measured in this process. Only a census locks it, and that holds the GIL throughout.
 #[derive(Default)]
@@ -19,7 +19,7 @@ pub(super) struct Learned {
 }
 
 pub struct Torch<'s> {
-    pub still: &'s Still,
+    pub pause: &'s Pause,
     pub(super) layout: &'static Layout,
     pub(super) learned: RefCell<MutexGuard<'static, Learned>>,
     /// `torch._C`.
@@ -38,20 +38,20 @@ impl<'s> Torch<'s> {
     ///
     /// # Safety
     /// If it `reads_graphs`, no backward pass runs while the result is in use.
-    pub unsafe fn find(still: &'s Still, reads_graphs: bool) -> Option<Torch<'s>> {
+    pub unsafe fn find(pause: &'s Pause, reads_graphs: bool) -> Option<Torch<'s>> {
         static LEARNED: std::sync::LazyLock<Mutex<Learned>> = std::sync::LazyLock::new(Mutex::default);
-        let (_, core) = still.modules().find(|(name, _)| name.is_text("torch._C"))?;
+        let (_, core) = pause.modules().find(|(name, _)| name.is_text("torch._C"))?;
         let class = |name| core.attribute(name).filter(|class| class.is_class());
         let tensor_class = class("TensorBase").or_else(|| class("_TensorBase"))?;
         // A second census cannot begin inside this one, so neither can a second quarantine.
         let learned = RefCell::new(LEARNED.try_lock().ok()?);
-        // SAFETY: `still` proves that the GIL is held.
+        // SAFETY: `pause` proves that the GIL is held.
         let (layout, quarantine) =
             Feature::Tensors.tested(native::layout().zip(unsafe { Quarantine::begin() }))?;
         let reads_graphs =
             Feature::Graphs.tested(layout.knows_autograd().then_some(reads_graphs)) == Some(true);
         Some(Torch {
-            still,
+            pause,
             layout,
             learned,
             _quarantine: quarantine,
@@ -98,7 +98,7 @@ impl<'s> Torch<'s> {
     }
 }
 
-/// A tensor that lives at least as long as the [`Still`] that it came from. It need not have a Python object.
+/// A tensor that lives at least as long as the [`Pause`] that it came from. It need not have a Python object.
 #[derive(Clone, Copy)]
 pub struct Tensor<'s> {
     native: native::Tensor,
@@ -111,7 +111,7 @@ impl<'s> Tensor<'s> {
     }
 
     pub fn sizes(self) -> Option<Vec<u64>> {
-        self.native.sizes(self.torch.still.is_only_thread())
+        self.native.sizes(self.torch.pause.is_only_thread())
     }
 
     /// Such as `float32[1024, 1024]`.
@@ -125,7 +125,7 @@ impl<'s> Tensor<'s> {
         self.torch.learned.borrow().handle?;
         let wrapper = self.native.wrapper()?;
         // SAFETY: the object empties the slot before it is freed, and does both with the GIL.
-        let object = unsafe { self.torch.still.object(wrapper.address) };
+        let object = unsafe { self.torch.pause.object(wrapper.address) };
         (object.references() > 0).then_some((object, wrapper.is_kept))
     }
 

@@ -1,7 +1,7 @@
 """Which simulated tensors have values, and how to reach them.
 
 Simulated GPU memory is the host's. So a tensor's values are kept in its own bytes, where every view of it and
-every copy finds them, and only their standing is kept here, for each storage.
+every copy finds them, and only their certainty is kept here, for each storage.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 address_of = torch._C._storage_address
 
 # By the storage's address, which the weak reference keeps from being used again.
-standings: dict[int, tuple[int, StorageWeakRef]] = {}
+certainties: dict[int, tuple[int, StorageWeakRef]] = {}
 # Storages that were made blank and not used since, as the output of a custom kernel is.
 blank: set[int] = set()
 sweep_at = 1024
@@ -42,32 +42,32 @@ def is_small(tensor: Tensor) -> bool:
     return tensor.numel() <= (MOST_INDICES if is_list else MOST_INTEGERS)
 
 
-def standing(tensor: Tensor) -> int:
+def certainty(tensor: Tensor) -> int:
     if not tensor.is_cuda:
         return KNOWN
-    entry = standings.get(address_of(tensor))
+    entry = certainties.get(address_of(tensor))
     return entry[0] if entry else ABSENT if tensor.numel() else KNOWN
 
 
 def mark(tensor: Tensor, new: int) -> None:
     global sweep_at
     if new == ABSENT:
-        standings.pop(address_of(tensor), None)
+        certainties.pop(address_of(tensor), None)
         return
-    standings[address_of(tensor)] = new, StorageWeakRef(tensor.untyped_storage())
-    if len(standings) > sweep_at:
-        for address, (_, reference) in list(standings.items()):
+    certainties[address_of(tensor)] = new, StorageWeakRef(tensor.untyped_storage())
+    if len(certainties) > sweep_at:
+        for address, (_, reference) in list(certainties.items()):
             if reference.expired():
-                standings.pop(address, None)
+                certainties.pop(address, None)
                 blank.discard(address)
-        sweep_at = 1024 + 2 * len(standings)
+        sweep_at = 1024 + 2 * len(certainties)
 
 
-def distrust_blanks() -> None:
+def mark_unwritten_as_absent() -> None:
     while blank:
         address = blank.pop()
-        if entry := standings.get(address):
-            standings[address] = GUESSED, entry[1]
+        if entry := certainties.get(address):
+            certainties[address] = GUESSED, entry[1]
 
 
 def is_whole(tensor: Tensor) -> bool:
@@ -90,7 +90,7 @@ def values(tensor: Tensor) -> Tensor:
     """A tensor's values on the CPU. Made-up masks select everything, which takes the most memory."""
     if not tensor.is_cuda:
         return tensor
-    if standing(tensor) != ABSENT:
+    if certainty(tensor) != ABSENT:
         return on_host(tensor)
     value = SOME_FLOAT if is_float(tensor) else tensor.dtype == torch.bool
     return torch.full((), value, dtype=tensor.dtype, device=CPU).expand(tensor.shape)

@@ -48,4 +48,5 @@ def guess() -> None:
 
 
 def is_users(file: str) -> bool:
-    return "-packages/" not in file and not file.startswith((STANDARD_LIBRARY, "<frozen"))
+    is_installed = "/site-packages/" in file or "/dist-packages/" in file
+    return not is_installed and not file.startswith((STANDARD_LIBRARY, "<frozen"))

@@ -56,13 +56,13 @@ PICKING = {
     "sort": -1,
     "multinomial": -1,
 }
-# Of a mask that has no values, these mostly ask whether anything is amiss.
-REASSURING = {"any": False, "all": True}
+# What these give for a mask that has no values. They mostly ask whether anything is amiss.
+DEFAULT_ANSWERS = {"any": False, "all": True}
 # A threshold on scores that have no values could select any of them, so its mask has none either.
 THRESHOLDS = {"lt", "le", "gt", "ge"}
 LOGICAL = {f"{kind}_{name}" for kind in ("bitwise", "logical") for name in ("and", "or", "xor", "not")}
 # On the CPU these write wherever their input says, which is not safe with made-up values.
-TRUSTING = {"_convert_indices_from_coo_to_csr", "_convert_indices_from_csr_to_coo"}
+NEED_VALID_INPUTS = {"_convert_indices_from_coo_to_csr", "_convert_indices_from_csr_to_coo"}
 # A gradient scaler goes on from these as if nothing had overflowed.
 UNCHANGING = {"_amp_foreach_non_finite_check_and_unscale_"}
 
@@ -226,7 +226,7 @@ class Operator:
                 set_following(False)
                 if may_use_gpu and foreign_launches.value:
                     foreign_launches.value = 0
-                    memory.distrust_blanks()
+                    memory.mark_unwritten_as_absent()
                 if may_use_gpu and self.name in READING:
                     call = self.read(args, kwargs) or call
                 if may_use_gpu and self.name in MASKING:
@@ -252,10 +252,10 @@ class Operator:
         inputs = tensors_in([*args, *kwargs.values()])
         if self.written or "output_size" in kwargs:
             return None
-        if min(map(memory.standing, inputs)) < KNOWN:
+        if min(map(memory.certainty, inputs)) < KNOWN:
             notes.guess()
         first = inputs[0]
-        if self.name == "nonzero" and memory.standing(first) == ABSENT:
+        if self.name == "nonzero" and memory.certainty(first) == ABSENT:
             shape = first.numel(), first.dim()
             return functools.partial(torch.empty, shape, dtype=torch.int64, device=first.device)
         answer = self.on_host(args, kwargs)
@@ -268,7 +268,7 @@ class Operator:
         return lambda: answer
 
     def compute(self, args: Any, kwargs: dict[str, Any], result: Any, has_read: int) -> None:
-        """Gives the operator's results their values, where that is cheap, and their standing."""
+        """Gives the operator's results their values, where that is cheap, and their certainty."""
         changed = tensors_in(args[at] if at < len(args) else kwargs.get(name) for at, name in self.written)
         outputs = changed or tensors_in([result])
         if not outputs or not all(map(is_dense, outputs)):
@@ -279,7 +279,7 @@ class Operator:
         )
         if not all(map(is_dense, inputs)):
             return
-        level = min(map(memory.standing, inputs), default=KNOWN)
+        level = min(map(memory.certainty, inputs), default=KNOWN)
         if not any(output.is_cuda for output in outputs):
             if any(tensor.is_cuda for tensor in inputs):
                 self.download(inputs[0], outputs[0], level)
@@ -287,13 +287,13 @@ class Operator:
         if has_read and self.name not in READING and self.name not in MASKING:
             notes.guess()
         if self.name in UNCHANGING:
-            level = min(memory.standing(changed[-1]), GUESSED)
+            level = min(memory.certainty(changed[-1]), GUESSED)
             memory.mark(changed[-1], level)
             return
         if memory.blank:
             memory.blank.difference_update(memory.address_of(tensor) for tensor in [*inputs, *changed])
         if (self.is_draw(args) or all(map(memory.is_small, outputs))) and (
-            level == KNOWN or self.name not in TRUSTING
+            level == KNOWN or self.name not in NEED_VALID_INPUTS
         ):
             try:
                 if self.fill(args, kwargs, inputs, outputs, level):
@@ -303,7 +303,7 @@ class Operator:
                 pass
         for output in changed:
             keeps_values = not memory.is_float(output) and memory.is_small(output)
-            memory.mark(output, min(memory.standing(output), GUESSED) if keeps_values else ABSENT)
+            memory.mark(output, min(memory.certainty(output), GUESSED) if keeps_values else ABSENT)
 
     def fill(
         self, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor], level: int
@@ -326,8 +326,8 @@ class Operator:
             return True
         elif level == ABSENT and (any(map(memory.is_float, outputs)) or self.makes_mask(first)):
             return False
-        elif level == ABSENT and self.name in REASSURING:
-            memory.on_host(first).fill_(REASSURING[self.name])
+        elif level == ABSENT and self.name in DEFAULT_ANSWERS:
+            memory.on_host(first).fill_(DEFAULT_ANSWERS[self.name])
         elif not all(
             memory.is_small(tensor) or (level > ABSENT and not memory.is_float(first)) for tensor in inputs
         ):
@@ -352,11 +352,11 @@ class Operator:
         return output.numel() > 1 and (self.name in THRESHOLDS or self.name in LOGICAL)
 
     def fill_in_place(self, args: Any, kwargs: dict[str, Any], outputs: list[Tensor], level: int) -> bool:
-        before = [KNOWN if memory.is_whole(output) else memory.standing(output) for output in outputs]
+        before = [KNOWN if memory.is_whole(output) else memory.certainty(output) for output in outputs]
         if ABSENT in before:
             return False
         for output, was in zip(outputs, before, strict=True):
-            if memory.standing(output) == ABSENT:
+            if memory.certainty(output) == ABSENT:
                 memory.on_host(output).zero_()
             memory.mark(output, min(was, max(level, GUESSED)))
         self.on_host(args, kwargs)

@@ -18,7 +18,7 @@ pub(super) struct History {
     /// Applied to the first state, these give exactly the final one.
     pub entries: Vec<Entry>,
     /// The idle bytes, at the end, of segments that hold a live block.
-    pub splinters: u64,
+    pub cache_between_blocks: u64,
 }
 
 impl History {
@@ -77,7 +77,7 @@ impl History {
             first_reserved: first_reserved.max(0).try_into().unwrap_or(u64::MAX),
             first_blocks,
             entries,
-            splinters: 0,
+            cache_between_blocks: 0,
         }
     }
 }

@@ -85,7 +85,7 @@ impl Snapshot {
         for (&device, history) in &self.devices {
             apply(&recording::Entry::record(
                 Time(0),
-                Record::Splinters { process: PROCESS, device, bytes: history.splinters },
+                Record::CacheBetweenBlocks { process: PROCESS, device, bytes: history.cache_between_blocks },
             ));
         }
 

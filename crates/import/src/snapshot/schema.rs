@@ -34,7 +34,7 @@ type Fault = &'static str;
 #[derive(Default)]
 struct DeviceState {
     reserved: u64,
-    splinters: u64,
+    cache_between_blocks: u64,
     /// The tensors that are live at the end.
     blocks: Vec<Block>,
     trace: Vec<Entry>,
@@ -70,7 +70,10 @@ pub(super) fn read(pickle: &Pickle, root: Value) -> Result<Snapshot, Fault> {
     let history = |(ordinal, state): (u8, DeviceState)| {
         (
             ordinal,
-            History { splinters: state.splinters, ..History::new(state.reserved, state.blocks, state.trace) },
+            History {
+                cache_between_blocks: state.cache_between_blocks,
+                ..History::new(state.reserved, state.blocks, state.trace)
+            },
         )
     };
     Ok(Snapshot {
@@ -130,7 +133,7 @@ impl<'a> Reader<'a> {
         let device = self.device(int("device").unwrap_or(0))?;
         // An expandable segment can give back the pages between its blocks.
         if !blocks.is_empty() && segment.get(pickle.find("is_expandable")) != Some(Value::TRUE) {
-            device.splinters += total - blocks.iter().map(|block| block.size).sum::<u64>();
+            device.cache_between_blocks += total - blocks.iter().map(|block| block.size).sum::<u64>();
         }
         device.blocks.append(&mut blocks);
         device.reserved += total;

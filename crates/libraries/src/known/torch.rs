@@ -151,9 +151,18 @@ pub const MODULE_CALL: (&str, &str) = ("torch/nn/modules/module.py", "_wrapped_c
 /// The method that a module's call runs.
 pub const MODULE_METHOD: &str = "forward";
 /// The dicts in which a module keeps what reads as its attributes.
-pub const MODULE_TABLES: [&str; 3] = ["_modules", "_parameters", "_buffers"];
+pub const MODULE_TABLES: [&str; 3] = [CHILDREN, PARAMETERS, BUFFERS];
+pub const CHILDREN: &str = "_modules";
+pub const PARAMETERS: &str = "_parameters";
+pub const BUFFERS: &str = "_buffers";
 /// The attributes in which an optimizer keeps tensors.
-pub const OPTIMIZER_TABLES: [&str; 2] = ["state", "param_groups"];
+pub const OPTIMIZER_TABLES: [&str; 2] = [OPTIMIZER_STATE, PARAMETER_GROUPS];
+pub const OPTIMIZER_STATE: &str = "state";
+pub const PARAMETER_GROUPS: &str = "param_groups";
+/// Each is a Python module and a class in it.
+pub const MODULE_CLASS: (&str, &str) = ("torch.nn.modules.module", "Module");
+pub const OPTIMIZER_CLASS: (&str, &str) = ("torch.optim.optimizer", "Optimizer");
+pub const PARAMETER_CLASS: (&str, &str) = ("torch.nn.parameter", "Parameter");
 /// The children of wrappers that pass attribute lookups on: FSDP, activation checkpointing and `torch.compile`.
 pub const WRAPPERS: [&str; 3] = ["_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"];
 pub const FSDP_WRAPPER: &str = "FullyShardedDataParallel";

@@ -80,7 +80,7 @@ pub extern "C" fn cuDeviceGet(device: Out<i32>, ordinal: i32) -> Status {
 pub extern "C" fn cuDeviceGetName(name: TextBuffer, size: u32, device: i32) -> Status {
     let driver = driver()?;
     driver.ordinal(device)?;
-    name.give(size, driver.board.settings().chip.name())
+    name.give(size, driver.machine.settings().chip.name())
 }
 
 #[unsafe(no_mangle)]
@@ -101,7 +101,7 @@ pub extern "C" fn cuDeviceGetPCIBusId(id: TextBuffer, size: u32, device: i32) ->
 #[unsafe(no_mangle)]
 pub extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: i32, device: i32) -> Status {
     let driver = driver()?;
-    let (gpu, chip) = (driver.gpu(device)?, driver.board.settings().chip);
+    let (gpu, chip) = (driver.gpu(device)?, driver.machine.settings().chip);
     value.give(match attribute {
         MULTIPROCESSORS => chip.multiprocessors,
         L2_CACHE => chip.l2_bytes,
@@ -119,7 +119,7 @@ pub extern "C" fn cuDeviceGetAttribute(value: Out<i32>, attribute: i32, device: 
 pub extern "C" fn cuDeviceTotalMem_v2(total: Out<u64>, device: i32) -> Status {
     let driver = driver()?;
     driver.ordinal(device)?;
-    total.give(driver.board.settings().capacity)
+    total.give(driver.machine.settings().capacity)
 }
 
 #[unsafe(no_mangle)]
@@ -134,7 +134,7 @@ pub extern "C" fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) -> 
     let mut driver = driver()?;
     let ordinal = driver.ordinal(device)?;
     if !driver.devices[ordinal].has_context {
-        let cost = driver.board.settings().context_bytes;
+        let cost = driver.machine.settings().context_bytes;
         driver.insist(ordinal, cost as usize)?;
         driver.devices[ordinal].has_context = true;
     }
@@ -166,8 +166,8 @@ pub extern "C" fn cuCtxGetDevice(device: Out<i32>) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) -> Status {
     let driver = driver()?;
-    free.give(driver.board.free(driver.devices[driver.current()?].gpu))?;
-    total.give(driver.board.settings().capacity)
+    free.give(driver.machine.free(driver.devices[driver.current()?].gpu))?;
+    total.give(driver.machine.settings().capacity)
 }
 
 /// The runtime keeps the state of captures, but passes them through here, where an interposer looks.
@@ -202,8 +202,8 @@ pub extern "C" fn vramscope_sim_take_unseen(gpu: i32, bytes: usize) -> Status {
     // Even a process that is shown no device can be charged.
     let _ = state::start();
     let mut driver = driver()?;
-    let gpu = u32::try_from(gpu).ok().filter(|&gpu| gpu < driver.board.settings().gpus);
-    let fits = driver.seat.charge(gpu.ok_or(abi::INVALID_DEVICE)? as usize, bytes as u64, false);
+    let gpu = u32::try_from(gpu).ok().filter(|&gpu| gpu < driver.machine.settings().gpus);
+    let fits = driver.slot.charge(gpu.ok_or(abi::INVALID_DEVICE)? as usize, bytes as u64, false);
     if fits { Ok(()) } else { Err(abi::OUT_OF_MEMORY) }
 }
 

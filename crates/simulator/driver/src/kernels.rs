@@ -28,7 +28,7 @@ pub extern "C" fn cuOccupancyMaxActiveClusters(clusters: Out<i32>) -> Status {
     clusters.give(2)
 }
 
-export_alike! { driver().map(|driver| driver.board.count_launch()) => cuLaunchKernel, cuLaunchKernelEx }
+export_alike! { driver().map(|driver| driver.machine.count_launch()) => cuLaunchKernel, cuLaunchKernelEx }
 
 // Triton's helper links to these, and does not load without them.
 export_alike! { Ok(()) =>

@@ -57,7 +57,7 @@ impl Driver {
         match block.kind {
             Kind::Device => self.refund(ordinal, size.next_multiple_of(GRANULE)),
             Kind::Pooled => self.devices[ordinal].pool.put_back(size),
-            Kind::Imported { slot } => self.seat.close_import(slot),
+            Kind::Imported { slot } => self.slot.close_import(slot),
             Kind::Managed | Kind::Pinned => {}
         }
         self.blocks.remove(&base);
@@ -71,7 +71,7 @@ impl Driver {
 
     /// Describes a block of this process to another.
     pub fn export(&self, ordinal: usize, block: usize, size: usize) -> IpcHandle {
-        let words = [self.seat.index(), block, size, self.devices[ordinal].gpu];
+        let words = [self.slot.index(), block, size, self.devices[ordinal].gpu];
         IpcHandle::from_words(words.map(|word| word as u64))
     }
 
@@ -79,12 +79,14 @@ impl Driver {
     pub fn import(&mut self, handle: IpcHandle) -> Result<(usize, usize), Code> {
         let [exporter, block, bytes, gpu] = handle.words();
         let import = Import { exporter: exporter as usize, block, bytes, gpu: gpu as usize };
-        let is_sound = bytes > 0 && gpu < self.board.settings().gpus.into();
-        if !is_sound || import.exporter == self.seat.index() || self.board.occupant(import.exporter).is_none()
+        let is_sound = bytes > 0 && gpu < self.machine.settings().gpus.into();
+        if !is_sound
+            || import.exporter == self.slot.index()
+            || self.machine.occupant(import.exporter).is_none()
         {
             return Err(INVALID_VALUE);
         }
-        Ok((self.seat.open_import(import).ok_or(OUT_OF_MEMORY)?, bytes as usize))
+        Ok((self.slot.open_import(import).ok_or(OUT_OF_MEMORY)?, bytes as usize))
     }
 }
 
@@ -166,7 +168,7 @@ pub extern "C" fn cuIpcOpenMemHandle_v2(address: Out<usize>, handle: IpcHandle, 
     let ordinal = driver.current()?;
     let (slot, size) = driver.import(handle)?;
     let base = driver.allocate(ordinal, size, Kind::Imported { slot });
-    address.give(base.inspect_err(|_| driver.seat.close_import(slot))?)
+    address.give(base.inspect_err(|_| driver.slot.close_import(slot))?)
 }
 
 #[unsafe(no_mangle)]

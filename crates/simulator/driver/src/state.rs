@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use vramscope_sim_machine::abi::{
     Code, INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, OUT_OF_MEMORY, Status,
 };
-use vramscope_sim_machine::{Board, Seat, notes, uuid_text};
+use vramscope_sim_machine::{Machine, Slot, notes, uuid_text};
 
 use crate::callers::wants_workspace;
 use crate::linear::Block;
@@ -29,8 +29,8 @@ struct Started {
 }
 
 pub struct Driver {
-    pub board: &'static Board,
-    pub seat: Seat,
+    pub machine: &'static Machine,
+    pub slot: Slot,
     /// By CUDA's ordinal.
     pub devices: Vec<Device>,
     /// By base address.
@@ -48,15 +48,15 @@ pub struct Device {
 /// Reads `CUDA_VISIBLE_DEVICES`, once.
 pub fn start() -> Status {
     STARTED.get_or_init(|| {
-        let board = Board::get()?;
+        let machine = Machine::get()?;
         let list = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-        let devices = visible(list.as_deref(), board.settings().gpus as usize)
+        let devices = visible(list.as_deref(), machine.settings().gpus as usize)
             .into_iter()
             .map(|gpu| Device { gpu, has_context: false, pool: Pool::default() })
             .collect();
         let driver = Driver {
-            board,
-            seat: board.take_seat()?,
+            machine,
+            slot: machine.take_slot()?,
             devices,
             blocks: BTreeMap::new(),
             vmm: Virtual::default(),
@@ -109,10 +109,10 @@ impl Driver {
 
     /// A full GPU refuses once, so that the caller gives back its cache. The retry may use the overdraft.
     pub fn charge(&mut self, ordinal: usize, bytes: usize) -> Status {
-        let (gpu, settings) = (self.devices[ordinal].gpu, self.board.settings());
+        let (gpu, settings) = (self.devices[ordinal].gpu, self.machine.settings());
         // PyTorch can do without a workspace, by a slower engine. So that is never part of what a job needs.
         if settings.overdraft > 0
-            && self.board.free(gpu) < bytes as u64 + settings.margin
+            && self.machine.free(gpu) < bytes as u64 + settings.margin
             && wants_workspace()
         {
             if RETRYING.replace(!RETRYING.get()) {
@@ -120,7 +120,7 @@ impl Driver {
             }
             return Err(OUT_OF_MEMORY);
         }
-        if self.seat.charge(gpu, bytes as u64, RETRYING.get()) {
+        if self.slot.charge(gpu, bytes as u64, RETRYING.get()) {
             return Ok(());
         }
         RETRYING.set(true);
@@ -129,11 +129,12 @@ impl Driver {
 
     /// For callers that have no cache to give back, and so never retry.
     pub fn insist(&mut self, ordinal: usize, bytes: usize) -> Status {
-        let mut charge = |insists| self.seat.charge(self.devices[ordinal].gpu, bytes as u64, insists);
+        let mut charge =
+            |may_overdraw| self.slot.charge(self.devices[ordinal].gpu, bytes as u64, may_overdraw);
         if charge(false) || charge(true) { Ok(()) } else { Err(OUT_OF_MEMORY) }
     }
 
     pub fn refund(&mut self, ordinal: usize, bytes: usize) {
-        self.seat.refund(self.devices[ordinal].gpu, bytes as u64);
+        self.slot.refund(self.devices[ordinal].gpu, bytes as u64);
     }
 }

@@ -85,7 +85,7 @@ impl Driver {
             match backing {
                 Backing::Device => self.refund(ordinal, size),
                 Backing::Host => {}
-                Backing::Imported { slot } => self.seat.close_import(slot),
+                Backing::Imported { slot } => self.slot.close_import(slot),
             }
         }
         Ok(())

@@ -1,22 +1,22 @@
 //! What the simulator's libraries share: the machine's state, and the vocabulary of NVIDIA's C interfaces.
 
 pub mod abi;
-mod board;
 mod chip;
 pub mod library;
 pub mod loader;
+mod memory;
 pub mod notes;
 pub mod setup;
 
-pub use board::{BOARD_VARIABLE, Board, Holder, Import, MAX_GPUS, Quirk, Seat, Settings, Usage};
 pub use chip::Chip;
+pub use memory::{Holder, Import, MACHINE_VARIABLE, MAX_GPUS, Machine, Quirk, Settings, Slot, Usage};
 
 pub const CUDA_VERSION: i32 = 13000;
 
 /// Differs between machines, so that simulations running side by side are not taken for one.
 pub fn uuid(gpu: usize) -> [u8; 16] {
     let mut uuid = [0x5a; 16];
-    uuid[..8].copy_from_slice(&Board::get().map_or(0, |board| board.settings().serial).to_le_bytes());
+    uuid[..8].copy_from_slice(&Machine::get().map_or(0, |machine| machine.settings().serial).to_le_bytes());
     uuid[15] = gpu as u8;
     uuid
 }

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 
-use crate::BOARD_VARIABLE;
+use crate::MACHINE_VARIABLE;
 
-/// It lies beside the board, and exists only if somebody is reading.
+/// It lies beside the machine, and exists only if somebody is reading.
 pub const FILE: &str = "notes";
 /// The job called a function that has no stand-in. The field names it.
 pub const MISSING: &str = "missing";
@@ -17,7 +17,7 @@ pub const NO_WORKSPACE: &str = "no-workspace";
 
 /// The path of a file in the machine's folder.
 pub fn beside_board(name: &str) -> Option<PathBuf> {
-    Some(PathBuf::from(std::env::var_os(BOARD_VARIABLE)?).with_file_name(name))
+    Some(PathBuf::from(std::env::var_os(MACHINE_VARIABLE)?).with_file_name(name))
 }
 
 pub fn write(kind: &str, field: &str) {

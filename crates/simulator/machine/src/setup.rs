@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{env, fs, io};
 
-use crate::{BOARD_VARIABLE, Board, Settings};
+use crate::{MACHINE_VARIABLE, Machine, Settings};
 
 /// Each library's name in the build, and the name under which the job sees it, by which vramscope tells
 /// libraries apart. The first two are found by name, and the rest are preloaded.
@@ -17,7 +17,7 @@ const LIBRARIES: [(&str, &str); 6] = [
     ("cudnn", "libcudnn-sim.so"),
     ("nccl", "libnccl-sim.so"),
 ];
-pub const BOARD_FILE: &str = "board";
+pub const MACHINE_FILE: &str = "machine";
 /// Names a folder that is put first on the `PYTHONPATH` of every process.
 pub const PYTHON_VARIABLE: &str = "VRAMSCOPE_SIM_PYTHON";
 
@@ -34,14 +34,14 @@ pub fn install(folder: &Path, built: &Path, settings: Settings) -> io::Result<()
         // Through a symbolic link, /proc/PID/maps would show the name that it was built under.
         fs::hard_link(&built, &seen).or_else(|_| fs::copy(&built, &seen).map(drop))?;
     }
-    Board::create(&folder.join(BOARD_FILE), settings)
+    Machine::create(&folder.join(MACHINE_FILE), settings)
 }
 
 pub fn connect(command: &mut Command, folder: &Path) {
     let inherited = |name| env::var_os(name).unwrap_or_default();
     let preloaded = LIBRARIES[2..].iter().map(|(_, name)| folder.join(name).into());
     command
-        .env(BOARD_VARIABLE, folder.join(BOARD_FILE))
+        .env(MACHINE_VARIABLE, folder.join(MACHINE_FILE))
         .env("LD_LIBRARY_PATH", join([folder.into(), inherited("LD_LIBRARY_PATH")]))
         .env("LD_PRELOAD", join([inherited("LD_PRELOAD")].into_iter().chain(preloaded)));
 }

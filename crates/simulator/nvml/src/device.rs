@@ -3,7 +3,7 @@
 use vramscope_sim_machine::abi::{Code, Out, Status, Text, TextBuffer};
 use vramscope_sim_machine::{Quirk, pci_bus, uuid_text};
 
-use crate::{INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED, board};
+use crate::{INVALID_ARGUMENT, NOT_FOUND, NOT_SUPPORTED, machine};
 
 /// The GPU's index plus one, so that none is null, with a flag for its MIG instance.
 #[repr(transparent)]
@@ -14,7 +14,7 @@ impl Handle {
     const INSTANCE: usize = 1 << 8;
 
     pub fn gpu(self) -> Result<usize, Code> {
-        let gpus = board()?.settings().gpus as usize;
+        let gpus = machine()?.settings().gpus as usize;
         (self.0 & !Self::INSTANCE).checked_sub(1).filter(|&gpu| gpu < gpus).ok_or(INVALID_ARGUMENT)
     }
 
@@ -24,13 +24,13 @@ impl Handle {
 }
 
 fn find(is_wanted: impl Fn(usize) -> bool) -> Result<Handle, Code> {
-    let gpu = (0..board()?.settings().gpus as usize).find(|&gpu| is_wanted(gpu));
+    let gpu = (0..machine()?.settings().gpus as usize).find(|&gpu| is_wanted(gpu));
     gpu.map(|gpu| Handle(gpu + 1)).ok_or(NOT_FOUND)
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetCount_v2(count: Out<u32>) -> Status {
-    count.give(board()?.settings().gpus)
+    count.give(machine()?.settings().gpus)
 }
 
 #[unsafe(no_mangle)]
@@ -61,12 +61,12 @@ extern "C" fn nvmlDeviceGetMinorNumber(handle: Handle, minor: Out<u32>) -> Statu
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetName(_: Handle, name: TextBuffer, size: u32) -> Status {
-    name.give(size, board()?.settings().chip.name())
+    name.give(size, machine()?.settings().chip.name())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetCudaComputeCapability(_: Handle, major: Out<i32>, minor: Out<i32>) -> Status {
-    let chip = board()?.settings().chip;
+    let chip = machine()?.settings().chip;
     major.give(chip.major)?;
     minor.give(chip.minor)
 }
@@ -78,12 +78,12 @@ extern "C" fn nvmlDeviceGetUUID(handle: Handle, uuid: TextBuffer, size: u32) -> 
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetMaxMigDeviceCount(_: Handle, count: Out<u32>) -> Status {
-    count.give((board()?.settings().quirk == Quirk::Mig).into())
+    count.give((machine()?.settings().quirk == Quirk::Mig).into())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlDeviceGetMigDeviceHandleByIndex(card: Handle, index: u32, instance: Out<Handle>) -> Status {
-    match (board()?.settings().quirk, index) {
+    match (machine()?.settings().quirk, index) {
         (Quirk::Mig, 0) => instance.give(Handle(card.0 | Handle::INSTANCE)),
         (Quirk::Mig, _) => Err(NOT_FOUND),
         _ => Err(NOT_SUPPORTED),

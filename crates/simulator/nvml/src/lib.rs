@@ -8,7 +8,7 @@ mod memory;
 use std::ffi::c_char;
 
 use vramscope_sim_machine::abi::{Code, Out, Status, TextBuffer, code};
-use vramscope_sim_machine::{Board, CUDA_VERSION, export_alike};
+use vramscope_sim_machine::{CUDA_VERSION, Machine, export_alike};
 
 const INVALID_ARGUMENT: Code = code(2);
 const NOT_SUPPORTED: Code = code(3);
@@ -18,11 +18,11 @@ const INSUFFICIENT_SIZE: Code = code(7);
 const DRIVER_NOT_LOADED: Code = code(9);
 const FUNCTION_NOT_FOUND: Code = code(13);
 
-fn board() -> Result<&'static Board, Code> {
-    Board::get().ok_or(DRIVER_NOT_LOADED)
+fn machine() -> Result<&'static Machine, Code> {
+    Machine::get().ok_or(DRIVER_NOT_LOADED)
 }
 
-export_alike! { board().map(drop) => nvmlInit, nvmlInit_v2, nvmlInitWithFlags, nvmlShutdown }
+export_alike! { machine().map(drop) => nvmlInit, nvmlInit_v2, nvmlInitWithFlags, nvmlShutdown }
 
 // Asked for by PyTorch and by nvitop, which both go on without an answer.
 export_alike! { Err(NOT_SUPPORTED) =>

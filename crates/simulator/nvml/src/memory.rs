@@ -1,10 +1,10 @@
 //! A GPU's memory and processes, in each version of the calls.
 
 use vramscope_sim_machine::abi::{Code, Out, Status};
-use vramscope_sim_machine::{Board, Quirk};
+use vramscope_sim_machine::{Machine, Quirk};
 
 use crate::device::Handle;
-use crate::{FUNCTION_NOT_FOUND, INSUFFICIENT_SIZE, NO_PERMISSION, NOT_SUPPORTED, board};
+use crate::{FUNCTION_NOT_FOUND, INSUFFICIENT_SIZE, NO_PERMISSION, NOT_SUPPORTED, machine};
 
 #[repr(C)]
 struct Memory {
@@ -34,24 +34,24 @@ struct ProcessV2 {
     mig_instances: [u32; 2],
 }
 
-fn permitted(handle: Handle) -> Result<(&'static Board, usize), Code> {
-    let board = board()?;
-    if board.settings().quirk == Quirk::Mig && !handle.is_instance() {
+fn permitted(handle: Handle) -> Result<(&'static Machine, usize), Code> {
+    let machine = machine()?;
+    if machine.settings().quirk == Quirk::Mig && !handle.is_instance() {
         return Err(NO_PERMISSION);
     }
-    Ok((board, handle.gpu()?))
+    Ok((machine, handle.gpu()?))
 }
 
 fn needs_new_driver() -> Status {
-    if board()?.settings().quirk == Quirk::OldDriver { Err(FUNCTION_NOT_FOUND) } else { Ok(()) }
+    if machine()?.settings().quirk == Quirk::OldDriver { Err(FUNCTION_NOT_FOUND) } else { Ok(()) }
 }
 
 fn memory(handle: Handle) -> Result<Memory, Code> {
-    let (board, gpu) = permitted(handle)?;
-    if board.settings().quirk == Quirk::UnifiedMemory {
+    let (machine, gpu) = permitted(handle)?;
+    if machine.settings().quirk == Quirk::UnifiedMemory {
         return Err(NOT_SUPPORTED);
     }
-    let (total, used) = (board.settings().capacity, board.used(gpu));
+    let (total, used) = (machine.settings().capacity, machine.used(gpu));
     Ok(Memory { total, free: total.saturating_sub(used), used })
 }
 
@@ -61,9 +61,9 @@ fn list<Record>(
     records: *mut Record,
     wrap: fn(Process) -> Record,
 ) -> Status {
-    let (board, gpu) = permitted(handle)?;
-    let settings = board.settings();
-    let mut holders = board.holders(gpu);
+    let (machine, gpu) = permitted(handle)?;
+    let settings = machine.settings();
+    let mut holders = machine.holders(gpu);
     // Since 535.113, drivers leave out the processes that the caller's PID namespace cannot see.
     holders.retain(|holder| holder.pid != 0 && settings.quirk != Quirk::HiddenProcesses);
     let room = std::mem::replace(count, holders.len() as u32);

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use vramscope_sim_machine::abi::{Out, Status};
-use vramscope_sim_machine::{Board, Chip, export_alike};
+use vramscope_sim_machine::{Chip, Machine, export_alike};
 
 use crate::capture::refuse_during_any_capture;
 use crate::device::{bind, noted};
@@ -39,8 +39,8 @@ export_alike! { bind() =>
 }
 
 fn launch() -> Status {
-    if let Some(board) = Board::get() {
-        board.count_launch();
+    if let Some(machine) = Machine::get() {
+        machine.count_launch();
     }
     python::count_launch();
     bind()
@@ -145,7 +145,7 @@ struct FunctionAttributes {
 extern "C" fn cudaFuncGetAttributes(attributes: Out<FunctionAttributes>) -> Status {
     bind()?;
     // A card runs the kernels of its generation's first chip, but Turing has its own. CUB and attention check this.
-    let version = Board::get().map_or(0, |board| match board.settings().chip {
+    let version = Machine::get().map_or(0, |machine| match machine.settings().chip {
         Chip { major: 7, minor: 5, .. } => 75,
         chip => chip.major * 10,
     });

@@ -1,6 +1,6 @@
 //! Who holds how much on each GPU, in one file that every simulated process maps.
 //!
-//! A process holds a record lock on its seat's byte of the file. The kernel drops that lock at exit, kill
+//! A process holds a record lock on its slot's byte of the file. The kernel drops that lock at exit, kill
 //! or exec, and fork does not pass it on, so "the lock is held" is exactly "the memory is still in use".
 
 use std::collections::HashSet;
@@ -15,12 +15,12 @@ use std::{io, mem, ptr};
 
 use crate::Chip;
 
-pub const BOARD_VARIABLE: &str = "VRAMSCOPE_SIM_BOARD";
+pub const MACHINE_VARIABLE: &str = "VRAMSCOPE_SIM_BOARD";
 pub const MAX_GPUS: usize = 16;
-const MAX_SEATS: usize = 4096;
+const MAX_SLOTS: usize = 4096;
 const MAX_IMPORTS: usize = 2048;
 /// The byte whose lock makes "check for room, then take it" one step.
-const CHARGING: usize = MAX_SEATS;
+const CHARGING: usize = MAX_SLOTS;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -58,9 +58,9 @@ struct Shared {
     settings: Settings,
     launches: AtomicU64,
     peaks: [AtomicU64; MAX_GPUS],
-    pressed: [AtomicU64; MAX_GPUS],
+    peak_demand: [AtomicU64; MAX_GPUS],
     seats_taken: AtomicUsize,
-    seats: [SeatState; MAX_SEATS],
+    slots: [SeatState; MAX_SLOTS],
 }
 
 #[repr(C)]
@@ -103,15 +103,15 @@ pub struct Usage {
     pub peak: u64,
     /// The same, of the moments when a request had just been refused, and so caches had been given back.
     /// It counts a request that even the overdraft could not meet, and then passes `peak`.
-    pub pressed: u64,
+    pub peak_demand: u64,
 }
 
-pub struct Board {
+pub struct Machine {
     file: File,
     shared: &'static Shared,
 }
 
-impl Board {
+impl Machine {
     pub fn create(path: &Path, settings: Settings) -> io::Result<()> {
         let file = File::create_new(path)?;
         file.set_len(size_of::<Shared>() as u64)?;
@@ -121,12 +121,12 @@ impl Board {
     }
 
     /// The machine that this process was started on.
-    pub fn get() -> Option<&'static Board> {
-        static BOARD: OnceLock<Option<Board>> = OnceLock::new();
-        BOARD.get_or_init(|| Board::open(std::env::var_os(BOARD_VARIABLE)?.as_ref())).as_ref()
+    pub fn get() -> Option<&'static Machine> {
+        static BOARD: OnceLock<Option<Machine>> = OnceLock::new();
+        BOARD.get_or_init(|| Machine::open(std::env::var_os(MACHINE_VARIABLE)?.as_ref())).as_ref()
     }
 
-    pub fn open(path: &Path) -> Option<Board> {
+    pub fn open(path: &Path) -> Option<Machine> {
         let file = File::options().read(true).write(true).open(path).ok()?;
         let (size, access) = (size_of::<Shared>(), libc::PROT_READ | libc::PROT_WRITE);
         if file.metadata().ok()?.len() != size as u64 {
@@ -136,7 +136,7 @@ impl Board {
         let address =
             unsafe { libc::mmap(ptr::null_mut(), size, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
         // SAFETY: `create` wrote the settings, which never change. The rest is atomics, and is never unmapped.
-        (address != libc::MAP_FAILED).then(|| Board { file, shared: unsafe { &*address.cast() } })
+        (address != libc::MAP_FAILED).then(|| Machine { file, shared: unsafe { &*address.cast() } })
     }
 
     pub fn settings(&self) -> &Settings {
@@ -144,7 +144,10 @@ impl Board {
     }
 
     pub fn usage(&self, gpu: usize) -> Usage {
-        Usage { peak: self.shared.peaks[gpu].load(SeqCst), pressed: self.shared.pressed[gpu].load(SeqCst) }
+        Usage {
+            peak: self.shared.peaks[gpu].load(SeqCst),
+            peak_demand: self.shared.peak_demand[gpu].load(SeqCst),
+        }
     }
 
     pub fn count_launch(&self) {
@@ -156,17 +159,17 @@ impl Board {
         self.shared.launches.load(SeqCst)
     }
 
-    pub fn take_seat(&'static self) -> Option<Seat> {
+    pub fn take_slot(&'static self) -> Option<Slot> {
         let index = self.shared.seats_taken.fetch_add(1, SeqCst);
-        let state = self.shared.seats.get(index)?;
+        let state = self.shared.slots.get(index)?;
         self.lock(libc::F_SETLK, libc::F_WRLCK, index)?;
-        Some(Seat { board: self, index, state })
+        Some(Slot { machine: self, index, state })
     }
 
-    /// The living process in this seat.
-    pub fn occupant(&self, seat: usize) -> Option<u32> {
+    /// The living process in this slot.
+    pub fn occupant(&self, slot: usize) -> Option<u32> {
         // Unlike F_GETLK, this sees the caller's own lock too.
-        let lock = self.lock(libc::F_OFD_GETLK, libc::F_WRLCK, seat)?;
+        let lock = self.lock(libc::F_OFD_GETLK, libc::F_WRLCK, slot)?;
         (i32::from(lock.l_type) != libc::F_UNLCK).then_some(lock.l_pid as u32)
     }
 
@@ -174,16 +177,16 @@ impl Board {
     pub fn holders(&self, gpu: usize) -> Vec<Holder> {
         let mut inherited = HashSet::new();
         let mut holders = Vec::new();
-        for (index, seat) in self.shared.seats.iter().enumerate().take(self.shared.seats_taken.load(SeqCst)) {
-            if seat.listed.load(SeqCst) & (1 << gpu) == 0 {
+        for (index, slot) in self.shared.slots.iter().enumerate().take(self.shared.seats_taken.load(SeqCst)) {
+            if slot.listed.load(SeqCst) & (1 << gpu) == 0 {
                 continue;
             }
             let Some(pid) = self.occupant(index) else {
-                seat.listed.store(0, SeqCst);
+                slot.listed.store(0, SeqCst);
                 continue;
             };
-            let mut bytes = seat.bytes[gpu].load(SeqCst);
-            for import in &seat.imports[..seat.imports_used.load(SeqCst)] {
+            let mut bytes = slot.bytes[gpu].load(SeqCst);
+            for import in &slot.imports[..slot.imports_used.load(SeqCst)] {
                 let (size, exporter) = (import.bytes.load(SeqCst), import.exporter.load(SeqCst));
                 if size > 0
                     && import.gpu.load(SeqCst) as usize == gpu
@@ -219,38 +222,39 @@ impl Board {
     }
 }
 
-/// This process's place on the board.
-pub struct Seat {
-    board: &'static Board,
+/// This process's place on the machine.
+pub struct Slot {
+    machine: &'static Machine,
     index: usize,
     state: &'static SeatState,
 }
 
-impl Seat {
+impl Slot {
     pub fn index(&self) -> usize {
         self.index
     }
 
-    /// Takes the bytes if the GPU and the quota have room. Whoever `insists` may use the overdraft.
-    pub fn charge(&mut self, gpu: usize, bytes: u64, insists: bool) -> bool {
-        self.board.lock(libc::F_SETLKW, libc::F_WRLCK, CHARGING);
-        let shared = self.board.shared;
+    /// Takes the bytes if the GPU and the quota have room.
+    /// `may_overdraw` marks a request that the job cannot do without.
+    pub fn charge(&mut self, gpu: usize, bytes: u64, may_overdraw: bool) -> bool {
+        self.machine.lock(libc::F_SETLKW, libc::F_WRLCK, CHARGING);
+        let shared = self.machine.shared;
         let allowed = shared.settings.quota.saturating_sub(self.state.bytes[gpu].load(SeqCst));
-        let room = match insists {
+        let room = match may_overdraw {
             true => shared.settings.capacity + shared.settings.overdraft,
             false => shared.settings.capacity - shared.settings.margin,
         };
-        let used = self.board.used(gpu).saturating_add(bytes);
+        let used = self.machine.used(gpu).saturating_add(bytes);
         let fits = used <= room && bytes <= allowed;
-        if insists {
-            shared.pressed[gpu].fetch_max(used, SeqCst);
+        if may_overdraw {
+            shared.peak_demand[gpu].fetch_max(used, SeqCst);
         }
         if fits {
             shared.peaks[gpu].fetch_max(used, SeqCst);
             self.state.bytes[gpu].fetch_add(bytes, SeqCst);
             self.state.listed.fetch_or(1 << gpu, SeqCst);
         }
-        self.board.lock(libc::F_SETLK, libc::F_UNLCK, CHARGING);
+        self.machine.lock(libc::F_SETLK, libc::F_UNLCK, CHARGING);
         fits
     }
 
