@@ -116,7 +116,7 @@ def test_processes_that_vanish_while_being_read(machine):
         assert all(process["marks"] == [] for process in listed.values())
 
 
-@pytest.mark.skipif(ctypes.util.find_library("nvidia-ml"), reason="this machine has a driver")
+@pytest.mark.skipif(bool(ctypes.util.find_library("nvidia-ml")), reason="this machine has a driver")
 def test_no_driver(machine):
     snapshot = machine.json("top", "--once")
     assert snapshot["devices"] == []

@@ -131,7 +131,10 @@ function groupRows({ parts, other_bytes, need }) {
     ...[...groups].sort((one, other) => total(other[1]) - total(one[1])).map(row),
     ...rest(other_bytes, "smaller parts"),
     ...rest(need.cache_bytes, "PyTorch's cache, around the tensors"),
-    ...rest(need.bytes - need.tensor_bytes - need.cache_bytes, "the CUDA context, libraries and whatever else is on the card"),
+    ...rest(
+      need.bytes - need.tensor_bytes - need.cache_bytes,
+      "the CUDA context, libraries and whatever else is on the card",
+    ),
   ];
 }
 
