@@ -2,6 +2,8 @@
 
 use std::borrow::Cow;
 
+use super::mentions::selects_messages;
+
 /// The fields in which log collectors keep the line itself.
 const MESSAGE_FIELDS: [&str; 6] = ["log", "message", "msg", "MESSAGE", "textPayload", "data"];
 
@@ -37,6 +39,11 @@ fn json_strings(line: &str) -> Option<String> {
     }
     let literal = regex!(r#""(?:[^"\\]|\\.)*"(?:\s*:)?"#);
     let is_punctuation = |between| regex!(r"^(?:[\s\[\]{},0-9.eE+-]|true|false|null)*$").is_match(between);
+    // A setting is told from a failure by its key, so such a line keeps its keys.
+    let mut keys = regex!(r#""([\w-]+)"\s*:"#).captures_iter(line);
+    if keys.any(|key| selects_messages(&key[1].to_lowercase())) {
+        return None;
+    }
     literal.split(line).all(is_punctuation).then(|| {
         let values = literal.find_iter(line).filter_map(|found| found.as_str()[1..].strip_suffix('"'));
         values.map(|value| unescape(value.strip_suffix("\\n").unwrap_or(value)) + "\n").collect()

@@ -18,10 +18,15 @@ fn is_setting(before: &str, after: &str) -> bool {
     ));
     let ends_soon = regex!(r#"^[^"'0-9]{0,30}["']"#).is_match(after);
     let Some(found) = key_and_value.captures(before).filter(|_| ends_soon) else { return false };
-    let selects = regex!(
-        r"(?:[_-](?:on|if)|retryon|patterns?|regex|keywords?|markers?|grep)$|retry[_-]|retryable|ignore[_-]"
-    );
     let reports =
         regex!(r"err|exc|fail|fatal|message|msg|reason|cause|detail|log|line|out|trace|status|result|args");
-    selects.is_match(&found["key"]) || (found.name("list").is_some() && !reports.is_match(&found["key"]))
+    selects_messages(&found["key"]) || (found.name("list").is_some() && !reports.is_match(&found["key"]))
+}
+
+/// Whether a key's name says that its value picks out messages, as `retry_on` does.
+pub(super) fn selects_messages(key: &str) -> bool {
+    regex!(
+        r"(?:[_-](?:on|if)|retryon|patterns?|regex|keywords?|markers?|grep)$|retry[_-]|retryable|ignore[_-]"
+    )
+    .is_match(key)
 }
