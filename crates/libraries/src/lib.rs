@@ -8,6 +8,7 @@ mod container;
 mod flag;
 mod frame;
 mod installed;
+mod launcher;
 mod logs;
 pub mod optimizers;
 mod setting;
@@ -19,6 +20,7 @@ pub use container::{Container, Cure, Intent, Sighting, Sign};
 pub use flag::Flag;
 pub use frame::{Class, Origin, Purpose, Purposes};
 pub use installed::{Finder, Installed};
+pub use launcher::Launcher;
 pub use logs::{InLogs, LoggedFrame};
 pub use setting::Setting;
 
@@ -47,6 +49,7 @@ pub struct Library {
     /// The Python module and the class of the object that holds its trainer's arguments.
     pub arguments: Option<(&'static str, &'static str)>,
     pub binaries: &'static [Binary],
+    pub launchers: &'static [Launcher<'static>],
     pub logs: InLogs,
     pub calls: &'static [Calls],
     /// Its classes in C whose instances hold nothing but memory and references, as `tp_name` has them.
@@ -89,6 +92,7 @@ impl Library {
         flags: &[],
         arguments: None,
         binaries: &[],
+        launchers: &[],
         logs: InLogs::NONE,
         calls: &[],
         plain_classes: "",
@@ -124,6 +128,10 @@ impl Library {
         let wanted = [Setting::TrainBatch, Setting::EvalBatch, Setting::Accumulation];
         let trainers = KNOWN.iter().filter(|library| library.arguments.is_some());
         trainers.flat_map(move |library| wanted.map(|setting| library.setting(setting))).flatten()
+    }
+
+    pub fn has_launcher(command: Launcher) -> bool {
+        KNOWN.iter().any(|library| library.launchers.contains(&command))
     }
 
     pub fn is_plain_class(name: &str) -> bool {

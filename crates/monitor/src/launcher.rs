@@ -1,8 +1,9 @@
 //! Recognises the programs that start a job's ranks.
 
+use vramscope_libraries::{Launcher, Library};
+
+/// MPI's and Slurm's programs. Those of Python libraries are in `vramscope_libraries`.
 const PROGRAMS: &[&str] = &[
-    "deepspeed",
-    "horovodrun",
     "hydra_pmi_proxy",
     "mpiexec",
     "mpiexec.hydra",
@@ -13,33 +14,22 @@ const PROGRAMS: &[&str] = &[
     "prterun",
     "slurmstepd",
     "srun",
-    "torchrun",
-    "accelerate-launch",
 ];
-const MODULES: &[&str] = &[
-    "accelerate.commands.launch",
-    "deepspeed.launcher.launch",
-    "deepspeed.launcher.runner",
-    "torch.distributed.launch",
-    "torch.distributed.run",
-];
-/// Programs that launch only under one of their verbs.
-const VERBS: &[(&str, &str)] =
-    &[("accelerate", "launch"), ("colossalai", "run"), ("fabric", "run"), ("torchx", "run")];
 
 /// Whether this command line is a launcher's: torchrun, `accelerate launch`, mpirun and their kin.
 ///
 /// Only the program counts, so `python train.py --launcher torchrun` is none.
 pub fn is_launcher<S: AsRef<str>>(command: &[S]) -> bool {
+    let is_module = |module| Library::has_launcher(Launcher::Module(module));
     let mut words = command.iter().map(AsRef::as_ref);
     let Some(mut program) = words.next().map(file_name) else { return false };
     if program.starts_with("python") {
         program = loop {
             match words.next() {
                 None | Some("-c") => return false,
-                Some("-m") => return words.next().is_some_and(|module| MODULES.contains(&module)),
+                Some("-m") => return words.next().is_some_and(is_module),
                 Some("-W" | "-X") => drop(words.next()),
-                Some(option) if option.starts_with("-m") => return MODULES.contains(&&option[2..]),
+                Some(option) if option.starts_with("-m") => return is_module(&option[2..]),
                 Some(option) if option.starts_with('-') => {}
                 Some(script) => break file_name(script),
             }
@@ -47,7 +37,9 @@ pub fn is_launcher<S: AsRef<str>>(command: &[S]) -> bool {
     }
     // slurmstepd renames itself to "slurmstepd: [job.step]".
     let program = program.split(':').next().unwrap_or(program);
-    PROGRAMS.contains(&program) || words.next().is_some_and(|verb| VERBS.contains(&(program, verb)))
+    PROGRAMS.contains(&program)
+        || Library::has_launcher(Launcher::Program(program))
+        || words.next().is_some_and(|word| Library::has_launcher(Launcher::Subcommand(program, word)))
 }
 
 fn file_name(path: &str) -> &str {

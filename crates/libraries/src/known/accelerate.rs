@@ -1,9 +1,14 @@
-use crate::{Container, Cure, Layer, Library, Purpose, Sign};
+use crate::{Container, Cure, Launcher, Layer, Library, Purpose, Sign};
 
 pub static LIBRARY: Library = Library {
     name: "Accelerate",
     layer: Layer::Support,
     packages: &["accelerate"],
+    launchers: &[
+        Launcher::Program("accelerate-launch"),
+        Launcher::Subcommand("accelerate", "launch"),
+        Launcher::Module("accelerate.commands.launch"),
+    ],
     landmark: Some("accelerate/big_modeling.py"),
     generates: |file| file.ends_with("/bin/accelerate"),
     frames: &[("accelerate/big_modeling.py", "", Purpose::Build)],

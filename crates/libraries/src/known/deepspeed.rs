@@ -1,9 +1,14 @@
-use crate::{InLogs, Layer, Library, Purpose};
+use crate::{InLogs, Launcher, Layer, Library, Purpose};
 
 pub static LIBRARY: Library = Library {
     name: "DeepSpeed",
     layer: Layer::Support,
     packages: &["deepspeed"],
+    launchers: &[
+        Launcher::Program("deepspeed"),
+        Launcher::Module("deepspeed.launcher.launch"),
+        Launcher::Module("deepspeed.launcher.runner"),
+    ],
     frames: &[("deepspeed/runtime/", "", Purpose::Zero), ("deepspeed/runtime/pipe/", "", Purpose::Pipeline)],
     logs: InLogs {
         calls: &[

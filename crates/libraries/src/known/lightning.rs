@@ -1,9 +1,10 @@
-use crate::{Behaviour, Container, Cure, Flag, Intent, Layer, Library, Purpose, Setting, Sign};
+use crate::{Behaviour, Container, Cure, Flag, Intent, Launcher, Layer, Library, Purpose, Setting, Sign};
 
 pub static LIBRARY: Library = Library {
     name: "Lightning",
     layer: Layer::Application,
     packages: &["lightning", "pytorch_lightning"],
+    launchers: &[Launcher::Subcommand("fabric", "run")],
     landmark: Some("lightning/pytorch/trainer/trainer.py"),
     frames: &[
         ("lightning/pytorch/", "", Purpose::Trainer),

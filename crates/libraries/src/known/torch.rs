@@ -3,12 +3,18 @@
 #[path = "torch/calls.rs"]
 pub mod calls;
 
-use crate::{Binary, Container, Cure, Flag, InLogs, Layer, Library, Purpose, Sign};
+use crate::{Binary, Container, Cure, Flag, InLogs, Launcher, Layer, Library, Purpose, Sign};
 
 pub static LIBRARY: Library = Library {
     name: "PyTorch",
     layer: Layer::Framework,
     packages: &["torch"],
+    launchers: &[
+        Launcher::Program("torchrun"),
+        Launcher::Subcommand("torchx", "run"),
+        Launcher::Module("torch.distributed.launch"),
+        Launcher::Module("torch.distributed.run"),
+    ],
     landmark: Some("torch/lib/libc10.so"),
     generates,
     binaries: &[Binary { names: &["torch"], comes_with_pytorch: true, cure: None }],

@@ -1,0 +1,4 @@
+use crate::{Launcher, Library};
+
+pub static LIBRARY: Library =
+    Library { name: "Horovod", launchers: &[Launcher::Program("horovodrun")], ..Library::EMPTY };
