@@ -137,8 +137,9 @@ extern "C-unwind" fn helper(session: *mut c_void) -> *mut c_void {
 fn await_work(session: &'static Session) -> Option<Work> {
     let (schedule, runner) = (&session.schedule, &session.schedule.runner);
     let is_pending = || schedule.pending.load(Acquire) != 0;
-    let is_overdue =
-        || is_pending() && now() - runner.queued_at.load(Relaxed) >= MAIN_THREAD_TIMEOUT.as_nanos() as u64;
+    // Another thread may store a later time between the two reads.
+    let waited = || now().saturating_sub(runner.queued_at.load(Relaxed));
+    let is_overdue = || is_pending() && waited() >= MAIN_THREAD_TIMEOUT.as_nanos() as u64;
     loop {
         let timeout =
             is_pending().then_some(MAIN_THREAD_TIMEOUT).or(session.late.as_ref().map(|_| SUPERVISOR_CHECK));
@@ -208,7 +209,7 @@ fn begin(session: &'static Session, extra: u32) -> Option<(CensusEntry, u32, u64
         session.passes.resume();
         let since =
             runner.waiting_since.compare_exchange(0, began, Relaxed, Relaxed).map_or_else(|at| at, |_| began);
-        if tasks & (OOM | EXIT) == 0 && began - since < LONGEST_WAIT {
+        if tasks & (OOM | EXIT) == 0 && began.saturating_sub(since) < LONGEST_WAIT {
             // Saying who it is reads no graph, and a worker may be gone before the wait is over.
             pending.fetch_or(tasks & !INTRODUCE, AcqRel);
             tasks = Some(tasks & INTRODUCE).filter(|&now| now != 0)?;
