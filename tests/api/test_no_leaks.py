@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import vramscope
+from torch.fx.experimental.proxy_tensor import make_fx
 
 CASES = Path(__file__).with_name("leak_cases.py")
 
@@ -89,8 +90,12 @@ def test_the_search_is_seen_by_no_tracer_or_subclass():
         return value * 2
 
     def nodes(function):
-        graph = torch.jit.trace(function, torch.ones(3), check_trace=False).graph
-        return [node.kind() for node in graph.nodes()]
+        found = [node.target for node in make_fx(function)(torch.ones(3)).graph.nodes if node.args]
+        # PyTorch 2.16 has no TorchScript tracer.
+        if hasattr(torch.jit, "trace"):
+            graph = torch.jit.trace(function, torch.ones(3), check_trace=False).graph
+            found += [node.kind() for node in graph.nodes()]
+        return found
 
     unrelated = (torch.ones(1 << 16, requires_grad=True) * 2).as_subclass(Watched)
     calls.clear()
