@@ -57,6 +57,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "vramscope_fit/stacks/compiled.py",
     "vramscope_fit/stacks/deepspeed.py",
     "vramscope_fit/stacks/hub.py",
+    "vramscope_fit/stacks/ray.py",
     "vramscope_fit/stacks/triton.py",
     "vramscope_fit/stacks/vllm.py",
     "vramscope_fit/stacks/weights.py",
@@ -70,7 +71,9 @@ const SWITCHES: &[(&str, &str)] = &[
     ("SWANLAB_MODE", "disabled"),
     ("MLFLOW_ALLOW_FILE_STORE", "true"),
     ("VLLM_NO_USAGE_STATS", "1"),
-    // vLLM would ask for a route to the internet, to learn its own address.
+    ("RAY_USAGE_STATS_ENABLED", "0"),
+    // Ray and vLLM would ask for a route to the internet, to learn their own address.
+    ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"),
     ("VLLM_HOST_IP", "127.0.0.1"),
     // These map other GPUs' memory, which simulated GPUs cannot. vLLM then uses NCCL.
     ("VLLM_ALLREDUCE_USE_SYMM_MEM", "0"),

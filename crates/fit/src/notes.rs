@@ -56,6 +56,8 @@ pub struct Notes {
     /// Those in a loop that has no end: one that only repeats its work on a GPU, or one that has used no GPU.
     pub endless: BTreeSet<u32>,
     endless_on_host: BTreeSet<u32>,
+    /// Those that only answer calls, until their framework kills them.
+    pub serving_calls: BTreeSet<u32>,
     /// The child for which each is waiting, or zero for all its children.
     waits: BTreeMap<u32, u32>,
     /// The conditions that have a branch which a second run could take, and the way to take it.
@@ -156,6 +158,7 @@ impl Notes {
             ["gpu"] => _ = self.on_gpu.insert(pid),
             ["endless"] => _ = self.endless.insert(pid),
             ["endless-on-host"] => _ = self.endless_on_host.insert(pid),
+            ["serves-calls"] => _ = self.serving_calls.insert(pid),
             ["waits", child] => _ = self.waits.insert(pid, child.parse().ok()?),
             ["resumes"] => _ = self.waits.remove(&pid),
             ["fills"] => self.fills = true,

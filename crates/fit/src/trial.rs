@@ -137,9 +137,9 @@ impl Trial {
         self.notes.layout.as_ref().is_none_or(Layout::is_whole)
     }
 
-    /// Whether a process never ends by itself, so that its parent has to end it.
+    /// Whether a process never ends by itself, so that another process has to end it.
     pub fn is_endless(&self, pid: u32) -> bool {
-        self.notes.endless.contains(&pid)
+        self.notes.endless.contains(&pid) || self.notes.serving_calls.contains(&pid)
     }
 
     /// What the job did that needs absent ranks, and the ranks to run next time, unless all must.
