@@ -89,7 +89,11 @@ def test_a_leaking_ray_actor_is_found(hosts):
             "--",
             *job,
         ]
-        subprocess.run(command, env={**os.environ, "RAY_USAGE_STATS_ENABLED": "0"}, check=True)
+        # Without this file, Ray asks the clouds' metadata servers where it runs.
+        Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
+        subprocess.run(
+            command, env={**os.environ, "HOME": scratch, "RAY_USAGE_STATS_ENABLED": "0"}, check=True
+        )
         findings = json.loads(Path(scratch, "r.json").read_text())["findings"]
     (finding,) = [finding for finding in findings if finding["severity"] != "note"]
     assert finding["kind"] == "tensor-accumulation"

@@ -7,6 +7,7 @@ use crate::job::Job;
 use crate::model::ModuleId;
 use crate::step::{Phase, Step, Tensor, tensors};
 use crate::time::Time;
+use crate::turns;
 
 /// A variable holds one batch's result while the next is made. More than that at once are being gathered.
 const MOST_LIVE_RESULTS: usize = 2;
@@ -17,6 +18,7 @@ pub fn label(job: &Job, steps: &mut [Step]) {
     }
     for step in steps {
         exclude_gathered(job, step);
+        exclude_after_last_batch(job, step);
     }
 }
 
@@ -74,5 +76,25 @@ fn exclude_gathered(job: &Job, step: &mut Step) {
     for tensor in step.tensors.iter_mut().filter(|tensor| is_result(tensor)) {
         tensor.per_sample &=
             !gathering.contains(&tensor.call) && !tensor.route.passes(Purpose::GathersPredictions);
+    }
+}
+
+/// A line that first runs after the model's last batch works on what was gathered from all of them.
+fn exclude_after_last_batch(job: &Job, step: &mut Step) {
+    let is_models = |tensor: &Tensor| turns::root_of(job, tensor).is_some();
+    let Some(last) = step.tensors.iter().rposition(is_models) else { return };
+    let (during, after) = step.tensors.split_at_mut(last + 1);
+    let last = &during[last];
+    let batches =
+        during.iter().filter(|it| (it.call, it.module, it.bytes) == (last.call, last.module, last.bytes));
+    // `generate` runs the model many times for one batch.
+    let is_inference = (last.is_evaluation || !job.trains) && !last.route.passes(Purpose::Generation);
+    if !is_inference || batches.count() <= MOST_LIVE_RESULTS {
+        return;
+    }
+    let earlier: FxHashSet<_> = during.iter().map(|tensor| tensor.call).collect();
+    let is_late = |it: &&mut Tensor| it.is_forward() && !it.is_saved() && !earlier.contains(&it.call);
+    for tensor in after.iter_mut().filter(is_late) {
+        (tensor.per_sample, tensor.phase) = (false, Phase::Outside);
     }
 }

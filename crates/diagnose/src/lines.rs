@@ -65,6 +65,7 @@ pub enum Label<'a> {
     LibraryAllocates(&'a str),
     SetsCap,
     LoadsOntoGpu,
+    MakesState,
     OldValueAlive,
     ClearsGradientsLate,
     SkipsSync,

@@ -15,6 +15,11 @@ pub fn release(needless: &Needless) -> String {
                 .as_ref()
                 .map_or("pass `map_location=\"cpu\"` to torch.load".into(), |call| format!("`{call}`"))
         ),
+        Needless::LoadedState { name, bytes } => format!(
+            "{name} holds at least {} on the GPU, and this line makes a second copy of it there. Keep {name} on the CPU: \
+             load_state_dict copies each tensor over",
+            Bytes(*bytes)
+        ),
         Needless::SpentGradients { bytes, clearings } => format!(
             "the last step's gradients ({}) stay until the next step begins. Drop them once the optimizer has used them: put {}",
             Bytes(*bytes),

@@ -68,6 +68,7 @@ fn text(case: &Case, label: Label) -> String {
         }
         Label::LibraryAllocates(library) => format!("{library} allocates here"),
         Label::SetsCap => "the cap is set here".into(),
+        Label::MakesState => "the state is put on the GPU here".into(),
         Label::LoadsOntoGpu => "the checkpoint is read onto the GPU here".into(),
         Label::OldValueAlive => "the old value is still alive while this runs".into(),
         Label::ClearsGradientsLate => "the gradients are not dropped until here".into(),

@@ -10,6 +10,7 @@ use vramscope_fit::{
     Card, FIRST_RANKS, MOST_GPUS, Network, Plan, Range, Scratch, Search, Trial, Writes, bounds, containment,
     parse_size,
 };
+use vramscope_ledger::{Ledger, Process};
 use vramscope_recording::Readers;
 use vramscope_report::render::fit_sentence;
 use vramscope_report::{Device, Fit, Numbered, Report, SearchTrial, Verdict};
@@ -193,15 +194,13 @@ fn simulate_once(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::
     let judged =
         Recording::open(&[trial.scratch.recording()]).ok().context("no answer: the job did not start");
     let judged = judged.and_then(|mut recording| {
-        for ledger in recording.ledgers.iter_mut().filter(|_| trial.was_stopped()) {
-            ledger.exit_status = Some(0);
-        }
+        recording.ledgers.iter_mut().for_each(|ledger| excuse_stops(ledger, &trial));
         // The ranks that did not run would be said to be missing.
         let folded =
             vramscope_wording::summary::missing(&recording.ledgers).filter(|_| !trial.ran_every_rank());
         recording.notices.retain(|notice| Some(notice) != folded.as_ref());
         let mut report = recording.report();
-        let death = death(&recording, &trial);
+        let death = recording.ledgers.iter().find_map(death);
         let fit = vramscope_fit::judge(plan, &trial, death, &mut report)?;
         Ok((report, fit, recording))
     });
@@ -230,26 +229,24 @@ fn simulate_once(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::
     Ok(Answer { report, fit, recording, trial, closing_lines: Vec::new() })
 }
 
-/// The status of a process that used a GPU and then failed.
-fn death(recording: &Recording, trial: &Trial) -> Option<i32> {
-    const TERMINATED: i32 = 128 + 15;
+/// It is no failure that a process is killed when `fit` stops the job, or when it would never end by itself.
+fn excuse_stops(ledger: &mut Ledger, trial: &Trial) {
     const KILLED: i32 = 128 + 9;
-    let processes =
-        recording.ledgers.iter().flat_map(|ledger| ledger.processes.iter().map(move |it| (ledger, it)));
-    processes
-        .filter(|(ledger, process)| {
-            process.has_died()
-                && process.heaps.iter().any(|heap| ledger.device_of(heap).device != Device::Cpu)
-        })
-        .filter_map(|(_, process)| {
-            Some((process.status?, process.about.pid.is_some_and(|pid| trial.is_endless(pid))))
-        })
-        .find(|&(status, is_endless)| match status {
-            KILLED => !trial.was_stopped() && !is_endless,
-            TERMINATED => !is_endless,
-            _ => true,
-        })
-        .map(|(status, _)| status)
+    if trial.was_stopped() {
+        ledger.exit_status = Some(0);
+    }
+    for process in ledger.processes.iter_mut().filter(|process| process.status == Some(KILLED)) {
+        if trial.was_stopped() || process.about.pid.is_some_and(|pid| trial.is_endless(pid)) {
+            process.status = Some(0);
+        }
+    }
+}
+
+/// The status of a process that used a GPU and then failed.
+fn death(ledger: &Ledger) -> Option<i32> {
+    let uses_gpu =
+        |process: &&Process| process.heaps.iter().any(|heap| ledger.device_of(heap).device != Device::Cpu);
+    ledger.processes.iter().filter(uses_gpu).find(|process| process.has_died())?.status
 }
 
 /// Answers for the smallest card that fits, or else for the largest.

@@ -5,7 +5,7 @@ mod models;
 
 use std::rc::Rc;
 
-use vramscope_ledger::{Account, Routine};
+use vramscope_ledger::{Account, Holder, Routine};
 use vramscope_libraries::Purpose;
 use vramscope_libraries::torch;
 use vramscope_report::Role;
@@ -15,7 +15,7 @@ use vramscope_wire::Space;
 use crate::case::Case;
 use crate::edits::{Patch, load, release};
 use crate::finding::Finding;
-use crate::holders::Held;
+use crate::holders::{Held, shortened};
 use crate::kinds::Evidence;
 use crate::lines::{self, Label, Line};
 use crate::scene::Scene;
@@ -28,6 +28,8 @@ const WORTH_NAMING: Percent = Percent(10.0);
 pub enum Needless<'a> {
     /// A checkpoint on the GPU, beside the model. `edited` is the call that would read it onto the CPU.
     Checkpoint { edited: Option<String>, failed_while_loading: bool },
+    /// The variable of this name holds tensors on the GPU, which `load_state_dict` copies.
+    LoadedState { name: &'a str, bytes: u64 },
     /// These variables' old values stay alive while this line runs. `release` is the statement that frees them.
     OldValues { names: Vec<&'a str>, bytes: u64, line: u32, release: String },
     /// Training's gradients, in a phase that only runs the model. Each statement drops some, after its line.
@@ -69,6 +71,7 @@ pub(crate) fn finding<'a>(
 ) -> Finding<'a> {
     let plain = |needless| Finding::of_failure(case, scene, evidence(needless), scene.failure.live);
     let found = second_copy(case, scene)
+        .or_else(|| loaded_state(case, scene))
         .or_else(|| gradients::spent(case, scene))
         .or_else(|| gradients::unsharded(case, scene))
         .or_else(|| graph_break(case, scene))
@@ -124,6 +127,31 @@ fn second_copy<'a>(case: &'a Case, &Scene { process, failure, .. }: &Scene) -> O
         holder: None,
         line: call.map(|call| Line::of(case, call.node, Label::LoadsOntoGpu)),
         patch,
+    })
+}
+
+/// A state that was put together on the device, where the job failed while `load_state_dict` copied it.
+fn loaded_state<'a>(case: &'a Case, &Scene { process, failure, .. }: &Scene<'a>) -> Option<Found<'a>> {
+    let mut calls = case.statements_on(failure.stack).flat_map(Node::calls);
+    let call = calls.find(|call| call.name() == Some("load_state_dict"))?;
+    let given = *call.arguments().first().filter(|_| failure.oom.space != Space::Cpu)?;
+    let given_holder = |account: &Account| {
+        let site = &process.heaps[failure.heap].sites[account.site as usize];
+        let is_given =
+            |holder: &&Holder| holder.path.root.variable().is_some_and(|name| given.mentions(name));
+        let holder = site.holders.iter().find(is_given).filter(|_| account.role == Role::Other)?;
+        Some((account.bytes.min(holder.bytes), holder, site.stack))
+    };
+    let state: Vec<_> = failure.accounts.iter().filter_map(given_holder).collect();
+    let bytes = state.iter().map(|&(bytes, ..)| bytes).sum();
+    let (_, largest, made_at) = state.into_iter().max_by_key(|&(bytes, ..)| bytes)?;
+    let name = largest.path.root.variable().filter(|_| WORTH_NAMING.is_reached(bytes, failure.live))?;
+    Some(Found {
+        needless: Needless::LoadedState { name, bytes },
+        bytes: Some(bytes),
+        holder: Some(shortened(case, &largest.path)),
+        line: Line::blamed(case, made_at, Label::MakesState),
+        patch: None,
     })
 }
 

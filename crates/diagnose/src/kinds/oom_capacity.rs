@@ -69,6 +69,7 @@ impl<'a> OomCapacity<'a> {
         let Assessment { need, room, .. } = self.assessment();
         match self.needless {
             Some(Needless::Checkpoint { failed_while_loading, .. }) => failed_while_loading,
+            Some(Needless::LoadedState { .. }) => true,
             Some(
                 Needless::OldValues { bytes, .. }
                 | Needless::SpentGradients { bytes, .. }
