@@ -1,10 +1,13 @@
 """`vramscope fit --fix` on real PyTorch. Edited scripts also run on the CPU, for their numbers."""
 
+import signal
+import socket
 import subprocess
 import sys
 import textwrap
 
 import pytest
+from recorded import has_source
 
 # The simulated GPU gets sizes that do not fit, and the CPU gets sizes that are quick.
 START = """
@@ -138,6 +141,37 @@ def test_diff_prints_a_patch_that_applies(fit, tmp_path):
     assert (tmp_path / "train.py").read_text() == script
     subprocess.run(["patch", "-p0"], cwd=tmp_path, input=answer.stdout, text=True, check=True)
     assert "default=8" in (tmp_path / "train.py").read_text()
+
+
+def test_an_interrupt_during_a_trial_leaves_the_files(tmp_path):
+    # An edited job connects to the test, and then waits.
+    script = (START + SCORING).replace("default=1", "default=16")
+    script += "if len(ids) < 16: import socket; socket.create_connection(('127.0.0.1', PORT)).recv(1)\n"
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        script = script.replace("PORT", str(server.getsockname()[1]))
+        (tmp_path / "train.py").write_text(script)
+        options = ["--memory", "3GiB", "--network", "allow", "--fix"]
+        fit = subprocess.Popen(["vramscope", "fit", *options, "--", sys.executable, "train.py"], cwd=tmp_path)
+        with server.accept()[0]:
+            fit.send_signal(signal.SIGINT)
+            assert fit.wait() == 128 + signal.SIGINT
+    assert [path.read_text() for path in tmp_path.iterdir()] == [script]
+
+
+def test_after_a_real_failure_a_file_of_settings_is_edited_and_proved(record, tmp_path):
+    settings = tmp_path / "settings.yaml"
+    settings.write_bytes(b"\xef\xbb\xbftoken: not-to-be-recorded\r\nbatch_size: 16  # rows\r\n")
+    reading = "import yaml\nsettings = argparse.Namespace(**yaml.safe_load(open('settings.yaml', 'rb')))"
+    script = START + SCORING.replace("settings = parser.parse_args()", reading)
+    run = record(script, gpus=1, simulator=["--memory", "3072"])
+    assert [alarm["kind"] for alarm in run.alarms] == ["oom-capacity"]
+    assert not has_source(run.recording, "not-to-be-recorded")
+    fix = ["vramscope", "fix", "--unsafe", run.recording, "--", sys.executable, "train.py"]
+    machine = ["vramscope-sim", "--gpus", "1", "--memory", "3072", "--"]
+    done = subprocess.run([*machine, *fix], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, ": gone" in done.stderr) == (0, True), done.stderr
+    assert settings.read_bytes() == b"\xef\xbb\xbftoken: not-to-be-recorded\r\nbatch_size: 8  # rows\r\n"
+    assert (tmp_path / "train.py").read_text() == script
 
 
 def test_a_job_that_fits_needs_no_plan(fit):

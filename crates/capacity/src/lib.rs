@@ -23,6 +23,7 @@ mod read;
 mod room;
 mod route;
 mod savings;
+pub mod simulated;
 mod step;
 #[cfg(test)]
 mod testing;

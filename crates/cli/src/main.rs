@@ -5,6 +5,7 @@ mod commands;
 mod files;
 mod output;
 mod recordings;
+mod settings;
 
 use std::process::ExitCode;
 

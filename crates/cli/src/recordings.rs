@@ -60,7 +60,8 @@ impl Recording {
             return Err(errors.pop().map_or_else(empty, Into::into));
         }
         vramscope_ledger::nodes::sort(&mut nodes, |(_, ledger)| ledger);
-        let (parts, ledgers): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
+        let (parts, mut ledgers): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
+        ledgers.iter_mut().for_each(crate::settings::read_into);
         notices.extend(vramscope_ledger::nodes::check(&ledgers)?);
         notices.extend(errors.iter().map(ToString::to_string));
         notices.extend(vramscope_wording::summary::gaps(&ledgers));

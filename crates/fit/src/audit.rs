@@ -22,7 +22,7 @@ pub struct Audit {
     loaders: Vec<Loader>,
     /// The backward passes of the first optimizer step.
     passes: Vec<Pass>,
-    buffer_updates: u64,
+    buffer_updates: i64,
     /// The operators that mixed rows with no gradient, up to the first backward pass, and their inputs' shapes.
     mixing: BTreeSet<(String, Shape)>,
     /// Of those that an edit may use.
@@ -35,7 +35,7 @@ enum Fact {
     Loader(Loader),
     Pass(Pass),
     Mixing(String, Shape),
-    Step { buffer_updates: u64 },
+    Step { buffer_updates: i64 },
     Packages { missing: Vec<String> },
 }
 

@@ -58,6 +58,10 @@ pub struct Code {
     installed: Installed,
     /// The evidence lists its installed folders. Otherwise they are inferred from the paths.
     lists_installed: bool,
+    /// The text of each file of settings, by its path. These may hold secrets, so they are read from the disk
+    /// when an edit is wanted, and are never recorded.
+    #[serde(skip)]
+    pub settings: BTreeMap<String, String>,
 }
 
 /// What one process's own numbers stand for.

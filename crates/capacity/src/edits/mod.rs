@@ -16,18 +16,20 @@ mod planner;
 mod precision;
 mod project;
 mod setting;
+mod share;
 mod split;
 mod stages;
 #[cfg(test)]
 mod tests;
 mod trainer;
+mod variables;
 
 use vramscope_ledger::Stack;
 use vramscope_source::{self as source, Call, Node};
 
 pub use self::planner::{Edited, Patch, Planner};
-pub use self::project::Project;
-pub use self::split::Weighting;
+pub use self::project::{Project, is_settings};
+pub use self::share::Weighting;
 use crate::changes::Change;
 use crate::job::Job;
 use crate::step::{Step, Tensor};

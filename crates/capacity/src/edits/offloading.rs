@@ -82,7 +82,9 @@ pub fn device_map(editor: &mut Editor, DeviceMap { root, max_memory, .. }: &Devi
         editor.set_keyword(loader, "max_memory", &limits)?;
         return editor.leave_on_host(&[loader.node.statement()?.assignment()?.0]).map(drop);
     }
-    let statement = editor.invocation(*root)?.statement;
+    // A part of a pipeline is offloaded by the pipeline's own switches.
+    let statement =
+        editor.invocation(*root).filter(|&it| editor.attribute_for(it, *root).is_empty())?.statement;
     let (accelerate, classes) =
         (editor.package(statement, "accelerate")?, crate::blocks::classes(editor.job, editor.steps));
     let map =

@@ -13,6 +13,10 @@ use super::Weighting;
 /// Files that hold settings as `key: value`, `key = value` or `--key value`.
 const SETTINGS_EXTENSIONS: [&str; 5] = [".yaml", ".yml", ".json", ".toml", ".sh"];
 
+pub fn is_settings(file: &str) -> bool {
+    SETTINGS_EXTENSIONS.iter().any(|extension| file.ends_with(extension))
+}
+
 #[derive(Clone, Default)]
 pub struct Project {
     files: Vec<Rc<File>>,
@@ -76,10 +80,12 @@ impl File {
 }
 
 impl Project {
-    /// A module that only holds settings is left out, since it is recorded without its strings.
+    /// A module that only holds settings is recorded without its strings, so it is taken from `code.settings`.
     pub fn new(code: &Code, command: Vec<String>) -> Project {
         let is_whole = |&(name, text): &(&str, &str)| text.contains("def ") || code.has_frames_in(name);
-        Project::of(code.users_files().filter(is_whole), command)
+        let mut project = Project::of(code.users_files().filter(is_whole), command);
+        code.settings.iter().for_each(|(name, text)| project.add_settings(name, text));
+        project
     }
 
     pub(super) fn of<'t>(modules: impl Iterator<Item = (&'t str, &'t str)>, command: Vec<String>) -> Project {
@@ -89,7 +95,7 @@ impl Project {
 
     /// The files of settings that the command or a module names. A module's may be relative to its own folder.
     pub fn settings_named(&self) -> Vec<String> {
-        let is_settings = |name: &&str| SETTINGS_EXTENSIONS.iter().any(|extension| name.ends_with(extension));
+        let is_settings = |name: &&str| is_settings(name);
         let words = self.command.iter().filter_map(|word| word.rsplit('=').next());
         let mut names: Vec<String> = words.filter(is_settings).map(str::to_owned).collect();
         for file in self.files.iter().filter(|file| file.is_module) {
@@ -103,7 +109,7 @@ impl Project {
     }
 
     /// Adds a file of settings, which may be a module.
-    pub fn add_settings(&mut self, name: &str, text: &str) {
+    pub(super) fn add_settings(&mut self, name: &str, text: &str) {
         if self.original(name).is_none() {
             self.files.push(Rc::new(File::new(name, name.ends_with(".py"), text.into(), text)));
         }

@@ -40,11 +40,13 @@ fn quarter(editor: &mut Editor) -> Option<()> {
     editor.scale_argument("gradient_accumulation_steps", 1, Scale::Up(4))
 }
 
-/// Splits the statements from line 2 to the backward pass.
+/// Splits the statements from line 2, or from the one marked `# first`, to the backward pass.
 fn split(script: &str) -> Option<String> {
+    let line = script.lines().position(|line| line.ends_with("# first")).map_or(2, |index| index as u32 + 1);
     let texts = edited(script, &[], "python", |editor| {
-        let (backward, first) = (editor.calls("backward")[0], editor.project.statement(SCRIPT, 2)?);
-        let statements = first.siblings().into_iter().filter(|it| !backward.node.precedes(*it)).collect();
+        let (backward, first) = (editor.calls("backward")[0], editor.project.statement(SCRIPT, line)?);
+        let is_of_passes = |it: &Node| !it.precedes(first) && !backward.node.precedes(*it);
+        let statements = first.siblings().into_iter().filter(is_of_passes).collect();
         split::edit(editor, Passes { statements, backward }, 4)
     });
     Some(texts?.remove(0))
@@ -140,6 +142,44 @@ import torch
 import torch
 ";
     assert_eq!(split(script).unwrap(), expected);
+}
+
+#[test]
+fn a_batch_that_is_assigned_again_or_measured_is_split_too() {
+    let script = "for x, y in loader:
+    rows = len(x)
+    loss, outputs = 0, None
+    x, y = x.cuda(), y.cuda()
+    scores = []
+    for head in heads:
+        scores.append(head(x))
+    loss += sum(error(score, y) for score in scores) / rows
+    loss.backward()
+    seen.update(y)
+import torch
+";
+    let expected = "for x, y in loader:
+    y_parts = []
+    for x_part, y_part in zip(x.chunk(4), y.chunk(4)):
+        share = len(x_part) / len(x)
+        rows = len(x_part)
+        loss, outputs = 0, None
+        x_part, y_part = x_part.cuda(), y_part.cuda()
+        scores = []
+        for head in heads:
+            scores.append(head(x_part))
+        loss += sum(error(score, y_part) for score in scores) / rows
+        (loss * share).backward()
+        y_parts.append(y_part.detach())
+    y = torch.cat(y_parts)
+    seen.update(y)
+import torch
+";
+    assert_eq!(split(script).unwrap(), expected);
+    let after = split(
+        "for x in loader:\n    rows = x.size(0)\n    loss = model(x) / rows  # first\n    loss.backward()\n",
+    );
+    assert!(after.unwrap().contains("rows_part = len(x_part)\n        loss = model(x_part) / rows_part"));
 }
 
 #[test]

@@ -48,7 +48,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             Outcome::Finished(finished) => finished,
         };
     // From here on no trouble of ours, not even a bug, may change the job's status.
-    let emit = |ledger: Box<Ledger>| emit(&args.verdict, &ledger, destination.as_ref());
+    let emit = |mut ledger: Box<Ledger>| {
+        crate::settings::read_into(&mut ledger);
+        emit(&args.verdict, &ledger, destination.as_ref())
+    };
     let verdict = catch_unwind(AssertUnwindSafe(|| ledger.map(emit))).ok().flatten();
     if let Some(destination) = destination {
         say(format_args!("recorded in {}", destination.folder.display()));

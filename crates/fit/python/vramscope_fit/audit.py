@@ -46,6 +46,7 @@ def start() -> None:
         watch_samplers()
         torch.nn.modules.module.register_module_buffer_registration_hook(note_buffer)
         operators.observers.append(row_mixing.observe)
+        discount_setup()
         discount_broadcasts()
         watch_backward()
         register_optimizer_step_post_hook(end_step)
@@ -88,6 +89,19 @@ def buffer_updates(module: Any) -> int:
     if (counter := getattr(module, "num_batches_tracked", None)) is not None:
         return int(known(counter) or 0)
     return sum(buffer._version for buffer in module.buffers(recurse=False) if not buffer.is_inference())
+
+
+def discount_setup() -> None:
+    """A model that is loaded in another way, as a quantised one is, sets its buffers more or less often."""
+    add = torch.optim.Optimizer.add_param_group
+
+    def add_first_group(*args: Any, **kwargs: Any) -> None:
+        global buffers_assigned
+        buffers_assigned = -sum(map(buffer_updates, with_buffers))
+        torch.optim.Optimizer.add_param_group = add
+        add(*args, **kwargs)
+
+    torch.optim.Optimizer.add_param_group = add_first_group
 
 
 def discount_broadcasts() -> None:

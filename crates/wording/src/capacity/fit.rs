@@ -1,10 +1,9 @@
 //! The need of a simulated job. No allocation fails on a simulated card, so no rule finds that it is too large.
 
-use vramscope_capacity::{Analysis, Assessment, Fraction, Room};
+use vramscope_capacity::{Assessment, simulated};
 use vramscope_ledger::Ledger;
 use vramscope_report::{
-    Affected, Device, Ending, Finding, Fit, GpuNeed, Kind, ProcessReport, Report, Severity, Verdict,
-    real_name,
+    Affected, Device, Ending, Finding, Kind, ProcessReport, Report, Severity, Verdict, real_name,
 };
 
 use super::need;
@@ -23,7 +22,7 @@ pub fn add_needs(ledgers: &[Ledger], report: &mut Report) {
     }
     let fullest = fit.fullest().map(|gpu| gpu.device);
     for gpu in fit.gpus.clone() {
-        let Some((index, analysis, room)) = analyse(ledgers, fit, &gpu) else { continue };
+        let Some((index, analysis, room)) = simulated::analyse(ledgers, fit, &gpu) else { continue };
         let assessment = analysis.assess(Some(room));
         for used in processes[index].devices.iter_mut().filter(|used| used.device == gpu.device) {
             used.capacity = need::report(&assessment);
@@ -39,39 +38,6 @@ pub fn add_needs(ledgers: &[Ledger], report: &mut Report) {
             }
         }
     }
-}
-
-/// The fullest process of the fullest GPU, and the room that it has.
-pub fn fullest<'a>(ledgers: &'a [Ledger], fit: &Fit) -> Option<(Analysis<'a>, Room)> {
-    analyse(ledgers, fit, fit.fullest()?).map(|(_, analysis, room)| (analysis, room))
-}
-
-/// The fullest process of a GPU, with its index among all processes.
-fn analyse<'a>(ledgers: &'a [Ledger], fit: &Fit, gpu: &GpuNeed) -> Option<(usize, Analysis<'a>, Room)> {
-    let recorded =
-        ledgers.iter().flat_map(|ledger| ledger.processes.iter().map(move |process| (ledger, process)));
-    let heaps = recorded.enumerate().filter_map(|(index, (ledger, process))| {
-        let heap = process
-            .heaps
-            .iter()
-            .position(|it| it.is_tensors() && ledger.device_of(it).device == gpu.device)?;
-        Some((index, ledger, process, heap))
-    });
-    let (index, ledger, process, heap) =
-        heaps.min_by_key(|(.., it, heap)| std::cmp::Reverse(it.heaps[*heap].peak))?;
-    let analysis = Analysis::new(ledger, process, heap, None);
-    let tensors = analysis.tensor_bytes();
-    let rest = fit.need_on(gpu).saturating_sub(tensors);
-    let most_cache = process.heaps[heap].peak_reserved.saturating_sub(tensors);
-    let cache = rest.saturating_sub(gpu.estimated_bytes).min(most_cache);
-    let room = Room {
-        available: fit.total_bytes,
-        overhead: rest - cache,
-        cache: Fraction { times: cache, over: tensors.max(1) },
-        // The need of a job that fits has its cache in it, and that can be given back.
-        slack: if fit.verdict.has_room() { 0 } else { fit.margin_bytes },
-    };
-    Some((index, analysis, room))
 }
 
 fn too_large(

@@ -82,7 +82,7 @@ pub fn found(original: &Fit, plan: &FitPlan) -> String {
     };
     match plan.changes_results {
         false => format!("{need}. The fastest change that keeps the results and fits:"),
-        true => format!("{need}. No edit that keeps the results is enough. The fastest that fits:"),
+        true => format!("{need}. The fastest change that fits, though it changes the results:"),
     }
 }
 

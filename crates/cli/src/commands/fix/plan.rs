@@ -1,5 +1,6 @@
 //! The findings whose edits will be made.
 
+use vramscope_capacity::edits::is_settings;
 use vramscope_report::Finding;
 
 use super::probe::Statement;
@@ -16,7 +17,10 @@ impl<'a> Plan<'a> {
     /// Takes all of a finding's edits or none, and says which.
     pub fn add(&mut self, finding: &'a Finding, recording: &Recording) -> anyhow::Result<bool> {
         let sources = || recording.ledgers.iter().flat_map(|ledger| ledger.code.users_files());
-        let recorded = |name: &str| sources().find(|&(file, _)| file == name).map(|(_, text)| text);
+        let recorded = |name: &str| {
+            let settings = recording.ledgers.iter().find_map(|ledger| ledger.code.settings.get(name));
+            settings.map(String::as_str).or_else(|| Some(sources().find(|&(file, _)| file == name)?.1))
+        };
         let is_taken = self.files.add(&finding.edits, recorded)?;
         self.findings.extend(is_taken.then_some(finding));
         Ok(is_taken)
@@ -26,7 +30,8 @@ impl<'a> Plan<'a> {
     pub fn statements(&self) -> impl Iterator<Item = (&'a Finding, Statement<'_>)> {
         let edits =
             self.findings.iter().flat_map(|&finding| finding.edits.iter().map(move |edit| (finding, edit)));
-        edits.filter_map(|(finding, edit)| {
+        // A file of settings is read, and not run.
+        edits.filter(|(_, edit)| !is_settings(&edit.file)).filter_map(|(finding, edit)| {
             let file = self.files.get(edit.file.as_str())?;
             Some((finding, Statement { path: &file.path, lines: file.lines_of(edit)? }))
         })

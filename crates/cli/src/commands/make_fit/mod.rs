@@ -4,21 +4,17 @@ mod search;
 mod trials;
 
 use std::ffi::OsString;
-use std::{fs, io};
+use std::io;
 
 use vramscope_capacity::edits::Project;
 use vramscope_fit::Plan;
 use vramscope_report::{Applicability, Finding, FitPlan, Kind, PlannedChange, Verdict};
-use vramscope_source::Source;
 use vramscope_wording::capacity::plan as words;
 
 use self::trials::{Simulate, Trials};
 use super::fit::Answer;
 use crate::output::style_for;
 use crate::say;
-
-/// A larger file is data, and not settings.
-const MOST_SETTINGS_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -55,7 +51,8 @@ pub fn run(
     }
     say(words::looking(&original.fit));
     let mut trials = Trials::new(plan, command, original.trial.audit().clone(), simulate);
-    let mut project = project(&original, trials.words.clone());
+    let ledger = original.recording.ledgers.first();
+    let mut project = ledger.map_or_else(Project::default, |it| Project::new(&it.code, trials.words.clone()));
     project.has_short_batch = original.trial.audit().has_short_batch();
     project.missing_packages = original.trial.audit().missing_packages.clone();
     let unchanged =
@@ -73,22 +70,6 @@ pub fn run(
             Ok(answer)
         }
     }
-}
-
-fn project(answer: &Answer, command: Vec<String>) -> Project {
-    let Some(ledger) = answer.recording.ledgers.first() else { return Project::default() };
-    let mut project = Project::new(&ledger.code, command);
-    let modules = ledger.code.users_files().map(|(name, _)| name.to_owned());
-    let left_out: Vec<String> = modules.filter(|name| project.original(name).is_none()).collect();
-    for name in left_out.into_iter().chain(project.settings_named()) {
-        let Ok(path) = fs::canonicalize(name) else { continue };
-        if fs::metadata(&path).is_ok_and(|it| it.is_file() && it.len() <= MOST_SETTINGS_BYTES)
-            && let Ok(bytes) = fs::read(&path)
-        {
-            project.add_settings(&path.to_string_lossy(), &Source::decode(&bytes));
-        }
-    }
-    project
 }
 
 /// A leak, or a graph that nothing uses, is cured before anything is given up for room.

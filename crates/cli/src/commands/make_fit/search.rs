@@ -1,15 +1,15 @@
 //! Picks edits by the replay, tries them in the simulator, and corrects the replay by what each trial measured.
 
-use vramscope_capacity::Room;
 use vramscope_capacity::changes::Change;
 use vramscope_capacity::edits::{Edited, Planner, Project, Weighting};
+use vramscope_capacity::{Room, simulated};
 use vramscope_fit::{Audit, Card};
 use vramscope_report::Mismatch;
-use vramscope_wording::capacity::fit::fullest;
 use vramscope_wording::capacity::plan::{self as words, Shortfall};
 
 use super::Version;
 use super::trials::{Trials, Tried};
+use crate::commands::fit::Answer;
 
 const MOST_TRIALS: usize = 8;
 /// Once edits have fitted, milder ones get this many more trials.
@@ -18,6 +18,8 @@ const MOST_REFINEMENTS: usize = 2;
 const LEAST_GAIN: f64 = 1.01;
 /// About what a job loses when its convolutions run without their workspaces, which the replay does not count.
 const WITHOUT_WORKSPACES: f64 = 1.5;
+/// With `--unsafe`, the results still stay the same unless changing them makes the job this many times as fast.
+const WORTH_CHANGING_RESULTS: f64 = 3.0;
 /// The replay errs both ways, so edits that it puts this far over the limit get a trial when no others do.
 const REPLAY_ERROR: f64 = 1.03;
 
@@ -53,11 +55,13 @@ pub fn run(
     trials: &mut Trials,
     base: &Version,
 ) -> anyhow::Result<Result<Version, Vec<String>>> {
-    let Some((analysis, room)) = fullest(&base.answer.recording.ledgers, &base.answer.fit) else {
+    let Answer { recording, fit, .. } = &base.answer;
+    let fullest = fit.fullest().and_then(|gpu| simulated::analyse(&recording.ledgers, fit, gpu));
+    let Some((_, analysis, room)) = fullest else {
         return Ok(Err(vec![words::NO_REPLAY.into()]));
     };
     // The rest of the need may be less than the context, where the peak of tensors was a workspace that can be left out.
-    let estimated = base.answer.fit.fullest().map_or(0, |gpu| gpu.estimated_bytes);
+    let estimated = fit.fullest().map_or(0, |gpu| gpu.estimated_bytes);
     let room = Room { overhead: room.overhead.max(estimated), ..room };
     let mut search = Search {
         planner: analysis.planner(),
@@ -69,10 +73,18 @@ pub fn run(
         working: Vec::new(),
         trials_left: MOST_TRIALS,
     };
-    let mut found = search.fastest(trials, false)?;
-    if found.is_none() && allow_unsafe {
+    let order = match allow_unsafe {
+        false => &[false][..],
+        true if search.is_slow_to_keep_results() => &[true, false],
+        true => &[false, true],
+    };
+    let mut found = None;
+    for &may_change_results in order {
         search.trials_left = MOST_TRIALS;
-        found = search.fastest(trials, true)?;
+        found = search.fastest(trials, may_change_results)?;
+        if found.is_some() {
+            break;
+        }
     }
     Ok(found.ok_or_else(|| words::shortfall(&search.shortfall(allow_unsafe))))
 }
@@ -106,6 +118,16 @@ impl Search<'_, '_> {
     /// The most bytes of tensors that could fit, if the allocator wasted nothing.
     fn most_tensors(&self) -> u64 {
         self.room.available.saturating_sub(self.room.overhead + self.room.slack)
+    }
+
+    /// As where the weights must either be fetched from the host in every step, or be quantised.
+    fn is_slow_to_keep_results(&mut self) -> bool {
+        let (project, limit) = (self.project(), self.room.with_slack());
+        let [kept, changed] = [false, true].map(|may_change_results| {
+            let admit = self.admission(may_change_results);
+            Some(self.planner.fastest(&project, limit, &admit)?.plan.cost?.slowdown.max(1.0))
+        });
+        kept.zip(changed).is_some_and(|(kept, changed)| kept > changed * WORTH_CHANGING_RESULTS)
     }
 
     fn fastest(&mut self, trials: &mut Trials, may_change_results: bool) -> anyhow::Result<Option<Version>> {
