@@ -9,7 +9,7 @@ from .. import notes
 
 
 def mark_workers(module: Any) -> None:
-    """A worker waits for calls until Ray kills it. If a call is cut short, Ray raises an error in the caller."""
+    """A worker waits for calls until Ray kills it. A call that is cut short fails in its caller."""
     main_loop = module.Worker.main_loop
 
     @functools.wraps(main_loop)
