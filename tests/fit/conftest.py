@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -17,6 +18,13 @@ def take(gib):
     assert any(cuda.cudaMalloc(ctypes.byref(address), size) == 0 for attempt in range(2))
 """
 
+# An optimizer imports Dynamo only to hide its methods from it, which takes as long as importing PyTorch.
+WITHOUT_DYNAMO = """
+import sys, types, torch
+stub = types.SimpleNamespace(disable=lambda method, *_, **__: method, graph_break=lambda: None)
+sys.modules["torch._dynamo"] = torch._dynamo = stub
+"""
+
 
 @dataclass
 class Answer:
@@ -31,20 +39,20 @@ class Answer:
         return self.report["fit"]
 
 
+def run_fit(folder, script, *options, launcher=(sys.executable,), arguments=(), wrapper=(), **keywords):
+    """Runs a script's text as train.py under `vramscope fit`. The script can import `without_dynamo`."""
+    script = textwrap.dedent(script)
+    (folder / "train.py").write_text(script if "import torch" in script else WITHOUT_TORCH + script)
+    if "without_dynamo" in script:
+        (folder / "without_dynamo.py").write_text(WITHOUT_DYNAMO)
+    report = folder / "fit.json"
+    report.unlink(missing_ok=True)
+    command = [*wrapper, "vramscope", "fit", "--json", report, *options, "--", *launcher, "train.py"]
+    done = subprocess.run([*command, *arguments], cwd=folder, capture_output=True, text=True, **keywords)
+    parsed = json.loads(report.read_text()) if report.exists() else None
+    return Answer(done.returncode, done.stdout, done.stderr, parsed)
+
+
 @pytest.fixture
 def fit(tmp_path):
-    """Runs a script's text as train.py under `vramscope fit`."""
-
-    def fit(script, *options, launcher=(sys.executable,), arguments=(), wrapper=(), **keywords):
-        script = textwrap.dedent(script)
-        (tmp_path / "train.py").write_text(script if "import torch" in script else WITHOUT_TORCH + script)
-        report = tmp_path / "fit.json"
-        report.unlink(missing_ok=True)
-        command = [*wrapper, "vramscope", "fit", "--json", report, *options, "--", *launcher, "train.py"]
-        done = subprocess.run(
-            [*command, *arguments], cwd=tmp_path, capture_output=True, text=True, **keywords
-        )
-        parsed = json.loads(report.read_text()) if report.exists() else None
-        return Answer(done.returncode, done.stdout, done.stderr, parsed)
-
-    return fit
+    return functools.partial(run_fit, tmp_path)

@@ -62,3 +62,43 @@ def test_paged_state_is_named_and_not_counted(fit):
     answer = fit(script, "--gpu", "h100")
     assert (answer.status, answer.fit["needs_bytes"]) == (0, GIB + CONTEXT)
     assert "leaves out 100.00 GiB of managed memory" in answer.report["notices"][0]
+
+
+def test_each_driver_function_without_a_stand_in_is_named_if_it_is_called(fit):
+    script = """
+        def look_up(name):
+            function = ctypes.CFUNCTYPE(ctypes.c_int)()
+            assert cuda.cudaGetDriverEntryPointByVersion(name, ctypes.byref(function), 13000, 0, None) == 0
+            return function
+
+        take(1)
+        create, unused, push = map(look_up, [b"cuGreenCtxCreate", b"cuMulticastCreate", b"cuCtxPushCurrent"])
+        assert create() == push() == 801
+    """
+    answer = fit(script, "--gpu", "h100")
+    assert answer.status == 2
+    assert "no stand-in for cuCtxPushCurrent, or for cuGreenCtxCreate\n" in answer.stderr
+
+
+def test_a_job_that_needs_every_rank_starts_again_without_a_traceback(fit):
+    script = """
+        class Id(ctypes.Structure):
+            _fields_ = [("bytes", ctypes.c_char * 128)]
+
+        communicator = ctypes.c_void_p()
+        assert cuda.ncclCommInitRank(ctypes.byref(communicator), 4, Id(), 0) == 0
+        assert cuda.ncclSend(b"x", ctypes.c_size_t(1), 0, 3, communicator, None) == 0
+    """
+    folding = 'export WORLD_SIZE=4 ${VRAMSCOPE_FIT_RANKS:+VRAMSCOPE_SIM_RUNNING_RANKS=2}; exec "$0" "$1"'
+    launcher = ["sh", "-c", folding, sys.executable]
+    answer = fit(script, "--gpu", "h100", "--gpus", "4", launcher=launcher)
+    assert (answer.status, "Traceback" in answer.stderr) == (0, False)
+    assert "a send from one rank to another" in answer.stderr
+
+
+def test_a_driver_function_that_an_extension_links_to_is_named(fit, tmp_path):
+    source = "int cuCtxAttach(void); int PyInit_kernels(void) { return cuCtxAttach(); }"
+    compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "kernels.so"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    answer = fit("take(1); import kernels", "--gpu", "h100")
+    assert (answer.status, "no stand-in for cuCtxAttach" in answer.stderr) == (2, True)

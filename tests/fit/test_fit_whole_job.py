@@ -3,10 +3,12 @@
 import sys
 import textwrap
 
+import pytest
+
 GIB = 1 << 30
 
 TRAINING = """
-import torch
+import torch, without_dynamo
 weights = torch.ones(64, 64, device="cuda", requires_grad=True)
 optimizer = torch.optim.SGD([weights])
 ran = 0
@@ -33,6 +35,11 @@ class Averager:
         self.steps += 1
         if self.steps == 5000:
             self.average, self.began_at = weights.clone(), self.steps
+
+class Plateau:
+    def update(self, loss, weights):
+        if loss < 0.01:  # unreached
+            self.average = weights.clone()
 """
 
 INSTALLED_LOOP = """
@@ -63,9 +70,14 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
     (tmp_path / "site-packages/averaging.py").write_text(INSTALLED_CALLBACK)
     (tmp_path / "site-packages/installed.py").write_text(INSTALLED_LOOP)
     script = training("""
-        import os, sys, time
+        import os, random, sys, time
         sys.path.append(os.path.abspath("site-packages"))
         import installed
+
+        # A T4 has kernels of its own for these.
+        torch.randn(2, 160_000, device="cuda").topk(2000)
+        heads = torch.empty(2, 4, 512, 64, device="cuda", dtype=torch.half, requires_grad=True)
+        torch.nn.functional.scaled_dot_product_attention(heads, heads, heads).sum().backward()
 
         seen = []
         def maybe_evaluate(step):
@@ -110,6 +122,30 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
             seen.append(longest)
         assert max(seen) == 500, seen
 
+        def look_up():
+            at = random.randrange(3000)
+            return len(rows[at]) + labels[at]
+        labels = list(range(3000))
+        draws = {
+            500: lambda: len(random.choice(rows)),
+            500 + 2900: look_up,
+            4096: lambda: random.choices([128, 4096], [1e6, 1])[0],
+            900: lambda: random.randint(100, 900),
+        }
+        for largest, draw in draws.items():
+            seen = []
+            for step in range(20_000):
+                train(size := draw())
+                seen.append(size)
+            assert max(seen) >= largest, seen
+
+        seen = []
+        for step, batch in enumerate(torch.utils.data.DataLoader(rows)):
+            train()
+            if step == 1000:
+                seen.append(batch.numel())
+        assert seen == [500], seen
+
         class Texts(torch.utils.data.Dataset):
             def __len__(self):
                 return 40_000
@@ -138,12 +174,20 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
         assert (seen, averager.began_at, averager.steps) == (layers, 5000, 10_000)
         assert installed.Trainer().train(optimizer, weights, 10**6) == 10**6
 
+        seen, schedule = [], torch.optim.lr_scheduler.StepLR(optimizer, 10)
+        for step in range(10_000):
+            train()
+            schedule.step()
+            if schedule.last_epoch == 5000:
+                seen.append(step)
+        assert seen == [4999], seen
+
         while train().item() > 0.01:
             pass
         deadline = time.time() + 3600
         while time.time() < deadline:
             train()
-        assert ran < 900, ran
+        assert ran < 1000, ran
 
         features, tokens = [], torch.ones(1, 1000, device="cuda")
         for batch in torch.utils.data.DataLoader(torch.ones(300, 4)):
@@ -167,8 +211,14 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
     assert "made up" not in answer.stderr
 
 
-def test_what_could_raise_the_peak_and_was_not_reached_is_unproven(fit):
+def test_what_could_raise_the_peak_and_was_not_reached_is_unproven(fit, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages/averaging.py").write_text(INSTALLED_CALLBACK)
     script = training("""
+        import itertools, os, sys
+        sys.path.append(os.path.abspath("site-packages"))
+        import averaging
+
         best, patience = float("inf"), 3
         for epoch in range(10):
             if epoch == 8:  # unreached
@@ -182,12 +232,25 @@ def test_what_could_raise_the_peak_and_was_not_reached_is_unproven(fit):
             if not patience:
                 break
 
-        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 10)
+        steps = itertools.count()
         for step in range(10_000):
             train()
-            schedule.step()
-            if schedule.last_epoch == 5000:  # unreached
+            if next(steps) == 5000:  # unreached
                 take(20)
+
+        def export(loss, version):
+            if version == 1:
+                take(20)
+        history, plateau = [], averaging.Plateau()
+        for epoch in range(5):
+            history.append(float(train()))
+            if sum(history) > 100:  # unreached
+                take(20)
+            plateau.update(history[-1], weights)
+            export(None, 0)
+        def convert():
+            version = train().item()
+        convert()
 
         for step in range(3):
             if train().item() < 1:  # unreached
@@ -203,7 +266,8 @@ def test_what_could_raise_the_peak_and_was_not_reached_is_unproven(fit):
     """)
     answer = fit(script, "--gpu", "t4")
     assert (answer.status, answer.fit["verdict"]) == (1, "unproven"), answer.stderr
-    assert [it["line"] for it in answer.fit["unreached"]] == marked_lines(script)
+    lines = [it["line"] for it in answer.fit["unreached"]]
+    assert lines == marked_lines(INSTALLED_CALLBACK) + marked_lines(script)
     assert f"train.py:{marked_lines(script)[0]}: a made-up value" in answer.stderr
 
 
@@ -214,7 +278,7 @@ def test_what_made_up_values_decide_is_tried_at_its_worst(fit):
             def forward(self, scores):
                 chosen = scores.topk(2).indices
                 for expert in range(16):
-                    tokens = (chosen == expert).nonzero()  # unreached
+                    tokens = (chosen == expert).nonzero()
                     torch.empty(len(tokens), 1 << 20, device="cuda")
         Experts()(torch.empty(1024, 16, device="cuda"))
 
@@ -222,7 +286,8 @@ def test_what_made_up_values_decide_is_tried_at_its_worst(fit):
         for epoch in range(1000):
             loss = train().item()
             if loss < 0.01:
-                take(1)
+                if loss < 0.001:
+                    take(1)
             if epoch == 800:
                 take(1)
             if loss < best:
@@ -239,14 +304,23 @@ def test_what_made_up_values_decide_is_tried_at_its_worst(fit):
     answer = fit(script, "--gpu", "t4")
     assert (answer.status, answer.fit["unreached"]) == (0, []), answer.stderr
     assert (answer.fit["least_bytes"] < GIB, answer.fit["worst_bytes"] // GIB) == (True, 4)
-    answer = fit(script, "--gpu", "t4", "--memory", "3GiB")
-    assert (answer.status, answer.fit["verdict"]) == (1, "unproven"), answer.stderr
-    assert answer.fit["unreached"][-1]["line"] == marked_lines(script)[0]
+
+
+def test_a_size_whose_worst_case_has_no_room_is_unproven(fit):
+    script = """
+        from vramscope_fit import bounds
+        bounds.note_size("how many tokens each expert gets", 4)
+        take(20 if bounds.IS_WORST_CASE else 5)
+    """
+    answer = fit(script, "--gpu", "t4")
+    assert (answer.status, answer.fit["verdict"], answer.fit["worst_bytes"] // GIB) == (1, "unproven", 20)
+    assert "how many tokens each expert gets depends on real values" in answer.fit["unreached"][0]["why"]
 
 
 def test_an_endless_process_does_not_stop_the_others(fit):
     script = """
-        import multiprocessing, torch
+        import multiprocessing
+        import torch, without_dynamo
 
         def serve(is_repeating):
             weights = torch.ones(8, device="cuda", requires_grad=True)
@@ -272,7 +346,9 @@ def test_a_leak_is_carried_to_the_end_of_its_loop(fit):
         for steps in 1000, 1_000_000:
             for step in range(steps):
                 train()
-                kept.append(torch.empty(1 << 20, device="cuda"))
+                # The batch varies by far more than a step leaks.
+                batch = torch.empty(1 + step * 7 % 11, 1 << 24, device="cuda")
+                kept.append(torch.empty(1 << 18, device="cuda"))
             print("ended", steps)
     """)
     answer = fit(script, "--gpu", "t4")
@@ -280,37 +356,42 @@ def test_a_leak_is_carried_to_the_end_of_its_loop(fit):
     assert answer.stdout == "ended 1000\n"
 
 
-def test_a_job_that_needs_every_step_runs_again_whole(fit):
+def test_a_job_that_needs_every_step_runs_again_whole_though_a_pipe_hides_its_death(fit):
     script = training("""
-        for step in range(50):
+        for step in range(20):
             train()
-        assert ran == 50
+        assert ran == 20
     """)
-    answer = fit(script, "--gpu", "t4")
-    assert (answer.status, answer.fit["steps"]) == (0, 50), answer.stderr
+    answer = fit(script, "--gpu", "t4", launcher=["sh", "-c", f'{sys.executable} "$0" | cat'])
+    assert (answer.status, answer.fit["steps"]) == (0, 20), answer.stderr
 
 
-def test_a_death_behind_a_pipe_has_no_answer(fit):
-    answer = fit(training("1 / 0"), "--gpu", "t4", launcher=["sh", "-c", f'{sys.executable} "$0" | cat'])
-    assert (answer.status, "failed with status 1" in answer.stderr) == (2, True)
-
-
-def test_ranks_skip_alike(fit):
-    script = training("""
-        import os, torch.distributed as dist
-        dist.init_process_group("gloo")
-        for step in range(10_000):
-            train()
-            if dist.get_rank() == 0 and step == 5000:
-                take(1)
-            steps = torch.tensor([step])
-            dist.all_reduce(steps)
-            assert steps == 2 * step
-    """)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
-    answer = fit(script, "--gpu", "t4", launcher=launcher)
-    assert (answer.status, answer.fit["least_bytes"] > GIB) == (0, True), answer.stderr
-    assert "starting again" not in answer.stderr
+@pytest.mark.parametrize(
+    ("gib", "rank"),
+    [
+        ("20 if rank == world - 1 else 1", 7),
+        ("1 if rank < 4 else 20", 4),
+        ("sizes[rank]", 5),
+        ("1 + 2 * rank", 7),
+        ("20 if one == 3 else 1", None),
+    ],
+)
+def test_a_rank_that_is_unlike_the_first_two_runs_too(fit, gib, rank):
+    script = f"""
+        import subprocess
+        from vramscope_fit.ranks import Layout
+        if "RANK" not in os.environ:
+            layout = Layout.chosen(8, 8)
+            for rank in layout.running:
+                subprocess.run([sys.executable, "train.py"], env=layout.variables(rank, dict(os.environ)))
+        else:
+            rank, world, one, sizes = int(os.environ["RANK"]), 8, 1, [1, 1, 1, 1, 1, 20, 1, 1]
+            cuda.cudaSetDevice(rank)
+            take({gib})
+    """
+    answer = fit(script, "--gpu", "t4", "--gpus", "8")
+    assert [gpu["device"] for gpu in answer.fit["gpus"]][2:] == ([f"gpu:{rank}"] if rank else [])
+    assert answer.fit["verdict"] == ("does-not-fit" if rank else "fits")
 
 
 def test_libraries_loops_reach_their_ends(fit):

@@ -9,7 +9,7 @@ use vramscope_report::{Guess, Unreached};
 use vramscope_sim_machine::notes::{MISSING, NEEDS_ALL_RANKS, NO_WORKSPACE};
 
 use crate::hub;
-use crate::ranks::{Layout, parse_list};
+use crate::ranks::{Layout, RankTests, parse_list};
 
 /// Written by the recorder once it is in the sandbox, with what becomes of the job's writes.
 pub const CONTAINED: &str = "contained";
@@ -36,6 +36,7 @@ pub struct Notes {
     /// The processes in which values are followed.
     pub followed: BTreeSet<u32>,
     pub layout: Option<Layout>,
+    pub rank_tests: RankTests,
     /// The processes of ranks that were started, and were ended because another rank stands for them.
     pub absent: BTreeSet<u32>,
     pub guessed: Vec<Guess>,
@@ -127,6 +128,12 @@ impl Notes {
             ["needs-ranks", ranks, reason] => {
                 _ = self.needs_ranks.get_or_insert((reason.into(), parse_list(ranks)))
             }
+            ["unlike-rank", file, line, column, rank] => {
+                self.rank_tests.unlike.insert((place(file, line)?, column.parse().ok()?), rank.parse().ok()?);
+            }
+            ["not-rank", file, line, column] => {
+                self.rank_tests.of_other_numbers.insert((place(file, line)?, column.parse().ok()?));
+            }
             ["absent"] => _ = self.absent.insert(pid),
             ["too-many-ranks", world] => self.too_many_ranks = world.parse().ok(),
             [NO_WORKSPACE, bytes] => self.refused_workspace = self.refused_workspace.max(bytes.parse().ok()?),
@@ -155,7 +162,11 @@ impl Notes {
             }
             ["skip"] => self.skips += 1,
             ["goal", goal] => self.goal = Some(goal.into()),
-            ["gpu"] => _ = self.on_gpu.insert(pid),
+            ["gpu"] => {
+                self.on_gpu.insert(pid);
+                // A child that was forked after PyTorch was imported has not said so itself.
+                self.followed.insert(pid);
+            }
             ["endless"] => _ = self.endless.insert(pid),
             ["endless-on-host"] => _ = self.endless_on_host.insert(pid),
             ["serves-calls"] => _ = self.serving_calls.insert(pid),

@@ -1,5 +1,6 @@
 //! One run of the job on a simulated machine.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -24,6 +25,8 @@ const PROGRESS: Duration = Duration::from_secs(10);
 const IDLE: Duration = Duration::from_secs(60);
 /// Past this many times the card's memory a job really runs out, which ends a loop that fills the card.
 const OVERDRAFT: u64 = 64;
+/// Two ranks are alike if their needs differ by less than one part in this.
+const RANK_NOISE: u64 = 20;
 
 #[derive(Clone)]
 pub struct Plan {
@@ -145,10 +148,29 @@ impl Trial {
     /// What the job did that needs absent ranks, and the ranks to run next time, unless all must.
     pub fn needs_ranks(&self, plan: &Plan) -> Option<(String, Option<Vec<u32>>)> {
         let waited = self.ending == Err(Stall::Idle) && !self.ran_every_rank();
-        let needed =
-            self.notes.needs_ranks.clone().or(waited.then(|| ("a wait for other ranks".into(), None)));
+        let needed = (self.notes.needs_ranks.clone())
+            .or(waited.then(|| ("a wait for other ranks".into(), None)))
+            .or_else(|| self.ranks_that_are_tested_for())
+            .or_else(|| self.last_rank_if_needs_rise());
         let can_all_run = self.notes.layout.as_ref().is_none_or(|layout| layout.world <= plan.machine_gpus());
         needed.filter(|(_, ranks)| *ranks != plan.ranks && (ranks.is_some() || can_all_run))
+    }
+
+    fn ranks_that_are_tested_for(&self) -> Option<(String, Option<Vec<u32>>)> {
+        let ((file, line), _) = self.notes.rank_tests.unlike_ranks().next()?;
+        let running = self.notes.layout.as_ref()?.running.iter().map(|(rank, _)| *rank);
+        let ranks: BTreeSet<_> = running.chain(self.notes.rank_tests.unlike_ranks().map(|it| it.1)).collect();
+        (ranks.len() <= MAX_GPUS)
+            .then(|| (printable(&format!("{file}:{line}")).into(), Some(Vec::from_iter(ranks))))
+    }
+
+    /// If rank 1 takes more than rank 0, each later rank may take more again.
+    fn last_rank_if_needs_rise(&self) -> Option<(String, Option<Vec<u32>>)> {
+        let layout = self.notes.layout.as_ref().filter(|layout| !layout.is_whole())?;
+        let [(0, first), (1, second)] = layout.running[..] else { return None };
+        let [first, second] = [first, second].map(|gpu| self.usage[gpu as usize].peak_without_benchmarks);
+        (second > first + first / RANK_NOISE)
+            .then(|| ("a need that rises with the rank".into(), Some(vec![0, 1, layout.world - 1])))
     }
 
     /// The bytes of the largest workspace that a convolution had to do without.

@@ -76,6 +76,13 @@ pub fn judge(plan: &Plan, trial: &Trial, death: Option<i32>, report: &mut Report
             Bytes(bytes)
         ));
     }
+    let for_benchmarks = trial.usage.iter().map(|usage| usage.peak - usage.peak_without_benchmarks).max();
+    if let Some(bytes) = for_benchmarks.filter(|&bytes| bytes > margin_bytes && verdict.has_room()) {
+        report.notices.push(format!(
+            "{} of the need is for the kernels that `cudnn.benchmark` tries. On a fuller card it leaves those out",
+            Bytes(bytes)
+        ));
+    }
     if notes.refused_workspace > 0 && verdict != Verdict::DoesNotFit {
         let notice =
             "the card is too full for some convolutions' workspaces, so they will run on slower kernels";
@@ -140,6 +147,10 @@ fn unreached(trial: &Trial, report: &Report) -> Vec<Unreached> {
             );
             found.push(at(&optimizer.made_at, why));
         }
+    }
+    for (place, rank) in notes.rank_tests.unlike_ranks() {
+        let why = format!("rank {rank} differs here from those that ran. To settle it, try fewer ranks");
+        found.push(at(place, why));
     }
     let is_followed = |pid: Option<u32>| pid.is_some_and(|pid| notes.followed.contains(&pid));
     let uses_gpu =
@@ -277,7 +288,8 @@ fn need_on(gpu: u32, trial: &Trial, report: &Report) -> Option<GpuNeed> {
         device,
         ranks,
         needs_bytes,
-        least_bytes: usage.peak_demand.max(usage.peak.saturating_sub(idle)) + repeated(&|_| true),
+        least_bytes: usage.peak_demand.max(usage.peak_without_benchmarks.saturating_sub(idle))
+            + repeated(&|_| true),
         simulated_bytes: needs_bytes.saturating_sub(estimated_bytes),
         estimated_bytes,
     })

@@ -11,11 +11,13 @@ import csv
 import itertools
 import os
 import random
+import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
@@ -23,8 +25,7 @@ from torch import nn
 
 Row = dict[str, Any]
 
-WORKERS = 4
-SMALLEST_TENSOR, LARGEST_TENSOR = 8 << 20, 512 << 20
+SMALLEST_TENSOR, LARGEST_TENSOR = 2 << 20, 300 << 20
 PASSES = "forward", "input_gradient", "filter_gradient"
 
 
@@ -32,22 +33,18 @@ def requested(statistic: str) -> int:
     return int(torch.cuda.memory_stats()[f"requested_bytes.all.{statistic}"])
 
 
-def workspace(operation: Callable[[], Any]) -> int:
-    """What the operation takes and gives back. Its result is kept until that has been read."""
-    torch.cuda.reset_peak_memory_stats()
-    _result = operation()
-    return requested("peak") - requested("current")
-
-
 def convolution_shapes(seed: int) -> Iterator[Row]:
     draw = random.Random(seed).choice
     while True:
-        dimensions, inputs = draw([2, 2, 3]), draw([1, 3, 32, 32, 64, 64, 128, 256, 512])
-        kernel, stride = draw([(1, 1), (1, 2), (2, 2), (3, 1), (3, 1), (3, 1), (3, 2), (5, 1), (7, 2)])
+        dimensions, inputs = draw([2, 2, 2, 3]), draw([1, 3, 16, 32, 32, 64, 64, 96, 128, 256, 512, 1024])
+        kernel, stride = draw(
+            [(1, 1), (1, 2), (2, 2), (3, 1), (3, 1), (3, 1), (3, 2), (4, 2), (5, 1), (7, 2)]
+        )
         outputs = draw([32, 64] if inputs < 4 else [4, inputs // 2, inputs, inputs, inputs, 2 * inputs])
-        side = draw([14, 28, 56, 128, 224] if dimensions == 2 else [16, 32, 64, 96, 128])
-        batch = draw([8, 32, 128] if dimensions == 2 else [1, 2, 4])
-        kind = draw(["float32", "bfloat16", "float16"])
+        groups = draw([1, 1, 1, 1, inputs // 8, inputs]) if inputs == outputs else 1
+        side = draw([7, 14, 28, 32, 56, 64, 128, 224] if dimensions == 2 else [16, 32, 64, 96, 128])
+        batch = draw([2, 8, 16, 32, 64, 128, 256] if dimensions == 2 else [1, 2, 4])
+        kind = draw(["float32", "float32", "bfloat16", "float16"])
         size = batch * max(inputs, outputs) * side**dimensions * getattr(torch, kind).itemsize
         if SMALLEST_TENSOR < size <= LARGEST_TENSOR:
             yield {
@@ -57,13 +54,16 @@ def convolution_shapes(seed: int) -> Iterator[Row]:
                 "batch": batch,
                 "inputs": inputs,
                 "outputs": outputs,
+                "groups": groups,
                 "side": side,
                 "kernel": kernel,
                 "stride": stride,
+                "padding": (kernel - 1) // 2,
             }
 
 
-def convolution(shape: Row) -> Row:
+def convolution(shape: Row, log: TextIO) -> Row | None:
+    """cuDNN's front end logs each engine that `cudnn.benchmark` considers, the heuristics' choice first."""
     dimensions, kernel = shape["dimensions"], shape["kernel"]
     last = torch.channels_last if dimensions == 2 else torch.channels_last_3d
 
@@ -72,29 +72,37 @@ def convolution(shape: Row) -> Row:
         sizes = rows, columns, *[side] * dimensions
         return torch.empty(sizes, dtype=getattr(torch, shape["type"]), device="cuda", memory_format=layout)
 
-    padding = (kernel - 1) // 2
     x = tensor(shape["batch"], shape["inputs"], shape["side"])
-    weight = tensor(shape["outputs"], shape["inputs"], kernel)
-    y = tensor(
-        shape["batch"], shape["outputs"], (shape["side"] + 2 * padding - kernel) // shape["stride"] + 1
+    weight = tensor(shape["outputs"], shape["inputs"] // shape["groups"], kernel)
+    output_side = (shape["side"] + 2 * shape["padding"] - kernel) // shape["stride"] + 1
+    y = tensor(shape["batch"], shape["outputs"], output_side)
+    stride, pad, dilation, output_pad = (
+        [it] * dimensions for it in (shape["stride"], shape["padding"], 1, 0)
     )
-    stride, pad, dilation, output_pad = ([it] * dimensions for it in (shape["stride"], padding, 1, 0))
-    settings = None, stride, pad, dilation, False, output_pad, 1
+    settings = None, stride, pad, dilation, False, output_pad, shape["groups"]
     passes = [
         lambda: torch.ops.aten.convolution(x, weight, *settings),
         lambda: torch.ops.aten.convolution_backward(y, x, weight, *settings, [True, False, False]),
         lambda: torch.ops.aten.convolution_backward(y, x, weight, *settings, [False, True, False]),
     ]
-    return shape | dict(zip(PASSES, map(workspace, passes), strict=True))
+    for name, run in zip(PASSES, passes, strict=True):
+        run()
+        workspaces = [int(size) for size in re.findall(r"workSpaceSize: (\d+)", log.read())]
+        # PyTorch has its own kernels for some convolutions.
+        if not workspaces:
+            return None
+        shape |= {name: workspaces[0], f"largest_{name}": max(workspaces)}
+    return shape
 
 
 def convolutions(worker: int) -> Iterator[Row]:
-    return map(convolution, itertools.islice(convolution_shapes(worker), 100))
-
-
-def benchmarked_convolutions(worker: int) -> Iterator[Row]:
+    """It goes on until its process is ended."""
     torch.backends.cudnn.benchmark = True
-    return map(convolution, itertools.islice(convolution_shapes(worker), 50))
+    # An engine that has no room is logged, and is not tried.
+    torch.cuda.set_per_process_memory_fraction(0.05)
+    with tempfile.NamedTemporaryFile("r") as log:
+        os.environ.update(CUDNN_FRONTEND_LOG_INFO="1", CUDNN_FRONTEND_LOG_FILE=log.name)
+        yield from filter(None, (convolution(shape, log) for shape in convolution_shapes(worker)))
 
 
 def recurrent_networks(worker: int) -> Iterator[Row]:
@@ -205,8 +213,8 @@ def measure_all(folder: Path) -> None:
         ]
         for worker in workers:
             worker.wait()
-    measures = convolutions, benchmarked_convolutions, recurrent_networks
-    for worker in [start(measure, number, folder) for measure in measures for number in range(WORKERS)]:
+    counts = {convolutions: 12, recurrent_networks: 4}
+    for worker in [start(measure, at, folder) for measure, count in counts.items() for at in range(count)]:
         worker.wait()
 
 
@@ -216,8 +224,6 @@ def append(rows: Iterator[Row], path: Path) -> None:
             csv.writer(file, lineterminator="\n").writerows(
                 [row.values()] if file.tell() else [row, row.values()]
             )
-        # `cudnn.benchmark` tries only the engines whose workspaces there is room for.
-        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":

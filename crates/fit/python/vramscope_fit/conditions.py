@@ -50,13 +50,14 @@ def operand(site: Site, value: Any) -> Any:
     """Stands for each operand of an `if`'s `and`, `or` and `not`."""
     if is_compiling():
         return value
-    file, line, _, condition, names = site
+    file, line, _, condition, origins = site
     outcome = bool(value)
-    if file not in users_files:
+    # An object that is there is true whatever it holds.
+    if not hasattr(type(value), "__bool__") and not hasattr(type(value), "__len__"):
         return outcome
-    if notes.told and ((file, line) in notes.told or flows.may_come_from(flows.TENSOR_READS, file, names)):
+    if (file, line) in notes.told or flows.made_up.reaches(origins):
         deciders[file, condition] = "a made-up value"
-    elif exits and flows.may_come_from(flows.CLOCK_READS, file, names):
+    elif exits and file in users_files and flows.clock.reaches(origins):
         deciders[file, condition] = "a clock"
     return outcome
 
@@ -72,6 +73,8 @@ def decide(site: Site, test: Any) -> Any:
         outcome = leave_or_stay(exits[-1], place, outcome, ends_loop)
     if place in bounds.branches:
         outcome = steer(place, outcome, ends_loop)
+    elif decider and bounds.IS_WORST_CASE and place not in untaken and not any(ends_loop):
+        outcome = meet_in_second_run(place, outcome, weights)
     left = untaken.get(place) or untaken.setdefault(place, list(weights))
     left[outcome] = HARMLESS
     if place in doubted and max(left) < doubted[place]:
@@ -90,6 +93,14 @@ def leave_or_stay(loop: Exits, place: Place, outcome: bool, ends_loop: tuple[boo
     if ends_loop[outcome] and not ends_loop[not outcome]:
         loop.taken = place, not outcome
     return outcome
+
+
+def meet_in_second_run(place: Place, outcome: bool, weights: tuple[int, int]) -> bool:
+    """A branch that only the second run takes may have conditions of its own, and no third run follows."""
+    if weights[not outcome] < CALLS:
+        return outcome
+    bounds.branches[place] = bounds.Branch(bounds.FORCE, not outcome, tests=1)
+    return outcome if weights[outcome] == CALLS else not outcome
 
 
 def steer(place: Place, outcome: bool, ends_loop: tuple[bool, bool]) -> bool:

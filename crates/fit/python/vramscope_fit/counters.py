@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import numbers
 import operator
 from collections.abc import Callable
 from typing import Any
 
-from . import bounds, conditions, notes, sizes
+from . import bounds, conditions, draws, notes, rank_tests, sizes
 from .conditions import ASSIGNS, CALLS, Site
 
 RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -30,6 +31,8 @@ Counter = tuple[Site, int]
 watchers: list[Watcher] = []
 # What each counter would have gained in the iterations that were skipped.
 owed: dict[Counter, int] = {}
+# The outcomes that each comparison of numbers in compiled code has had.
+compiled_outcomes: dict[Site, set[bool]] = {}
 
 
 def count(site: Site, amount: Any, current: Any, owner: Any) -> Any:
@@ -55,17 +58,64 @@ def collect(site: Site, item: Any) -> Any:
 
 def compare(site: Site, left: Any, *rest: Any) -> Any:
     """Stands for `left < right`, or for `left % period == right`."""
-    if not conditions.is_compiling() and type(left) in NUMBERS:
-        for watcher in watchers:
-            watcher.see(site, left, *rest)
+    if type(left) in NUMBERS:
+        if not conditions.is_compiling():
+            see_comparison(site, left, *rest)
+        elif site[4] and type(rest[0]) is type(rest[-1]) is int:
+            compare_in_compiled_code(site, left, rest[0] if len(rest) == 2 else 0, rest[-1])
+    return relate(site, left, *rest)
+
+
+def relate(site: Site, left: Any, *rest: Any) -> Any:
     return RELATIONS[site[3]](left % rest[0] if len(rest) == 2 else left, rest[-1])
+
+
+def see_comparison(site: Site, left: float, *rest: Any) -> None:
+    for watcher in watchers:
+        watcher.see(site, left, *rest)
+    if compiled_outcomes and site in compiled_outcomes:
+        compiled_outcomes[site].add(bool(relate(site, left, *rest)))
+    if rank_tests.IS_WATCHING and all(type(part) in (int, list, tuple, set, range) for part in rest):
+        rank_tests.compare(site, left, lambda rank: relate(site, rank, *rest))
+
+
+def while_compiling(callback: Callable[[Any], None]) -> None:
+    """Dynamo's `comptime` replaces this. It calls back as it traces, and adds nothing to the graph."""
+
+
+def compare_in_compiled_code(site: Site, left: float, period: int, right: int) -> None:
+    """Dynamo traces again when a number first changes, which shows how it moves, and at each new branch."""
+    while_compiling(see_traced_comparison)
+
+
+def see_traced_comparison(frame: Any) -> None:
+    site, left, period, right = (
+        it.as_python_constant() if it.is_python_constant() else it.as_fake().node.hint
+        for it in map(frame.get_local, ("site", "left", "period", "right"))
+    )
+    if None not in (left, period, right):
+        compiled_outcomes.setdefault(site, set())
+        see_comparison(site, left, *([period, right] if period else [right]))
 
 
 def look_up(site: Site, items: Any, index: Any) -> Any:
     """Stands for the index of `items[index]`, or the start of a slice."""
-    if not conditions.is_compiling() and watchers and type(index) is int:
-        watchers[-1].see_lookup(site, items, index)
-    return index
+    if conditions.is_compiling() or sizes.is_fetching or not is_whole_number(index):
+        return index
+    if rank_tests.IS_WATCHING:
+        rank_tests.look_up(site, items, index)
+    if not watchers:
+        return index
+    watchers[-1].see_lookup(site, items, int(index))
+    is_of_one_item = site[3]
+    drawn = draws.look_up(site, items, int(index)) if is_of_one_item else index
+    return index if drawn == index else drawn
+
+
+def is_whole_number(index: Any) -> bool:
+    if isinstance(index, numbers.Integral):
+        return not isinstance(index, bool)
+    return type(index).__name__ == "Tensor" and index.is_cpu and index.ndim == 0 and "int" in str(index.dtype)
 
 
 class Trend:
@@ -133,6 +183,7 @@ class Watcher:
         self.starts: dict[Counter, float] = {}
         self.gains: dict[Counter, int] = {}
         self.exits = conditions.Exits()
+        self.draws = draws.Draws()
         # It gathers arrays, such as embeddings, whose number may decide the size of what follows.
         self.collects = False
 
@@ -197,6 +248,18 @@ class Watcher:
             if trend.missed_target or (is_users and (trend.lags or not trend.is_linear)):
                 remedy = "To settle it, make the job take each branch early"
                 conditions.doubt((site[0], site[4]), CALLS, bounds.FORCE, f"{why}. {remedy}")
+
+    def doubt_compiled_counters(self, period: int) -> None:
+        """A counter that compiled code keeps itself does not move on when iterations are skipped."""
+        why = "compiled code counts steps for this condition. To settle it, make it change in the first steps"
+        for iteration, site in self.stops(self.iteration, []):
+            counts_steps = abs(self.trends[site].slope()) in (1, 1 / period)
+            if (
+                len(compiled_outcomes.get(site, ())) == 1
+                and counts_steps
+                and 0 < iteration < self.iteration - 1
+            ):
+                notes.write("unreached", site[0], site[4], why)
 
     def doubt_what_is_ahead(self, end: float, is_changing: bool) -> None:
         """For a loop that a made-up value or a clock has ended.

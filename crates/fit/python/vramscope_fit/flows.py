@@ -1,15 +1,27 @@
-"""Which of the user's variables may hold a value from a tensor or a clock. Values are followed by name."""
+"""Which of the job's variables may hold a made-up value, or one from a clock.
+
+Values are followed through the source, along a graph whose nodes are texts:
+
+    train.py:12:best    a variable of the function that starts at that line, or of the module for line 0
+    train.py:40         what the calls at that line have read from a GPU
+    .best               an attribute of any object, or a key of any dictionary
+    evaluate()          what any function of that name returns
+    update(0)           what it is passed at that position, or under that keyword
+"""
 
 from __future__ import annotations
 
 import ast
-import functools
-from collections.abc import Iterator
+import collections
+import re
+from collections.abc import Iterable, Iterator
 
-# The calls that bring a tensor's values to the host, among them libraries' metrics, and those that read a
-# clock.
-TENSOR_READS = frozenset({"item", "tolist", "numpy", "cpu", "compute", "evaluate", "validate"})
-CLOCK_READS = frozenset({"time", "perf_counter", "monotonic", "now", "time_ns"})
+# Calls that take no GPU memory to speak of: output, saving, and arithmetic on numbers.
+HARMLESS_CALL = re.compile(
+    r"(print\w*|log|log_\w+|info|debug|warn\w*|error|write\w*|flush|add_scalars?|set_(description|postfix)\w*"
+    r"|save\w*|state_dict|dumps?|makedirs|join|item|time|perf_counter|exit|get_last_lr|append"
+    r"|copyfile|format|zero_grad|float|int|str|len|min|max|sum|mean|round|abs|\w*Error|Exception)"
+)
 # What these give does not depend on a value.
 SHAPES_AND_TYPES = {
     "len",
@@ -23,12 +35,40 @@ SHAPES_AND_TYPES = {
     "isinstance",
     "hasattr",
 }
+# An object keeps what these methods are passed.
+KEEPING = {"append", "appendleft", "extend", "insert", "add", "put", "update", "step"}
+# How many arguments are followed into an object's `__call__`.
+CALL_ARGUMENTS = 4
+FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
-# Names that are given a value, and the names that the value is made from.
-Flow = tuple[set[str], set[str]]
-flows_by_file: dict[str, list[Flow]] = {}
-# The names that each file shares with the others: those of its functions and attributes.
-shared_by_file: dict[str, set[str]] = {}
+# Where the value of each node goes.
+edges: dict[str, set[str]] = collections.defaultdict(set)
+
+
+class Taint:
+    """The nodes that some values can reach."""
+
+    def __init__(self, *origins: str) -> None:
+        self.reached = set(origins)
+
+    def add(self, nodes: Iterable[str]) -> None:
+        waiting = list(nodes)
+        while waiting:
+            node = waiting.pop()
+            self.reached.add(node)
+            waiting += edges.get(node, set()) - self.reached
+
+    def reaches(self, nodes: Iterable[str]) -> bool:
+        return not self.reached.isdisjoint(nodes)
+
+    def is_passed_on(self) -> bool:
+        """Whether it is an argument of a function that could act on it."""
+        calls = (re.fullmatch(r"(\w+)\(\w+\)", node) for node in self.reached)
+        return any(call and not HARMLESS_CALL.fullmatch(call[1]) for call in calls)
+
+
+made_up = Taint()
+clock = Taint("time()", "time_ns()", "perf_counter()", "monotonic()", "now()")
 
 
 def name_of(node: ast.AST) -> str:
@@ -38,65 +78,146 @@ def name_of(node: ast.AST) -> str:
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
+def holder(node: ast.AST) -> str:
+    """The node of a variable, an attribute or an item."""
+    if isinstance(node, ast.Subscript):
+        key = getattr(node.slice, "value", None)
+        return f".{key}" if isinstance(key, str) else holder(node.value)
+    if isinstance(node, ast.Name):
+        return f"{getattr(node, 'scope', '')}:{node.id}"
+    return f".{node.attr}" if isinstance(node, ast.Attribute) else ""
+
+
+def lines_of(node: ast.AST) -> set[str]:
+    return {f"{getattr(node, 'file', '')}:{line}" for line in range(node.lineno, node.end_lineno + 1)}
+
+
 def sources(node: ast.AST) -> set[str]:
-    """The names on whose values an expression depends."""
-    if name_of(node) in SHAPES_AND_TYPES:
+    """The nodes on whose values an expression depends."""
+    if name_of(node) in SHAPES_AND_TYPES and not isinstance(node, ast.Name):
         return set()
     if isinstance(node, ast.Compare) and all(map(is_never_measured, node.comparators)):
         return set()
-    return {name_of(node)}.union(*map(sources, ast.iter_child_nodes(node))) - {""}
+    own = {holder(node)}
+    if isinstance(node, ast.Call):
+        own = {f"{name_of(node)}()"}
+    if isinstance(node, (ast.Call, ast.IfExp, ast.BoolOp)):
+        own |= lines_of(node)
+    return own.union(*map(sources, ast.iter_child_nodes(node))) - {"", "()"}
 
 
 def is_never_measured(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and (node.value is None or isinstance(node.value, str))
 
 
-def stored(node: ast.AST) -> Iterator[ast.AST]:
-    return (it for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store))
+def stored(node: ast.AST) -> set[str]:
+    return {holder(it) for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store)} - {""}
+
+
+def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
+    """Of a module or a function, without what lies inside the functions that it defines."""
+    waiting = list(ast.iter_child_nodes(scope))
+    while waiting:
+        yield (node := waiting.pop())
+        if not isinstance(node, FUNCTIONS):
+            waiting += ast.iter_child_nodes(node)
+
+
+def add_file(file: str, tree: ast.AST) -> None:
+    """It also marks the tree with the file and the scopes, which `sources` reads."""
+    add_scope(file, tree, {})
+    for taint in made_up, clock:
+        taint.add(list(taint.reached))
+
+
+def add_scope(file: str, tree: ast.AST, outer_scopes: dict[str, str]) -> None:
+    scope, nodes = f"{file}:{getattr(tree, 'lineno', 0)}", list(own_nodes(tree))
+    bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    bound -= {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
+    scopes = outer_scopes | dict.fromkeys(bound, scope)
+    for node in nodes:
+        if isinstance(node, ast.Name):
+            node.scope = scopes.get(node.id, f"{file}:0")
+        elif isinstance(node, ast.expr):
+            node.file = file
+        elif isinstance(node, ast.ClassDef):
+            name_methods_as_called(node)
+    for node in nodes:
+        if isinstance(node, FUNCTIONS):
+            add_scope(file, node, scopes)
+        else:
+            add_flows_of(node)
+    if isinstance(tree, FUNCTIONS):
+        add_function(tree, scope, nodes)
+
+
+def name_methods_as_called(owner: ast.ClassDef) -> None:
+    names = {"__init__": owner.name, "__call__": f"{owner.name}()"}
+    for method in owner.body:
+        if isinstance(method, FUNCTIONS) and method.name in names:
+            method.called_as = names[method.name]
+
+
+def connect(origins: Iterable[str], targets: set[str]) -> None:
+    for origin in origins:
+        edges[origin] |= targets
+
+
+def add_function(function: ast.FunctionDef | ast.AsyncFunctionDef, scope: str, nodes: list[ast.AST]) -> None:
+    name = getattr(function, "called_as", function.name)
+    parameters = [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
+    for at, parameter in enumerate(it.arg for it in parameters if it.arg not in ("self", "cls")):
+        connect([f"{name}({at})", f"{name}({parameter})"], {f"{scope}:{parameter}"})
+    is_property = any(name_of(decorator).endswith("property") for decorator in function.decorator_list)
+    for node in nodes:
+        if isinstance(node, (ast.Return, ast.Yield)) and node.value:
+            connect(sources(node.value), {f".{name}" if is_property else f"{name}()"})
+
+
+def add_flows_of(node: ast.AST) -> None:
+    if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node.value:
+        targets = getattr(node, "targets", None) or [node.target]
+        connect(sources(node.value), set().union(*map(stored, targets)))
+        if isinstance(node.value, ast.Call):
+            add_instance(name_of(targets[0]), name_of(node.value))
+    elif isinstance(node, (ast.For, ast.comprehension)):
+        # The first item of `enumerate` only counts.
+        counts = name_of(node.iter) == "enumerate" and isinstance(node.target, ast.Tuple)
+        connect(sources(node.iter), stored(node.target.elts[-1] if counts else node.target))
+    elif isinstance(node, ast.Call):
+        add_call(node)
+    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        add_keeping(node.value)
+    elif isinstance(node, ast.If):
+        # Early stopping counts the epochs in which a measurement did not improve.
+        for setting in filter(is_flag_or_counter, [*node.body, *node.orelse]):
+            connect(sources(node.test) | lines_of(node.test), stored(setting))
+
+
+def add_instance(variable: str, kind: str) -> None:
+    """Calling the variable calls its class's `__call__`."""
+    for at in range(CALL_ARGUMENTS):
+        connect([f"{variable}({at})"], {f"{kind}()({at})"})
+    connect([f"{kind}()()"], {f"{variable}()"})
+
+
+def add_call(call: ast.Call) -> None:
+    for key, argument in [*enumerate(call.args), *((it.arg, it.value) for it in call.keywords)]:
+        connect(sources(argument), {f"{name_of(call)}({key})"})
+
+
+def add_keeping(call: ast.Call) -> None:
+    """A call whose result is not used is made for what it changes: `losses.append(x)`, or `stopper(x)`."""
+    if isinstance(call.func, ast.Attribute) and call.func.attr in KEEPING:
+        keeper = call.func.value
+    elif isinstance(call.func, ast.Name) and not HARMLESS_CALL.fullmatch(call.func.id):
+        keeper = call.func
+    else:
+        return
+    if name_of(keeper) != "self":
+        connect(set().union(*map(sources, call.args)), {holder(keeper)} - {""})
 
 
 def is_flag_or_counter(node: ast.AST) -> bool:
     return isinstance(node, (ast.Assign, ast.AugAssign)) and isinstance(node.value, ast.Constant)
-
-
-def add_file(file: str, tree: ast.AST) -> None:
-    nodes = list(ast.walk(tree))
-    functions = [node for node in nodes if isinstance(node, ast.FunctionDef)]
-    parameters = {it.name: [each.arg for each in it.args.args if each.arg != "self"] for it in functions}
-    flows: list[Flow] = []
-    for node in nodes:
-        if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign)) and node.value:
-            flows.append((set(map(name_of, stored(node))), sources(node.value)))
-        elif isinstance(node, ast.FunctionDef):
-            results = (it.value for it in ast.walk(node) if isinstance(it, ast.Return) and it.value)
-            flows += [({node.name}, sources(result)) for result in results]
-        elif isinstance(node, ast.Call):
-            passed = zip(parameters.get(name_of(node), ()), node.args, strict=False)
-            flows += [({parameter}, sources(argument)) for parameter, argument in passed]
-        elif isinstance(node, ast.If):
-            # Early stopping counts the epochs in which a measurement did not improve.
-            settings = filter(is_flag_or_counter, [*node.body, *node.orelse])
-            flows += [(set(map(name_of, stored(setting))), sources(node.test)) for setting in settings]
-    flows_by_file[file] = flows
-    attributes = {node.attr for node in stored(tree) if isinstance(node, ast.Attribute)}
-    shared_by_file[file] = attributes | set(parameters)
-    reached_from.cache_clear()
-
-
-@functools.cache
-def reached_from(reads: frozenset[str]) -> dict[str, set[str]]:
-    """For each file, the names that may hold what one of these calls gave."""
-    shared, reached = set(reads), {}
-    while True:
-        for file, flows in list(flows_by_file.items()):
-            names = reached[file] = set(shared)
-            while new := {name for targets, origins in flows if origins & names for name in targets} - names:
-                names |= new
-        newly_shared = {name for file, names in reached.items() for name in names & shared_by_file[file]}
-        if newly_shared <= shared:
-            return reached
-        shared |= newly_shared
-
-
-def may_come_from(reads: frozenset[str], file: str, names: tuple[str, ...]) -> bool:
-    return not reached_from(reads).get(file, reads).isdisjoint(names)

@@ -15,14 +15,17 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from . import conditions, notes
+from . import conditions, flows, notes
 from .rewriter import Rewriter
 
-# frameworks.py leads the loops of these, or they have no stages. The second list has the exceptions.
+# frameworks.py and loaders.py keep the counters of these, or they have no stages.
 LEFT_ALONE = (
-    *("torch.", "transformers.", "accelerate.", "lightning.", "pytorch_lightning.", "lightning_fabric."),
-    *("torchvision.", "datasets.", "peft.", "bitsandbytes.", "triton.", "vramscope"),
+    *("transformers.trainer.", "lightning.", "pytorch_lightning.", "lightning_fabric."),
+    *("torch._", "torch.utils.data.", "accelerate.data_loader.", "datasets.", "triton.", "vramscope"),
 )
+# A step calls hundreds of these packages' functions. Only those that keep or test a counter are rewritten.
+LARGE = ("torch.", "transformers.", "accelerate.", "torchvision.", "peft.", "bitsandbytes.")
+# The exceptions to both lists.
 WITH_STAGES = (
     *("torch.distributed.algorithms.ddp_comm_hooks.", "torch.distributed.algorithms.model_averaging."),
     *("lightning.pytorch.callbacks.", "pytorch_lightning.callbacks."),
@@ -37,10 +40,15 @@ ADDING = {dis.opmap[name] for name in ("BINARY_OP", "INPLACE_ADD") if name in di
 seen: dict[int, CodeType] = {}
 waiting: list[CodeType] = []
 tracing_loops: set[Any] = set()
+# Of the large packages: the attributes that a function adds to, and the functions that compare something.
+counted: set[str] = set()
+comparing: list[CodeType] = []
+# The files that have a function which the user's code calls itself, and so may pass a made-up value to.
+called_by_user: set[str] = set()
 
 
-def is_left_alone(module: str) -> bool:
-    return f"{module}.".startswith(LEFT_ALONE) and not module.startswith(WITH_STAGES)
+def is_in(packages: tuple[str, ...], module: str) -> bool:
+    return f"{module}.".startswith(packages) and not module.startswith(WITH_STAGES)
 
 
 def notice_call(frame: FrameType, event: str, argument: Any) -> None:
@@ -48,12 +56,39 @@ def notice_call(frame: FrameType, event: str, argument: Any) -> None:
     if id(code) in seen:
         return
     seen[id(code)] = code
-    names = frame.f_globals
-    if is_left_alone(str(names.get("__name__"))) or TORCH_NAMES.isdisjoint(names):
+    module, file = str(frame.f_globals.get("__name__")), code.co_filename
+    if is_in(LEFT_ALONE, module) or TORCH_NAMES.isdisjoint(frame.f_globals) or code.co_name.startswith("<"):
         return
-    is_installed = notes.is_installed(code.co_filename) and code.co_filename not in conditions.users_files
-    if is_installed and not code.co_name.startswith("<") and (COMPARING | ADDING) & set(code.co_code[::2]):
+    operations = set(code.co_code[::2])
+    if (
+        not notes.is_installed(file)
+        or file in conditions.users_files
+        or not (COMPARING | ADDING) & operations
+    ):
+        return
+    is_called_by_user = frame.f_back is not None and frame.f_back.f_code.co_filename in conditions.users_files
+    if not is_in(LARGE, module):
         waiting.append(code)
+        if is_called_by_user:
+            called_by_user.add(file)
+    elif attributes := ADDING & operations and attributes_added_to(code):
+        counted.update(attributes)
+        waiting.append(code)
+    elif COMPARING & operations:
+        # The user may pass a counter, as to AdaLoRA. PyTorch's functions are passed tensors and settings.
+        (waiting if is_called_by_user and not module.startswith("torch.") else comparing).append(code)
+
+
+def attributes_added_to(code: CodeType) -> set[str]:
+    """In `self.steps += 1`, one instruction lies between the addition and the store."""
+    if dis.opmap["STORE_ATTR"] not in code.co_code[::2]:
+        return set()
+    steps = list(dis.get_instructions(code))
+    return {
+        store.argval
+        for add, store in zip(steps, steps[2:], strict=False)
+        if store.opname == "STORE_ATTR" and (add.argrepr == "+=" or add.opname == "INPLACE_ADD")
+    }
 
 
 def start_tracing(loop: Any) -> None:
@@ -72,6 +107,8 @@ def stop_tracing(loop: Any) -> None:
 
 def rewrite_called() -> bool:
     """Returns whether there was anything to rewrite."""
+    waiting.extend(code for code in comparing if not counted.isdisjoint(code.co_names))
+    comparing.clear()
     if not waiting:
         return False
     called = waiting.copy()
@@ -108,13 +145,15 @@ def rewrite(file: str, starts: set[tuple[str, int]]) -> CodeType | None:
             tree = ast.parse(source.read(), file)
     except OSError:
         return None
+    if file in called_by_user:
+        flows.add_file(file, tree)
 
     def visit(node: ast.AST) -> None:
         if (
             isinstance(node, ast.FunctionDef)
             and (node.name, [*node.decorator_list, node][0].lineno) in starts
         ):
-            ast.fix_missing_locations(Rewriter(file).visit(node))
+            ast.fix_missing_locations(Rewriter(file, file in called_by_user).visit(node))
             return
         for child in ast.iter_child_nodes(node):
             if not isinstance(child, ast.expr):

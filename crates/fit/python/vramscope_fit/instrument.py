@@ -10,7 +10,7 @@ import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
 
-from . import conditions, counters, flows, installed, loops, notes
+from . import conditions, counters, draws, flows, installed, loops, notes
 from .rewriter import LoopRewriter, hook_name
 
 HOOKS = {
@@ -20,6 +20,7 @@ HOOKS = {
     "collect": counters.collect,
     "compare": counters.compare,
     "look_up": counters.look_up,
+    "draw": draws.draw,
     "operand": conditions.operand,
     "decide": conditions.decide,
 }
@@ -50,7 +51,7 @@ def start() -> None:
 
 
 def trains(name: str, code: CodeType | None) -> bool:
-    if installed.is_left_alone(name) or name.startswith(WRAPPING_A_STEP):
+    if installed.is_in(installed.LEFT_ALONE + installed.LARGE, name) or name.startswith(WRAPPING_A_STEP):
         return False
     return TRAINING_CALLS.issubset(
         {called for inner in installed.codes_in(code) for called in inner.co_names}

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import bounds, conditions, frameworks, loaders, notes, ranks, stacks
+from . import bounds, conditions, counters, draws, frameworks, loaders, notes, ranks, stacks
 from .pace import work
 
 # Before this, Python cannot stand between the dispatcher and an operator.
@@ -34,6 +34,8 @@ def adapt_torch(torch: Any) -> None:
 
     operators.follow()
     initial_weights.shorten()
+    torch.default_generator.manual_seed(draws.seed())
+    torch.cuda.manual_seed_all(draws.seed())
     conditions.is_compiling = torch.compiler.is_dynamo_compiling
     notes.write("followed")
     if "VRAMSCOPE_FIT_AUDIT" in os.environ:
@@ -175,6 +177,10 @@ def trust_distributions(module: Any) -> None:
     module.Distribution.set_default_validate_args(False)
 
 
+def see_compiled_comparisons(module: Any) -> None:
+    counters.while_compiling = module.comptime
+
+
 def prefer_padding(module: Any) -> None:
     """Inductor pads a misaligned matrix product if that times faster, as it does on tensor cores."""
 
@@ -217,7 +223,10 @@ def log_locally(mlflow: Any) -> None:
 
 
 ADAPTERS: dict[str, Callable[[Any], None]] = {
+    "random": lambda module: module.seed(draws.seed()),
+    "numpy.random": draws.seed_numpy,
     "torch": adapt_torch,
+    "torch._dynamo.comptime": see_compiled_comparisons,
     "torch.optim.optimizer": report_steps,
     "torch.utils.data.dataloader": loaders.watch,
     "transformers.trainer_callback": frameworks.lead_trainer,

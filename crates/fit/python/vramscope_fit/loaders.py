@@ -19,15 +19,6 @@ readers: weakref.WeakSet[Reader] = weakref.WeakSet()
 surveys: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
 
 
-@contextlib.contextmanager
-def fetching() -> Iterator[None]:
-    outer, sizes.is_fetching = sizes.is_fetching, True
-    try:
-        yield
-    finally:
-        sizes.is_fetching = outer
-
-
 class Reader:
     """One pass over a loader."""
 
@@ -50,21 +41,17 @@ class Reader:
             length = surveys[loader].length if loader in surveys else None
         return None if length is None else max(length - self.given, 0)
 
-    def queue_largest(self, site: tuple[Any, ...]) -> bool:
-        """Returns whether there is a larger batch, which is then the next."""
+    def has_larger_batch(self, site: tuple[Any, ...]) -> bool:
+        """Whether reading ahead finds one, or has."""
         loader = self.loader
-        if loader in surveys or self.remaining() == 0:
-            return False
-        notes.write("goal", "the largest batch")
-        with fetching():
-            found = surveys[loader] = survey(loader, self.most_seen)
-        if found.stopped_after:
-            why = (
-                f"this loop's batches can vary in size, and only the first {found.stopped_after:,} were read"
-            )
-            notes.write("unreached", *site[:2], f"{why}. To settle it, pad them all to the longest")
-        self.is_largest_due = found.largest is not None
-        return self.is_largest_due
+        if loader not in surveys and self.remaining() != 0:
+            notes.write("goal", "the largest batch")
+            with sizes.fetching():
+                found = surveys[loader] = survey(loader, self.most_seen)
+            if read := found.stopped_after:
+                why = f"this loop's batches can vary in size, and only the first {read:,} were read"
+                notes.write("unreached", *site[:2], f"{why}. To settle it, pad them all to the longest")
+        return loader in surveys and surveys[loader].largest is not None
 
     def give(self, batch: Any) -> Any:
         global fetches
@@ -73,11 +60,10 @@ class Reader:
         if is_repeating:
             self.repeated = batch
             return copy.copy(batch)
-        if self.is_largest_due:
-            self.is_largest_due = False
-            found = surveys.get(self.loader)
-            if found and found.largest is not None:
-                batch = copy.deepcopy(found.largest)
+        found = surveys.get(self.loader) if self.is_largest_due else None
+        self.is_largest_due = False
+        if found and found.largest is not None and sizes.batch_size(batch) < found.size:
+            batch = copy.deepcopy(found.largest)
         self.most_seen = max(self.most_seen, sizes.batch_size(batch))
         return batch
 
@@ -122,7 +108,7 @@ def watch(module: Any) -> None:
             raise StopIteration
         if reader.repeated is not None:
             return reader.give(reader.repeated)
-        with fetching():
+        with sizes.fetching():
             return reader.give(fetch(self))
 
     base.__init__, base._reset, base.__next__ = start, start_again, give

@@ -7,6 +7,8 @@ import os
 import sys
 from types import FrameType
 
+from . import flows
+
 FILE = os.path.join(os.path.dirname(os.environ["VRAMSCOPE_SIM_BOARD"]), "notes")
 OURS = os.path.dirname(__file__)
 STANDARD_LIBRARY = os.path.dirname(os.__file__)
@@ -52,7 +54,19 @@ def guess() -> None:
     place = users_line()
     if place not in told:
         told.add(place)
+        if not is_inside_a_model():
+            flows.made_up.add(["{}:{}".format(*place)])
         write("guess", *place, "" if place == frames[0] else "{}:{}".format(*frames[0]))
+
+
+def is_inside_a_model() -> bool:
+    """What a library reads as it builds or runs a model does not come back to the user's line as a number."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not is_users(frame.f_code.co_filename):
+        if frame.f_code.co_name in ("__init__", "_call_impl", "from_pretrained"):
+            return True
+        frame = frame.f_back
+    return False
 
 
 @functools.cache

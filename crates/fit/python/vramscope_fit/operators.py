@@ -186,6 +186,10 @@ class Operator:
         return is_cheap and all(at == 0 for at, _ in self.written)
 
     @functools.cached_property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self.overload.tags
+
+    @functools.cached_property
     def tensor_places(self) -> list[int]:
         arguments = enumerate(self.schema.arguments)
         return [at for at, it in arguments if str(it.type) == "Tensor" and not it.kwarg_only]
@@ -234,7 +238,17 @@ class Operator:
         yield result
 
     def on_host(self, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self.overload(*moved_to_host(args), **{name: moved_to_host(it) for name, it in kwargs.items()})
+        keywords = {name: moved_to_host(it) for name, it in kwargs.items()}
+        return self.for_host(kwargs)(*moved_to_host(args), **keywords)
+
+    def for_host(self, kwargs: dict[str, Any]) -> Callable[..., Any]:
+        """A random draw follows from the state of the GPU's generator, and leaves the CPU's as it was."""
+        if not self.is_random:
+            return self.overload
+        generator = kwargs.get("generator") or torch.cuda.default_generators[torch.cuda.current_device()]
+        is_readable = generator.device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+        state = (generator.initial_seed(), generator.get_offset()) if is_readable else ()
+        return functools.partial(draw, self.overload, hash(state))
 
     def follow_recipes(self, args: Any, kwargs: dict[str, Any]) -> None:
         """A float that the host reads is a measurement, and a lone truth value a check.
@@ -256,8 +270,11 @@ class Operator:
         inputs = tensors_in([*args, *kwargs.values()])
         if self.written or "output_size" in kwargs:
             return None
-        note_reading(min(map(memory.certainty, inputs)))
         first = inputs[0]
+        # Code that asks whether two weights are tied compares them.
+        if self.name == "equal" and first.is_cuda and first.is_set_to(inputs[1]):
+            return lambda: True
+        note_reading(min(map(memory.certainty, inputs)))
         if self.name == "nonzero" and memory.certainty(first) == ABSENT:
             notes.write_once("selected-all", *notes.users_line())
             shape = first.numel(), first.dim()
@@ -320,7 +337,7 @@ class Operator:
             use_of_first = "overwritten" if self.ignores_first else "changed"
         else:
             use_of_first = "shape" if self.ignores_first else "read"
-        return recipes.write(self.overload, args, kwargs, outputs, use_of_first)
+        return recipes.write(self.for_host(kwargs), args, kwargs, outputs, use_of_first)
 
     def try_to_fill(
         self, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], outputs: list[Tensor], level: int
@@ -390,6 +407,15 @@ class Operator:
         is_small = target.numel() <= memory.MOST_INTEGERS or memory.is_small(target)
         if self.name in ("_to_copy", "copy_") and target.is_cpu and is_small:
             target.detach().copy_(memory.values(source))
+
+
+def draw(operator: Callable[..., Any], seed: int, /, *args: Any, **kwargs: Any) -> Any:
+    state = torch.default_generator.get_state()
+    torch.default_generator.manual_seed(seed)
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        torch.default_generator.set_state(state)
 
 
 def note_reading(certainty: int) -> None:

@@ -12,8 +12,9 @@ import math
 import os
 import sys
 
-from . import conditions, counters, installed, loaders, notes
+from . import conditions, counters, draws, flows, installed, loaders, notes
 from .conditions import Site
+from .growth import Growth
 from .lockstep import Lockstep
 
 SKIP_VARIABLE = "VRAMSCOPE_FIT_SKIP"
@@ -25,6 +26,8 @@ NOISE = 0.01
 SHORT, SHORT_WITHOUT_DATA = 12, 200
 # Rounds whose sizes vary for no known reason are watched for this long.
 VARYING_ROUNDS = 64
+# The largest batch and draws are given to this many rounds on end: a stop's own, and those around it.
+LARGEST_ROUNDS = 3
 # Memory that grows is watched for this long, so that its cause can be found. A loop that ends within
 # the larger number of rounds runs whole.
 GROWING_ROUNDS, SHORT_AND_GROWING = 30, 280
@@ -72,8 +75,16 @@ class Pace(counters.Watcher):
         self.traffic: collections.deque[int] = collections.deque(maxlen=QUIET_ROUNDS + 1)
         self.most_traffic = self.peak = 0
         self.quiet = 0
-        # The last rises of what is held between rounds: the iteration, the bytes, and `work.growth`.
-        self.rises: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=3)
+        self.growth = Growth()
+        # Whether the largest batch and draws have been looked for, and how many rounds are yet to get them.
+        self.has_sought_largest = False
+        self.largest_rounds = 0
+        # No round was larger than those with the largest draws, which were alike.
+        self.draws_explain_sizes = False
+        self.rounds_left = 0
+        self.is_bound_for_stop = False
+        # No loop inside the last round has skipped.
+        self.is_whole = False
         self.lockstep: Lockstep | None = None
         self.watch()
 
@@ -82,6 +93,7 @@ class Pace(counters.Watcher):
         if work.operators and self not in counters.watchers:
             counters.watchers.append(self)
             conditions.exits.append(self.exits)
+            draws.loops.append(self.draws)
 
     def advance(self, remaining: int | None, explains_sizes: bool = False) -> float:
         """Returns how many iterations to skip, which is infinite if nothing is known to lie ahead."""
@@ -104,27 +116,32 @@ class Pace(counters.Watcher):
         if SKIP_VARIABLE not in os.environ:
             return 0
         if remaining is not None and self.iteration + remaining <= shortest * self.period:
+            if trains and remaining and self.site not in traced and flows.made_up.is_passed_on():
+                self.trace()
             return 0
         if self.site not in traced and (remaining is not None or trains or self.round >= SHORT):
-            traced.add(self.site)
-            installed.start_tracing(self)
+            self.trace()
         if self.round <= QUIET_ROUNDS or (remaining is None and self.round < shortest and not trains):
             return 0
         if self.collects and not trains:
             return 0
         self.lockstep = self.lockstep or Lockstep(self.site)
         explains_sizes = explains_sizes or bool(self.loaders) or self.looks_up_varying_items()
-        return self.lockstep.least(self.propose(remaining, explains_sizes))
+        return self.lockstep.least(self.propose(remaining, explains_sizes or self.draws_explain_sizes))
+
+    def trace(self) -> None:
+        traced.add(self.site)
+        installed.start_tracing(self)
 
     def end_round(self) -> None:
         statistics = sys.modules["torch"].cuda.memory_stats_as_nested_dict()
         tensors = statistics["allocated_bytes"]["all"] if statistics else collections.Counter()
         # What a round allocates says nothing if a loop inside it has skipped.
-        is_whole = self.allocated is not None and work.skips == self.at_round.skips
+        self.is_whole = self.allocated is not None and work.skips == self.at_round.skips
         # Requests do not depend on which cached block served them. Only the native allocator counts them.
-        allocated = statistics and statistics["requested_bytes"]["all"]["allocated"]
-        allocated = allocated or tensors["allocated"]
-        traffic = allocated - self.allocated if is_whole else 0
+        requested = statistics and statistics["requested_bytes"]["all"]["allocated"]
+        allocated = requested or tensors["allocated"]
+        traffic = allocated - self.allocated if self.is_whole else 0
         is_new = traffic > self.most_traffic * (1 + NOISE) or tensors["peak"] > self.peak * (1 + NOISE)
         if is_new:
             self.most_traffic, self.peak = max(traffic, self.most_traffic), tensors["peak"]
@@ -133,8 +150,8 @@ class Pace(counters.Watcher):
         self.quiet = 0 if installed.rewrite_called() or is_new else self.quiet + 1
         self.allocated = allocated
         self.traffic.append(traffic)
-        if not self.rises or tensors["current"] > self.rises[-1][1]:
-            self.rises.append((self.iteration, tensors["current"], work.growth))
+        if statistics:
+            self.growth.end_round(self.iteration, statistics, work.growth, self.is_whole and bool(requested))
         self.loaders, self.fetches = loaders.read_since(self.fetches), loaders.fetches
         self.period, self.round_began = self.iteration - self.round_began, self.iteration
         # A counter that begins each round at the same value belongs to that round alone.
@@ -143,19 +160,43 @@ class Pace(counters.Watcher):
         self.last_starts, self.starts, self.gains = self.starts, {}, {}
         self.at_round = self.at_iteration
         self.round += 1
+        if self.largest_rounds:
+            self.largest_rounds -= 1
+            self.queue_largest()
+            if not self.largest_rounds and self.drawing_sites():
+                least = min(self.traffic[-1], self.traffic[-2])
+                self.draws_explain_sizes |= least * (1 + NOISE) >= self.most_traffic
 
     def growth_per_iteration(self) -> float:
-        """Three rises at even distances make a leak, until the next is overdue."""
-        if len(self.rises) < 3:
-            return 0
-        (first, *_), (second, *held), (third, *now) = self.rises
-        is_steady = third - second == second - first or third - second == self.period
-        is_current = self.iteration - third <= third - second
-        return (sum(now) - sum(held)) / (third - second) if is_steady and is_current else 0
+        return self.growth.per_iteration(self.iteration, self.period)
+
+    def drawing_sites(self) -> set[Site]:
+        """A lookup whose index only counts on has its largest item among the stops."""
+        return self.draws.sites - {
+            site for site, (trend, _) in self.lookups.items() if trend.is_predictable()
+        }
+
+    def seek_largest(self, end: float) -> bool:
+        """Returns whether the next rounds get a larger batch or draw. An inner loop sees to its own."""
+        if self.has_sought_largest:
+            return False
+        self.has_sought_largest = True
+        self.rounds_left = int(min(end - self.iteration, LONG)) // self.period + 1
+        has_larger_batch = [reader.has_larger_batch(self.site) for reader in self.loaders]
+        if not any(has_larger_batch) and not (self.is_whole and self.drawing_sites()):
+            return False
+        self.largest_rounds = LARGEST_ROUNDS
+        self.queue_largest()
+        return True
+
+    def queue_largest(self) -> None:
+        for reader in self.loaders:
+            reader.is_largest_due = self.largest_rounds > 0
+        self.draws.begin_round(self.drawing_sites() if self.largest_rounds else (), self.rounds_left)
 
     def propose(self, remaining: int | None, explains_sizes: bool) -> float:
         end = math.inf if remaining is None else self.iteration + remaining
-        changes = [iteration for iteration, *_ in self.rises][-1:]
+        changes = [iteration for iteration, *_ in self.growth.rises][-1:]
         # A stop's own round runs, and so do the rounds before and after it.
         stops = self.stops(end, changes) + self.largest_items()
         stops = [it for it in stops if self.iteration - self.period <= it[0] < end]
@@ -169,14 +210,16 @@ class Pace(counters.Watcher):
             return 0
         if self.steps_lengthen(min(end, LONG)):
             return 0
-        if any(reader.queue_largest(self.site) for reader in self.loaders):
-            self.quiet = 0
+        # A stop's own rounds always run, so only those before the first skip must be waited for.
+        is_seeking = self.largest_rounds and self.landing < 0
+        if is_seeking or self.growth.is_being_measured() or self.seek_largest(end):
             return 0
         if not explains_sizes and self.sizes_vary():
             if self.round < VARYING_ROUNDS or end - self.iteration <= SHORT_WITHOUT_DATA * self.period:
                 return 0
             why = "the sizes in this loop vary from step to step, so a step that was skipped may be larger"
             notes.write("unreached", *self.site[:2], f"{why}. To settle it, give every step the largest size")
+        self.is_bound_for_stop = site is not None
         notes.write("goal", f"{os.path.basename(site[0])}:{site[1]}" if site else "the job's end")
         return count
 
@@ -229,8 +272,11 @@ class Pace(counters.Watcher):
         if growth:
             work.growth += growth
             notes.write("growth", *self.site[:2], work.growth - self.at_start.growth)
-            shifted = [(at + count, held, grown + growth) for at, held, grown in self.rises]
-            self.rises.extend(shifted)
+            self.growth.skip(count, growth)
+        # The stage that begins at a stop may take most with the largest batch.
+        if self.is_bound_for_stop and (self.loaders or self.draws_explain_sizes):
+            self.largest_rounds = LARGEST_ROUNDS
+            self.queue_largest()
         self.at_round = self.at_iteration = dataclasses.replace(work)
 
     def close(self, remaining: int | None) -> None:
@@ -238,10 +284,12 @@ class Pace(counters.Watcher):
         if self not in counters.watchers:
             return
         del conditions.exits[counters.watchers.index(self)]
+        draws.loops.remove(self.draws)
         counters.watchers.remove(self)
         installed.stop_tracing(self)
         if self.landing >= 0:
             self.doubt_unpredictable()
+            self.doubt_compiled_counters(self.period)
         if self.exits.taken and remaining != 0:
             if self.round > 2:
                 is_changing = self.traffic[-1] > self.traffic[-2] * (1 + NOISE)

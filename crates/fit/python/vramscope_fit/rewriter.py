@@ -7,16 +7,11 @@ import copy
 import re
 from typing import Any
 
+from . import draws
 from .conditions import ASSIGNS, CALLS, HARMLESS, LEAVES
 from .counters import RELATIONS
-from .flows import name_of, sources
+from .flows import HARMLESS_CALL, name_of, sources
 
-# Calls that take no GPU memory to speak of: output, saving, and arithmetic on numbers.
-HARMLESS_CALL = re.compile(
-    r"(print\w*|log|log_\w+|info|debug|warn\w*|error|write\w*|flush|add_scalars?|set_(description|postfix)\w*"
-    r"|save\w*|state_dict|dumps?|makedirs|join|item|time|perf_counter|exit|get_last_lr|append"
-    r"|copyfile|format|zero_grad|float|int|str|len|min|max|sum|mean|round|abs|\w*Error|Exception)"
-)
 TRACED_DECORATOR = re.compile(r"compile|jit|script|vectorize|kernel")
 SUSPENDING = ast.Yield, ast.YieldFrom, ast.Await
 
@@ -92,8 +87,10 @@ def spelled_out(test: ast.expr) -> ast.expr:
 class Rewriter(ast.NodeTransformer):
     """It rewrites counters and conditions. `LoopRewriter` does the rest."""
 
-    def __init__(self, file: str) -> None:
+    def __init__(self, file: str, has_flows: bool = True) -> None:
         self.file = file
+        # Whether flows.py has read the file.
+        self.has_flows = has_flows
         # The line of the `if` whose test is being visited.
         self.condition = 0
         self.is_in_loop = False
@@ -118,7 +115,7 @@ class Rewriter(ast.NodeTransformer):
         return node
 
     def rewriter_of(self, function: ast.FunctionDef) -> Rewriter:
-        return Rewriter(self.file)
+        return Rewriter(self.file, self.has_flows)
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
         """An annotation may be kept as text."""
@@ -171,7 +168,7 @@ class Rewriter(ast.NodeTransformer):
         if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             test.operand = self.operands(test.operand)
             return test
-        facts = self.condition, tuple(sorted(sources(test)))
+        facts = self.condition, tuple(sorted(sources(test))) if self.has_flows else ()
         return self.call("operand", test, facts, self.visit(spelled_out(test)))
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -213,7 +210,8 @@ class LoopRewriter(Rewriter):
     def visit_While(self, node: ast.While) -> ast.AST:
         if node.orelse or contains(node, *SUSPENDING):
             return self.generic_visit(node)
-        can_end = contains(node, ast.Break, ast.Return, ast.Raise) or sources(node) & {"exit", "next"}
+        names = set(map(name_of, ast.walk(node)))
+        can_end = contains(node, ast.Break, ast.Return, ast.Raise) or names & {"exit", "next"}
         is_endless = isinstance(node.test, ast.Constant) and not can_end
         weights = LEAVES, weight(node.body)
         test, node.test = node.test, ast.Constant(True)
@@ -227,6 +225,9 @@ class LoopRewriter(Rewriter):
         self.generic_visit(node)
         if name_of(node) in ("append", "extend") and len(node.args) == 1 and not contains(node, ast.Starred):
             node.args = [self.call("collect", node.args[0], (), node.args[0])]
+        elif name_of(node) in draws.NAMES:
+            is_of_one_number = bool(node.args) and ast.unparse(node.args[-1]) in ("1", "(1,)", "[1]", "()")
+            node.func = self.call("draw", node.func, (is_of_one_number,), node.func)
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
@@ -234,6 +235,7 @@ class LoopRewriter(Rewriter):
         self.generic_visit(node)
         holder, field = (node.slice, "lower") if isinstance(node.slice, ast.Slice) else (node, "slice")
         index = getattr(holder, field)
-        if is_lookup and isinstance(index, (ast.Name, ast.Attribute, ast.BinOp)):
-            setattr(holder, field, self.call("look_up", index, (), copy.deepcopy(node.value), index))
+        if is_lookup and isinstance(index, (ast.Name, ast.Attribute, ast.BinOp, ast.Call, ast.Subscript)):
+            facts = (holder is node,)
+            setattr(holder, field, self.call("look_up", index, facts, copy.deepcopy(node.value), index))
         return node

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 import sys
@@ -13,9 +14,22 @@ SHORTEST_TEXT = 256
 # A data set that is in memory is measured up to this many items.
 MOST_ITEMS = 20_000_000
 
+# Samples that are all alike are read until there are this many, or they hold this many numbers.
+ALIKE_SAMPLES, ALIKE_NUMBERS = 1 << 18, 1 << 27
+
 # Whether a loader is making a batch. What its data set counts and looks up meanwhile is not the loop's own
 # doing.
 is_fetching = False
+
+
+@contextlib.contextmanager
+def fetching() -> Iterator[None]:
+    global is_fetching
+    outer, is_fetching = is_fetching, True
+    try:
+        yield
+    finally:
+        is_fetching = outer
 
 
 def is_numbers(item: Any) -> bool:
@@ -76,6 +90,26 @@ def stored_sizes(items: Any) -> Sequence[int] | None:
     has_arrays = any(map(is_array, parts_of(items[0])))
     has_text = any(isinstance(part, str) for part in parts_of(items[0]))
     return found if has_arrays or (has_text and max(found) >= SHORTEST_TEXT) else None
+
+
+def is_data_set(items: Any) -> bool:
+    is_kind = isinstance(items, sys.modules["torch"].utils.data.Dataset) or hasattr(items, "column_names")
+    return is_kind and hasattr(type(items), "__len__")
+
+
+def sizes_on_host(items: Any) -> Sequence[int] | None:
+    """Of the samples of a list or a data set, as far as they are worth reading."""
+    if type(items) in (list, tuple):
+        is_on_host = all(is_data(part) and not getattr(part, "is_cuda", False) for part in parts_of(items[0]))
+        return stored_sizes(items) if is_on_host else None
+    if stored := stored_sizes(items):
+        return stored
+    found, numbers = [], 0
+    with fetching():
+        while len(found) < min(len(items), ALIKE_SAMPLES) and numbers < ALIKE_NUMBERS:
+            found.append(batch_size(items[len(found)]))
+            numbers += found[-1]
+    return found
 
 
 def arrow_sizes(rows: Any) -> Sequence[int] | None:

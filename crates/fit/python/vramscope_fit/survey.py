@@ -10,13 +10,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import sizes
+from . import ranks, sizes
+from .sizes import ALIKE_NUMBERS, ALIKE_SAMPLES
 
 # A loader is read ahead for at most this many batches.
 MOST_BATCHES = 50_000
-# Reading ends sooner if the batches are all alike, once they hold this many samples or numbers.
-ALIKE_SAMPLES, ALIKE_NUMBERS = 1 << 18, 1 << 27
-# The same for a loader that stacks its samples, where one of another size would end the job.
+# Or this many, if they are all alike and stack their samples, where one of another size would end the job.
 ALIKE_STACKED_BATCHES = 200
 # Where the samples' sizes are stored, this many of the batches that seem largest are made and measured.
 CANDIDATES = 4
@@ -42,6 +41,8 @@ class Survey:
 def survey(loader: Any, most_seen: int) -> Survey:
     found = Survey(most_seen)
     is_indexed = not isinstance(loader.dataset, sys.modules["torch"].utils.data.IterableDataset)
+    if is_indexed and loader.batch_sampler is not None and ranks.numbers_in(ranks.RUNNING_VARIABLE):
+        loader = for_all_ranks(loader)
     stored = sizes.stored_sizes(loader.dataset) if is_indexed and loader.batch_sampler else None
     if stored:
         for indices in likely_largest(loader, stored):
@@ -49,6 +50,21 @@ def survey(loader: Any, most_seen: int) -> Survey:
     else:
         read(loader, found, is_indexed)
     return found
+
+
+def for_all_ranks(loader: Any) -> Any:
+    """A loader of the whole data set, since an absent rank's share may have the largest sample."""
+    size = even_size(list(itertools.islice(loader.batch_sampler, 100)))
+    if not size:
+        return loader
+    settings = {name: getattr(loader, name) for name in ("collate_fn", "num_workers", "worker_init_fn")}
+    return sys.modules["torch"].utils.data.DataLoader(loader.dataset, size, is_shuffled(loader), **settings)
+
+
+def even_size(batches: list[Any]) -> int | None:
+    """How many samples each batch has, but the last. A sampler with a budget of tokens has no such number."""
+    counts = {len(batch) for batch in batches[:-1] or batches}
+    return counts.pop() if len(counts) == 1 else None
 
 
 def make_batch(loader: Any, indices: Sequence[int]) -> Any:
@@ -67,12 +83,18 @@ def likely_largest(loader: Any, stored: Sequence[int]) -> list[list[int]]:
     # A later epoch may put the longest sample, which this one dropped or left for a short batch, in a full
     # one.
     longest = max(range(len(stored)), key=stored.__getitem__)
-    is_shuffled = loader.batch_size and is_random(loader.sampler)
-    return padded + joined + ([[longest, *batches[0][1:]]] if is_shuffled and batches else [])
+    may_move = is_shuffled(loader) and even_size(batches)
+    return padded + joined + ([[longest, *batches[0][1:]]] if may_move else [])
 
 
-def is_random(sampler: Any) -> bool:
-    return "Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False) is True
+def is_shuffled(loader: Any) -> bool:
+    """A batch sampler wraps a sampler, and accelerate's wraps another batch sampler."""
+    sampler = loader.batch_sampler
+    while sampler is not None:
+        if "Random" in type(sampler).__name__ or getattr(sampler, "shuffle", False) is True:
+            return True
+        sampler = getattr(sampler, "batch_sampler", getattr(sampler, "sampler", None))
+    return False
 
 
 def read(loader: Any, found: Survey, is_indexed: bool) -> None:
@@ -96,7 +118,7 @@ def read(loader: Any, found: Survey, is_indexed: bool) -> None:
         return
     if len(seen) > 1 or not is_stacked:
         found.stopped_after = count
-    elif can_probe and not (is_random(loader.sampler) and (loader.batch_size or 0) > 1):
+    elif can_probe and not (is_shuffled(loader) and (loader.batch_size or 0) > 1):
         probe(loader, found)
 
 

@@ -17,6 +17,7 @@ const INT32: i32 = 23;
 const CHARACTER: i32 = 24;
 
 // `cudnnBackendAttributeName_t`
+const CONVOLUTION_STRIDES: i32 = 103;
 const HEURISTIC_GRAPH: i32 = 201;
 const HEURISTIC_RESULTS: i32 = 202;
 const CONFIG_ENGINE: i32 = 300;
@@ -33,15 +34,16 @@ const ENGINE_GRAPH: i32 = 1300;
 const ENGINE_INDEX: i32 = 1301;
 const MATMUL_A: i32 = 1520;
 const MATMUL_B: i32 = 1521;
-/// The input, filter and output of each pass.
-const CONVOLUTIONS: [(Pass, [i32; 3]); 3] = [
-    (Pass::Forward, [704, 703, 705]),
-    (Pass::InputGradient, [710, 709, 711]),
-    (Pass::FilterGradient, [716, 715, 717]),
+/// The settings, and the input, filter and output of each pass.
+const CONVOLUTIONS: [(Pass, i32, [i32; 3]); 3] = [
+    (Pass::Forward, 702, [704, 703, 705]),
+    (Pass::InputGradient, 708, [710, 709, 711]),
+    (Pass::FilterGradient, 714, [716, 715, 717]),
 ];
 
-/// The heuristics' choice, a slow engine that needs no workspace, and the largest that `cudnn.benchmark` tries.
-const ENGINES: i64 = 3;
+/// The heuristics' choice, a slow engine that needs no workspace, and two that `cudnn.benchmark` tries if
+/// there is room: the largest of the others, and an FFT.
+const ENGINES: i64 = 4;
 
 #[derive(Clone, Default)]
 struct Bag {
@@ -79,15 +81,18 @@ impl Bag {
             return Some(attention_backward(queries, keys));
         }
         let (pass, convolution) = operations.iter().find_map(|operation| {
-            CONVOLUTIONS.into_iter().find_map(|(pass, names)| {
+            CONVOLUTIONS.into_iter().find_map(|(pass, settings, names)| {
                 let [input, filter, output] = names.map(|name| operation.tensor(name));
-                Some((pass, Convolution { input: input?, filter: filter?, output: output? }))
+                let stride =
+                    *operation.part(settings)?.numbers.get(&CONVOLUTION_STRIDES)?.iter().max()? as usize;
+                Some((pass, Convolution { input: input?, filter: filter?, output: output?, stride }))
             })
         })?;
         Some(match engine.number(ENGINE_INDEX)? {
             0 => convolution.workspace(pass),
             1 => 0,
-            _ => convolution.largest_workspace(pass),
+            2 => convolution.largest_workspace(pass),
+            _ => convolution.fft_workspace(pass),
         })
     }
 }

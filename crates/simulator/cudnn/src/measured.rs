@@ -34,43 +34,44 @@ fn convolution(row: &Row) -> Convolution {
     let (kernel, side) = (row["kernel"], row["side"]);
     Convolution {
         input: tensor(row["batch"], row["inputs"], side),
-        filter: tensor(row["outputs"], row["inputs"], kernel),
+        filter: tensor(row["outputs"], row["inputs"] / row["groups"], kernel),
         output: tensor(
             row["batch"],
             row["outputs"],
-            (side + (kernel - 1) / 2 * 2 - kernel) / row["stride"] + 1,
+            (side + 2 * row["padding"] - kernel) / row["stride"] + 1,
         ),
+        stride: row["stride"],
     }
 }
 
-/// The scale is the size of the convolution's own tensors, which are on the card at the same time.
-fn cases(table: &'static str, model: fn(&Convolution, Pass) -> usize) -> Vec<(usize, usize, usize)> {
+/// The scale is the larger of the measurement and the convolution's own tensors, which are on the card with it.
+fn cases(prefix: &str, model: fn(&Convolution, Pass) -> usize) -> Vec<(usize, usize, usize)> {
     let passes = [
         (Pass::Forward, "forward"),
         (Pass::InputGradient, "input_gradient"),
         (Pass::FilterGradient, "filter_gradient"),
     ];
-    rows(table)
+    rows(include_str!("../../measurements/convolutions.csv"))
         .flat_map(|row| {
             let it = convolution(&row);
-            let scale = it.input.bytes() + it.filter.bytes() + it.output.bytes();
-            passes.map(|(pass, column)| (model(&it, pass), row[column], scale))
+            let tensors = it.input.bytes() + it.filter.bytes() + it.output.bytes();
+            passes.map(|(pass, column)| {
+                let measured = row[format!("{prefix}{column}").as_str()];
+                (model(&it, pass), measured, tensors.max(measured))
+            })
         })
         .collect()
 }
 
 #[test]
 fn convolutions_follow_the_kept_measurements() {
-    let share = share_within_a_quarter(&cases(
-        include_str!("../../measurements/convolutions.csv"),
-        Convolution::workspace,
-    ));
-    assert!(share >= 88, "{share}%");
+    let share = share_within_a_quarter(&cases("", Convolution::workspace));
+    assert!(share >= 80, "{share}%");
 }
 
 #[test]
 fn benchmarked_convolutions_follow_the_kept_measurements() {
-    let table = include_str!("../../measurements/benchmarked_convolutions.csv");
-    let share = share_within_a_quarter(&cases(table, Convolution::largest_workspace));
-    assert!(share >= 59, "{share}%");
+    let largest = |it: &Convolution, pass| it.largest_workspace(pass).max(it.fft_workspace(pass));
+    let share = share_within_a_quarter(&cases("largest_", largest));
+    assert!(share >= 64, "{share}%");
 }

@@ -1,7 +1,13 @@
 //! How much scratch memory each operation asks for.
 
-/// The partial sums of a weight's gradient took up to a few tens of MiB, and about this as a rule.
-const PARTIAL_SUMS: usize = 8 << 20;
+/// The partial sums of a filter's gradient: their medians in half and single precision, for volumes of few channels
+/// in half precision, and with the engine that splits the work most.
+const HALF_SUMS: usize = 1700 << 10;
+const SINGLE_SUMS: usize = 4 << 20;
+const NARROW_VOLUME_SUMS: usize = 7 << 20;
+const MOST_SUMS: usize = 15 << 20;
+/// `CUDNN_DATA_FLOAT`
+const FLOAT: i32 = 0;
 
 #[derive(Clone, Default)]
 pub struct Tensor {
@@ -65,6 +71,8 @@ pub struct Convolution {
     pub input: Tensor,
     pub filter: Tensor,
     pub output: Tensor,
+    /// The largest along any axis.
+    pub stride: usize,
 }
 
 impl Convolution {
@@ -72,13 +80,22 @@ impl Convolution {
         [&self.input, &self.filter, &self.output].into_iter().map(Tensor::padded_bytes).sum()
     }
 
+    fn is_grouped(&self) -> bool {
+        self.filter.dimension(1) < self.input.dimension(1)
+    }
+
     /// For the engine that cuDNN's heuristics put first.
     pub fn workspace(&self, pass: Pass) -> usize {
-        let Convolution { input, filter, output } = self;
+        let Convolution { input, filter, output, .. } = self;
         let is_filter = pass == Pass::FilterGradient;
-        let sums = if is_filter { PARTIAL_SUMS.min(64 * filter.bytes()) } else { 0 };
         let is_single = item_size(input.data_type) >= 4;
-        let is_grouped = filter.dimension(1) < input.dimension(1);
+        let usual_sums = match () {
+            () if is_single => SINGLE_SUMS,
+            () if input.is_volume() && input.dimension(1) <= 32 => NARROW_VOLUME_SUMS,
+            () => HALF_SUMS,
+        };
+        let sums = if is_filter { usual_sums.min(256 * filter.bytes()) } else { 0 };
+        let is_grouped = self.is_grouped();
         if input.is_channels_last() || output.is_channels_last() {
             if is_filter && is_grouped && is_single && filter.dimension(1) > 1 {
                 return self.copies() + sums;
@@ -104,26 +121,73 @@ impl Convolution {
             Pass::InputGradient => is_single,
             Pass::FilterGradient => is_single && filter.extent() <= 27,
         };
-        if is_narrow && is_direct { 0 } else { self.copies() + sums }
+        // One engine writes its output channels first, and so copies only its input.
+        let copies_only_input = pass == Pass::Forward
+            && is_single
+            && !is_grouped
+            && filter.dimension(2) <= 4
+            && (32..=64).contains(&input.dimension(1))
+            && (64..=128).contains(&output.dimension(1));
+        match () {
+            () if is_narrow && is_direct => 0,
+            () if copies_only_input => input.padded_bytes(),
+            () => self.copies() + sums,
+        }
     }
 
-    /// For the engine that takes most, of those that `cudnn.benchmark` tries. An FFT can take a hundred copies,
-    /// and is left out: PyTorch tries it only where there is room.
+    /// For the engine that takes most, of those that `cudnn.benchmark` tries and that are no FFT.
     pub fn largest_workspace(&self, pass: Pass) -> usize {
-        let Convolution { input, filter, output } = self;
+        let Convolution { input, filter, output, .. } = self;
         let (channels, is_single) = (input.dimension(1), item_size(input.data_type) >= 4);
-        let (is_volume, is_strided) = (input.is_volume(), input.extent() >= 2 * output.extent());
-        let percent = match pass {
-            Pass::Forward if is_volume => 100,
-            _ if is_volume && !is_single && !is_strided && (8..=32).contains(&channels) => 200,
-            _ if is_volume => 100,
-            Pass::Forward | Pass::FilterGradient if is_single && !is_strided => 350,
-            _ if is_single => 100,
-            Pass::Forward if channels <= 32 && filter.extent() > 1 => 180,
-            Pass::InputGradient if is_strided || channels <= 32 => 250,
-            _ => 100,
+        let (is_volume, is_strided, is_grouped) = (input.is_volume(), self.stride > 1, self.is_grouped());
+        let copies = self.copies();
+        let extra = match pass {
+            // The output is padded to 128 channels.
+            Pass::Forward if is_single && !is_grouped && filter.dimension(2) < 7 => {
+                output.bytes() / output.dimension(1) * 128_usize.saturating_sub(output.dimension(1))
+            }
+            _ if is_single => 0,
+            // Each group is padded to 16 channels.
+            Pass::Forward if is_grouped && filter.dimension(1) > 1 && !is_volume => {
+                copies / filter.dimension(1) * filter.dimension(1).next_multiple_of(16) - copies
+            }
+            Pass::Forward if channels <= 32 && filter.dimension(2) > 2 && !is_volume => {
+                output.padded_bytes()
+                    + if is_strided { 0 } else { input.padded_bytes() * usize::from(channels > 8) }
+            }
+            // The gradient is summed in single precision.
+            Pass::InputGradient if !is_grouped && !is_volume && (is_strided || channels < 8) => {
+                input.items() / channels * channels.next_multiple_of(32) * 4
+            }
+            Pass::FilterGradient if (16..=32).contains(&channels) && !is_grouped && !is_strided => copies,
+            _ => 0,
         };
-        self.copies() * percent / 100 + if pass == Pass::FilterGradient { 2 * PARTIAL_SUMS } else { 0 }
+        copies + extra + if pass == Pass::FilterGradient { MOST_SUMS } else { 0 }
+    }
+
+    /// For the FFT engines, which can take a hundred times the tensors. They are for images in single precision.
+    /// They transform each channel of each image, and the filter of each pair of channels.
+    pub fn fft_workspace(&self, pass: Pass) -> usize {
+        let Convolution { input, filter, output, .. } = self;
+        if input.data_type != FLOAT || input.is_volume() {
+            return 0;
+        }
+        let planes = |tensor: &Tensor| tensor.dimension(0) * tensor.dimension(1);
+        let (inputs, filters, outputs) = (planes(input), planes(filter), planes(output));
+        let padded = |axis: usize| output.dimension(axis) + filter.dimension(axis) - 1;
+        let [height, width] = [2, 3].map(|axis| padded(axis).next_power_of_two().max(16));
+        let (plane, tile) = (8 * height * (width / 2 + 1), 8 * 32 * 17);
+        match pass {
+            Pass::InputGradient if filter.dimension(2) < 3 => 0,
+            Pass::InputGradient if self.stride > 1 => {
+                tile * (4 * (inputs + filters) + outputs) + input.bytes()
+            }
+            Pass::InputGradient if height.max(width) <= 32 => tile * (inputs + filters + outputs),
+            Pass::InputGradient => tile * (2 * (inputs + outputs) + filters),
+            _ if self.stride > 1 || height.max(width) > 256 => 0,
+            Pass::Forward => 2 * plane * (inputs.max(outputs) + filters),
+            Pass::FilterGradient => 2 * plane * (inputs + filters + outputs),
+        }
     }
 }
 

@@ -5,9 +5,9 @@ use std::ffi::c_char;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use vramscope_sim_machine::abi::{self, Out, Status, TextBuffer};
-use vramscope_sim_machine::{CUDA_VERSION, pci_bus, uuid};
+use vramscope_sim_machine::{CUDA_VERSION, Request, pci_bus, uuid};
 
-use crate::state::{self, CURRENT, driver, handle_of};
+use crate::state::{self, CURRENT, HAS_ASKED_FOR_ROOM, driver, handle_of};
 
 // `CUdevice_attribute`
 const MULTIPROCESSORS: i32 = 16;
@@ -166,6 +166,7 @@ pub extern "C" fn cuCtxGetDevice(device: Out<i32>) -> Status {
 #[unsafe(no_mangle)]
 pub extern "C" fn cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) -> Status {
     let driver = driver()?;
+    HAS_ASKED_FOR_ROOM.set(true);
     free.give(driver.machine.free(driver.devices[driver.current()?].gpu))?;
     total.give(driver.machine.settings().capacity)
 }
@@ -203,7 +204,7 @@ pub extern "C" fn vramscope_sim_take_unseen(gpu: i32, bytes: usize) -> Status {
     let _ = state::start();
     let mut driver = driver()?;
     let gpu = u32::try_from(gpu).ok().filter(|&gpu| gpu < driver.machine.settings().gpus);
-    let fits = driver.slot.charge(gpu.ok_or(abi::INVALID_DEVICE)? as usize, bytes as u64, false);
+    let fits = driver.slot.charge(gpu.ok_or(abi::INVALID_DEVICE)? as usize, bytes as u64, Request::Ordinary);
     if fits { Ok(()) } else { Err(abi::OUT_OF_MEMORY) }
 }
 

@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use vramscope_sim_machine::abi::{
     Code, INVALID_CONTEXT, INVALID_DEVICE, NO_DEVICE, NOT_INITIALIZED, OUT_OF_MEMORY, Status,
 };
-use vramscope_sim_machine::{Machine, Slot, notes, uuid_text};
+use vramscope_sim_machine::{Machine, Request, Slot, notes, uuid_text};
 
 use crate::callers::wants_workspace;
 use crate::linear::Block;
@@ -21,6 +21,8 @@ thread_local! {
     pub static CURRENT: Cell<usize> = const { Cell::new(0) };
     /// The thread was refused memory, and has not yet got what it was after.
     pub static RETRYING: Cell<bool> = const { Cell::new(false) };
+    /// The thread has asked how much is free, as `cudnn.benchmark` does before it takes its workspace.
+    pub static HAS_ASKED_FOR_ROOM: Cell<bool> = const { Cell::new(false) };
 }
 
 struct Started {
@@ -110,6 +112,8 @@ impl Driver {
     /// A full GPU refuses once, so that the caller gives back its cache. The retry may use the overdraft.
     pub fn charge(&mut self, ordinal: usize, bytes: usize) -> Status {
         let (gpu, settings) = (self.devices[ordinal].gpu, self.machine.settings());
+        let is_benchmark = HAS_ASKED_FOR_ROOM.get() && settings.overdraft > 0 && wants_workspace();
+        HAS_ASKED_FOR_ROOM.set(is_benchmark);
         // PyTorch can do without a workspace, by a slower engine. So that is never part of what a job needs.
         if settings.overdraft > 0
             && self.machine.free(gpu) < bytes as u64 + settings.margin
@@ -120,7 +124,12 @@ impl Driver {
             }
             return Err(OUT_OF_MEMORY);
         }
-        if self.slot.charge(gpu, bytes as u64, RETRYING.get()) {
+        let request = match () {
+            () if is_benchmark => Request::Benchmark,
+            () if RETRYING.get() => Request::Insistent,
+            () => Request::Ordinary,
+        };
+        if self.slot.charge(gpu, bytes as u64, request) {
             return Ok(());
         }
         RETRYING.set(true);
@@ -129,9 +138,8 @@ impl Driver {
 
     /// For callers that have no cache to give back, and so never retry.
     pub fn insist(&mut self, ordinal: usize, bytes: usize) -> Status {
-        let mut charge =
-            |may_overdraw| self.slot.charge(self.devices[ordinal].gpu, bytes as u64, may_overdraw);
-        if charge(false) || charge(true) { Ok(()) } else { Err(OUT_OF_MEMORY) }
+        let mut charge = |request| self.slot.charge(self.devices[ordinal].gpu, bytes as u64, request);
+        if charge(Request::Ordinary) || charge(Request::Insistent) { Ok(()) } else { Err(OUT_OF_MEMORY) }
     }
 
     pub fn refund(&mut self, ordinal: usize, bytes: usize) {

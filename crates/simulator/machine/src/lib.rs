@@ -9,7 +9,9 @@ pub mod notes;
 pub mod setup;
 
 pub use chip::Chip;
-pub use memory::{Holder, Import, MACHINE_VARIABLE, MAX_GPUS, Machine, Quirk, Settings, Slot, Usage};
+pub use memory::{
+    Holder, Import, MACHINE_VARIABLE, MAX_GPUS, Machine, Quirk, Request, Settings, Slot, Usage,
+};
 
 pub const CUDA_VERSION: i32 = 13000;
 

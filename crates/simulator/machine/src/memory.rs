@@ -58,6 +58,7 @@ struct Shared {
     settings: Settings,
     launches: AtomicU64,
     peaks: [AtomicU64; MAX_GPUS],
+    peaks_without_benchmarks: [AtomicU64; MAX_GPUS],
     peak_demand: [AtomicU64; MAX_GPUS],
     seats_taken: AtomicUsize,
     slots: [SeatState; MAX_SLOTS],
@@ -101,6 +102,8 @@ pub struct Holder {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Usage {
     pub peak: u64,
+    /// The same, leaving out each [`Request::Benchmark`].
+    pub peak_without_benchmarks: u64,
     /// The same, of the moments when a request had just been refused, and so caches had been given back.
     /// It counts a request that even the overdraft could not meet, and then passes `peak`.
     pub peak_demand: u64,
@@ -146,6 +149,7 @@ impl Machine {
     pub fn usage(&self, gpu: usize) -> Usage {
         Usage {
             peak: self.shared.peaks[gpu].load(SeqCst),
+            peak_without_benchmarks: self.shared.peaks_without_benchmarks[gpu].load(SeqCst),
             peak_demand: self.shared.peak_demand[gpu].load(SeqCst),
         }
     }
@@ -222,6 +226,15 @@ impl Machine {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Request {
+    Ordinary,
+    /// The job cannot do without it, so it may use the overdraft.
+    Insistent,
+    /// The workspace in which `cudnn.benchmark` tries its engines. It would be smaller on a fuller card.
+    Benchmark,
+}
+
 /// This process's place on the machine.
 pub struct Slot {
     machine: &'static Machine,
@@ -235,8 +248,8 @@ impl Slot {
     }
 
     /// Takes the bytes if the GPU and the quota have room.
-    /// `may_overdraw` marks a request that the job cannot do without.
-    pub fn charge(&mut self, gpu: usize, bytes: u64, may_overdraw: bool) -> bool {
+    pub fn charge(&mut self, gpu: usize, bytes: u64, request: Request) -> bool {
+        let may_overdraw = request == Request::Insistent;
         self.machine.lock(libc::F_SETLKW, libc::F_WRLCK, CHARGING);
         let shared = self.machine.shared;
         let allowed = shared.settings.quota.saturating_sub(self.state.bytes[gpu].load(SeqCst));
@@ -251,6 +264,9 @@ impl Slot {
         }
         if fits {
             shared.peaks[gpu].fetch_max(used, SeqCst);
+            if request != Request::Benchmark {
+                shared.peaks_without_benchmarks[gpu].fetch_max(used, SeqCst);
+            }
             self.state.bytes[gpu].fetch_add(bytes, SeqCst);
             self.state.listed.fetch_or(1 << gpu, SeqCst);
         }
