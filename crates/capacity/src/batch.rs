@@ -20,7 +20,10 @@ pub fn size(step: &Step, wanted: impl Fn(&Tensor) -> bool) -> Option<u64> {
     let gathered = labels::huge_gather(step).map(|result| result.dims[0]);
     let is_data = |t: &&Tensor| {
         let is_input = t.phase == Phase::Outside && matches!(t.role, Role::Activation | Role::Input);
-        (t.is_forward() || is_input) && wanted(t) && t.dims.first().is_none_or(|&rows| Some(rows) != gathered)
+        (t.is_forward() || is_input)
+            && !t.operator.hides_batch()
+            && wanted(t)
+            && t.dims.first().is_none_or(|&rows| Some(rows) != gathered)
     };
     // A copy is made because the dimensions were permuted, so its first may be any of them.
     let is_copy =
@@ -76,4 +79,17 @@ pub fn compares_samples(job: &Job, steps: &[Step]) -> bool {
         _ => false,
     };
     tensors(steps).any(|tensor| tensor.is_new() && tensor.phase != Phase::Backward && is_all_pairs(tensor))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::tensor;
+
+    #[test]
+    fn instance_norm_does_not_make_the_batch_one() {
+        let results = [("conv2d", [48, 32, 64, 64]), ("instance_norm", [1, 48 * 32, 64, 64])];
+        let tensors = results.map(|(operator, dims)| tensor(operator, &dims, 150, 210)).into();
+        assert_eq!(size(&Step { tensors, ..Step::default() }, |_| true), Some(48));
+    }
 }

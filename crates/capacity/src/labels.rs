@@ -39,6 +39,7 @@ pub fn assign(job: &Job, step: &mut Step) {
                 Phase::Outside => Some(tensor.dims[0]) == batch,
                 // FSDP joins the weights' gradients into one flat tensor.
                 Phase::Backward if is_sharded && tensor.dims.len() == 1 => false,
+                _ if tensor.operator.hides_batch() => true,
                 // Tables of positions and masks are shared by the whole batch.
                 _ => tensor.dims.len() < 3 || tensor.dims[0] > 1 || batch == Some(1),
             };

@@ -97,6 +97,11 @@ impl<'a> Operator<'a> {
         self.name.contains("batch_norm")
     }
 
+    /// Instance norm works on one sample that has the channels of all.
+    pub fn hides_batch(self) -> bool {
+        self.name == "instance_norm"
+    }
+
     pub fn is_cross_entropy(self) -> bool {
         self.name == "cross_entropy_loss"
     }
