@@ -217,7 +217,8 @@ impl Audit {
         let (old, new) = (self.passes[0].inputs(), edited.passes[0].inputs());
         for (&(name, result), inputs) in &new {
             let mixes = match old.get(&(name, result)) {
-                Some(before) => !before.is_subset(inputs) && !inputs.is_subset(before),
+                Some(before) => (inputs.difference(before))
+                    .any(|part| before.difference(inputs).any(|whole| is_within(part, whole))),
                 None => {
                     let alike = old.keys().filter(|&&(it, whole)| it == name && whole.len() == result.len());
                     alike.filter_map(|(_, whole)| dimensions_divided(whole, result, parts)).min() > Some(1)
@@ -240,6 +241,15 @@ impl Pass {
         }
         inputs
     }
+}
+
+/// Two layers' results can have the same shape by chance, as where a batch is folded into the channels. The one with
+/// the smaller batch then has more of something else.
+fn is_within(parts: &[Shape], wholes: &[Shape]) -> bool {
+    let is_larger = |(part, whole): (&Shape, &Shape)| {
+        part.len() == whole.len() && part.iter().zip(whole).any(|(part, whole)| part > whole)
+    };
+    !parts.iter().zip(wholes).any(is_larger)
 }
 
 /// How many dimensions are a share of the whole's, where all the others are the same.
@@ -297,6 +307,9 @@ mod tests {
         assert_eq!(split(|rows| ("Mm", vec![rows, 8], vec![vec![rows, 8], vec![8, 8]])), Ok(()));
         assert_eq!(split(|rows| ("Mm", vec![rows, rows], vec![vec![rows, 8]])), Err(Mismatch::SamplesMeet));
         assert_eq!(split(|rows| ("Mean", vec![8], vec![vec![rows, 8]])), Err(Mismatch::SamplesMeet));
+        let folded =
+            |rows| [16, 32].map(|channels| ("Repeat", vec![rows * channels], vec![vec![channels]])).into();
+        assert_eq!(audit(&[(8, 1.0)], 8, folded).compare(&audit(&[(4, 0.5), (4, 0.5)], 4, folded)), Ok(()));
     }
 
     #[test]

@@ -25,7 +25,7 @@ const MOST_STEPS: usize = 8;
 pub fn edit(editor: &mut Editor, change: &SmallerBatch) -> Option<()> {
     let (parts, trains) = (change.parts, change.trains && !change.is_evaluation);
     match (trains, change.trainer) {
-        (true, None) => split::edit(editor, editor.passes()?, parts),
+        (true, None) => split::edit(editor, editor.passes_to_split(parts)?, parts),
         (true, Some(trainer)) => {
             let accumulation = trainer.setting(Setting::Accumulation)?;
             if editor.is_under_lightning() {

@@ -1,10 +1,12 @@
 //! Gradient accumulation in a hand-written loop: the forward and backward passes run once for each part of the batch.
 
+use vramscope_libraries::Purpose;
 use vramscope_source::{Access, Call, Form, Node};
 
 use super::share::share;
 use super::variables::{Variables, is_appended_to, is_given};
 use super::{Editor, only};
+use crate::step::{Step, Tensor};
 
 /// The statements from the first forward pass to the backward pass.
 pub struct Passes<'e> {
@@ -14,10 +16,36 @@ pub struct Passes<'e> {
 
 impl<'e> Editor<'e, '_> {
     pub(super) fn passes(&self) -> Option<Passes<'e>> {
+        self.passes_from(|tensor| tensor.with_grad)
+    }
+
+    /// A model that runs first and without gradients, as an encoder or a teacher does, is part of the passes if it
+    /// would otherwise set the peak.
+    pub(super) fn passes_to_split(&self, parts: u64) -> Option<Passes<'e>> {
+        let is_frozen =
+            |it: &Tensor| !it.with_grad && !it.is_evaluation && !it.route.passes(Purpose::Generation);
+        let peak = |is_wanted: &dyn Fn(&Tensor) -> bool| {
+            let of_step = |step: &Step| {
+                let tensors =
+                    step.tensors.iter().filter(|it| it.is_forward() && it.per_sample && is_wanted(it));
+                Step { tensors: tensors.cloned().collect(), ..Step::default() }.peak().bytes
+            };
+            self.steps.iter().map(of_step).max().unwrap_or(0)
+        };
+        let sets_peak = peak(&is_frozen) > peak(&|tensor| tensor.with_grad) / parts;
+        let wider = sets_peak.then(|| self.passes_from(|it| it.with_grad || is_frozen(it))).flatten();
+        let can_split = |it: &Passes<'e>| {
+            what_loss_needs(&it.statements, it.backward)
+                .is_some_and(|(kept, _)| Variables::of(&kept).is_some())
+        };
+        wider.filter(can_split).or_else(|| self.passes())
+    }
+
+    fn passes_from(&self, is_first: impl Fn(&Tensor) -> bool) -> Option<Passes<'e>> {
         let mut stacks: Vec<_> = self.steps.iter().filter_map(|step| step.backward_stack).collect();
         stacks.dedup();
         let mut forwards: Vec<_> = crate::step::tensors(self.steps)
-            .filter(|t| t.is_forward() && t.with_grad)
+            .filter(|t| t.is_forward() && is_first(t))
             .map(|t| t.stack)
             .collect();
         forwards.sort();
