@@ -45,6 +45,14 @@ struct Fitted {
     time: f64,
 }
 
+/// The latest edits that ran and did not fit.
+struct TooLarge {
+    changes: Vec<Change>,
+    need: u64,
+    /// The replayed peak that should fit, to judge by this trial.
+    next_limit: u64,
+}
+
 fn has_kind(changes: &[Change], change: &Change) -> bool {
     changes.iter().any(|known| std::mem::discriminant(known) == std::mem::discriminant(change))
 }
@@ -133,9 +141,8 @@ impl Search<'_, '_> {
     fn fastest(&mut self, trials: &mut Trials, may_change_results: bool) -> anyhow::Result<Option<Version>> {
         // A cache far above the usual comes from tensors too large for the card, which the changes do away with.
         let usual = Room::at_failure(self.most_tensors(), self.most_tensors()).with_slack();
-        let at_first = (self.room.with_slack().max(usual), u64::MAX);
-        let (mut limit, mut too_large) = at_first;
-        let (mut best, mut failed) = (None::<Fitted>, None::<(Vec<Change>, u64)>);
+        let (mut limit, mut too_large) = (self.room.with_slack().max(usual), u64::MAX);
+        let (mut best, mut failed) = (None::<Fitted>, None::<TooLarge>);
         while self.trials_left > 0 {
             let (project, admit) = (self.project(), self.admission(may_change_results));
             let utmost = best.is_none().then(|| (self.most_tensors() as f64 * REPLAY_ERROR) as u64);
@@ -179,15 +186,16 @@ impl Search<'_, '_> {
                         time,
                     });
                 }
-            } else if let Some((earlier, _)) = failed.take_if(|(earlier, before)| {
-                earlier.iter().all(|change| has_kind(&replayed.changes, change))
-                    && *before as f64 <= need as f64 * LEAST_GAIN
+            } else if let Some(earlier) = failed.as_ref().filter(|earlier| {
+                earlier.changes.iter().all(|change| has_kind(&replayed.changes, change))
+                    && earlier.need as f64 <= need as f64 * LEAST_GAIN
             }) {
                 // What was added saved nothing, whatever the replay says. So its trials do not calibrate the rest.
-                (limit, too_large) = at_first;
-                self.refuted.extend(replayed.changes.into_iter().filter(|change| !earlier.contains(change)));
+                limit = earlier.next_limit;
+                self.refuted.extend(replayed.changes.into_iter().filter(|it| !earlier.changes.contains(it)));
             } else {
-                (too_large, failed) = (peak.max(1), Some((replayed.changes, need)));
+                too_large = peak.max(1);
+                failed = Some(TooLarge { changes: replayed.changes, need, next_limit: limit });
             }
         }
         Ok(best.map(|best| best.version))
