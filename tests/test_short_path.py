@@ -8,7 +8,7 @@ from recorded import allocations, events
 # Its steps change at random moments, and it is killed in the middle of one. It holds too little to get a
 # census, whose moment would differ from run to run.
 JOB = """
-import os, random, signal, torch
+import os, random, signal, threading, torch
 from torch.utils.checkpoint import checkpoint
 
 def scratch():
@@ -22,7 +22,7 @@ def second():
 
 chance, kept = random.Random(26), []
 layers = torch.nn.ModuleList(torch.nn.Linear(64, 64) for _ in range(3))
-order, rows, recomputes, turns = [0, 1, 2], 80, False, [first, second]
+order, rows, recomputes, turns, in_thread = [0, 1, 2], 80, False, [first, second], False
 for step in range(700):
     match chance.randrange(300):
         case 0: chance.shuffle(order)
@@ -30,12 +30,17 @@ for step in range(700):
         case 2: recomputes = not recomputes
         case 3 | 4: turns.reverse()
         case 5: kept.append(torch.empty(30_000))
+        case 6 | 7: in_thread = not in_thread
     layers.zero_grad()
     x = torch.ones(rows, 64, requires_grad=True)
     for index in order:
         x = checkpoint(layers[index], x, use_reentrant=True) if recomputes else layers[index](x)
     for turn in turns:
-        turn()
+        if in_thread:
+            (thread := threading.Thread(target=turn)).start()
+            thread.join()
+        else:
+            turn()
         print(turn.__name__, flush=True)
     if step == 699:
         os.kill(os.getpid(), signal.SIGKILL)

@@ -17,8 +17,9 @@ use crate::state::operations::{Operations, Sink, Variant};
 use crate::state::passes::Passes;
 use crate::state::repeats::Repeats;
 use crate::state::schedule::Schedule;
-use crate::state::shapes::{self, SentShapes};
+use crate::state::shapes::SentShapes;
 use crate::state::stacks::{self, Stacks, python};
+use crate::state::thread::{self, Thread};
 use crate::state::totals::Totals;
 
 /// All state that a forked child must not inherit. The child starts a new one, so no lock in here can be
@@ -41,26 +42,31 @@ impl Session {
     /// This thread's stack, and whether it works for a backward pass.
     #[inline(never)]
     pub fn origin(&self) -> (StackId, bool) {
-        let base = self.passes.base_stack();
+        let base = self.passes.base_stack(Thread::current());
         (self.stacks.capture(&self.ring, base.unwrap_or(0)).unwrap_or(0), base.is_some())
     }
 
     /// As [`Session::origin`], for a block that this thread allocates. A large block gets its operation's id in
     /// place of its stack's.
-    ///
-    /// It is not inlined, so that a seldom used allocator finds this code in the processor's cache too.
     #[inline(never)]
     pub fn identify(&self, size: u64) -> (StackId, bool) {
-        let base = self.passes.base_stack();
+        self.identify_inline(size)
+    }
+
+    #[inline(always)]
+    pub fn identify_inline(&self, size: u64) -> (StackId, bool) {
+        let thread = Thread::current();
+        let base = self.passes.base_stack(thread);
         let (base, in_backward) = (base.unwrap_or(0), base.is_some());
-        let (hash, frames) = self.stacks.hash(&self.ring, base, self.repeats.expected_frames());
-        let (variant, bytes) = (self.operations.variant(size, in_backward), shapes::take(size));
+        let (hash, frames) =
+            self.stacks.hash(thread, &self.ring, base, self.repeats.expected_frames(&thread.place));
+        let (variant, bytes) = (self.operations.variant(thread, size, in_backward), thread.tensor.take(size));
         let key = variant.map_or(hash, |variant| variant.mixed_into(hash));
-        let id = match self.repeats.find(key, bytes) {
+        let id = match self.repeats.find(&thread.place, key, bytes) {
             Some(id) => id,
             None => self.identify_in_full((key, frames), base, variant, bytes),
         };
-        self.operations.note_allocation(id, in_backward);
+        self.operations.note_allocation(thread, id, in_backward);
         (id, in_backward)
     }
 
@@ -80,7 +86,7 @@ impl Session {
             None => Some((stack, SentShapes::NONE_WANTED)),
         };
         let Some((id, sent)) = described else { return stack };
-        self.repeats.remember(key, id, frames, sent);
+        self.repeats.remember(&Thread::current().place, key, id, frames, sent);
         id
     }
 }
@@ -213,6 +219,7 @@ unsafe extern "C-unwind" fn free_code(code: usize) {
 fn prepare_process() {
     static PREPARED: AtomicBool = AtomicBool::new(false);
     if !PREPARED.swap(true, Relaxed) {
+        thread::find_distance();
         // The job's stderr is not ours to write on. The report says that the agent stopped.
         std::panic::set_hook(Box::new(|_| ()));
         // SAFETY: the handler is safe in a child that has a single thread.

@@ -50,6 +50,12 @@ pub fn global(name: &CStr) -> Option<usize> {
     lookup(libc::RTLD_DEFAULT, name)
 }
 
+/// Whether the process's calls of this function reach the agent.
+pub fn is_taken_over(name: &CStr) -> bool {
+    // SAFETY: the name is terminated.
+    libraries::is_agent(unsafe { next_dlsym()(libc::RTLD_DEFAULT, name.as_ptr()) } as usize)
+}
+
 /// The agent's own handle and path.
 pub fn agent() -> Option<(*mut c_void, &'static CStr)> {
     // SAFETY: the loader fills in the description, whose name lasts while the agent is loaded. The handle is kept.

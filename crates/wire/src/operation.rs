@@ -84,17 +84,22 @@ impl Dtype {
     pub const BFLOAT16: Dtype = Dtype(15);
 
     /// The types past the table all take a byte.
-    fn row(self) -> (&'static str, u64) {
-        DTYPES.get(usize::from(self.0)).copied().unwrap_or(("bits8", 1))
-    }
-
     pub fn name(self) -> &'static str {
-        self.row().0
+        DTYPES.get(usize::from(self.0)).map_or("bits8", |row| row.0)
     }
 
     #[inline]
     pub fn size(self) -> u64 {
-        self.row().1
+        // The sizes' logarithms, four bits each. The agent finds a constant in its code, and would wait for a table.
+        const LOGARITHMS: u128 = {
+            let (mut packed, mut index) = (0, 0);
+            while index < DTYPES.len() {
+                packed |= (DTYPES[index].1.ilog2() as u128) << (4 * index);
+                index += 1;
+            }
+            packed
+        };
+        1 << (LOGARITHMS >> (4 * self.0.min(31)) & 0xf)
     }
 
     pub fn is_complex(self) -> bool {

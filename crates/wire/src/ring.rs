@@ -23,10 +23,11 @@ const BETWEEN_STAMPS: u64 = 128;
 /// In words. A writer fetches the cache line this far ahead.
 const AHEAD: u64 = 24;
 
-// The header's words. Those that different sides write are on different cache lines.
+// The header's words. Those that each event reads share a cache line.
 const HEAD: usize = 0;
 /// The position from which the time is written again.
 const NEXT_STAMP: usize = 1;
+const TAIL: usize = 2;
 const DROPPED: usize = 16;
 const DRIVER_ENTERED: usize = 17;
 const DRIVER_LEFT: usize = 18;
@@ -34,7 +35,6 @@ const FAILED_AT: usize = 19;
 const EXITED_AT: usize = 20;
 /// The exit status plus one.
 const STATUS: usize = 21;
-const TAIL: usize = 32;
 const DOORBELL: usize = 48;
 const HEADER: usize = 512;
 
@@ -58,9 +58,8 @@ impl Ring {
 
     #[inline(always)]
     pub fn alloc(&self, alloc: Alloc) {
-        // The first event after a drain may follow a long wait, which the count of words does not show.
         let head = self.header(HEAD).load(Relaxed);
-        if head >= self.header(NEXT_STAMP).load(Relaxed) || head == self.header(TAIL).load(Relaxed) {
+        if head >= self.header(NEXT_STAMP).load(Relaxed) {
             self.stamp(head);
         }
         let space = u64::from(alloc.space.to_byte());
@@ -72,6 +71,10 @@ impl Ring {
     #[inline(never)]
     fn stamp(&self, head: u64) {
         self.header(NEXT_STAMP).store(head + BETWEEN_STAMPS, Relaxed);
+        if head + (PAGE as u64) < CAPACITY as u64 {
+            // A fault on a read maps 16 pages at once, and one on a write maps only its own.
+            std::hint::black_box(self.slot(head + PAGE as u64).load(Relaxed));
+        }
         // A stamp that finds no room is no lost event.
         if let Some(position) = self.claim(1) {
             self.slot(position).store(STAMP | (now() / 1000) << 8, Release);
@@ -152,7 +155,7 @@ impl Ring {
     fn push(&self, first: u64, rest: impl ExactSizeIterator<Item = u64>) -> bool {
         let length = 1 + rest.len() as u64;
         let Some(start) = self.claim(length) else {
-            self.header(DROPPED).fetch_add(1, Relaxed);
+            self.count_dropped();
             return false;
         };
         crate::prefetch(self.slot(start + AHEAD));
@@ -162,6 +165,12 @@ impl Ring {
         }
         self.slot(start).store(first, Release);
         true
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn count_dropped(&self) {
+        self.header(DROPPED).fetch_add(1, Relaxed);
     }
 
     /// The position of so many words, if there is room for them.
@@ -243,7 +252,7 @@ impl Ring {
                             receiver.time(word(1));
                             receiver.event(Event::Detail(Box::new(detail)));
                         }
-                        Err(_) => _ = self.header(DROPPED).fetch_add(1, Relaxed),
+                        Err(_) => self.count_dropped(),
                     }
                     length
                 }
@@ -255,6 +264,8 @@ impl Ring {
         }
         (tail..position).for_each(|position| self.slot(position).store(0, Relaxed));
         self.header(TAIL).store(position, Release);
+        // The next event may follow a long wait, which the count of words does not show.
+        self.header(NEXT_STAMP).store(0, Relaxed);
     }
 
     /// The first touch of a page can take tens of microseconds, which the job is spared.

@@ -68,12 +68,12 @@ impl<const WORDS: usize> Drop for Shared<WORDS> {
     }
 }
 
-/// Starts to take a word's cache line from whichever core wrote it last.
+/// Starts to take a value's cache line from whichever core wrote it last.
 #[inline]
-pub fn prefetch(word: &AtomicU64) {
+pub fn prefetch<T>(value: &T) {
     // SAFETY: a prefetch changes nothing, and is ignored by processors that lack it.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) word.as_ptr(), options(nostack, preserves_flags, readonly));
+        std::arch::asm!("prefetchw [{}]", in(reg) &raw const *value, options(nostack, preserves_flags, readonly));
     }
 }
 

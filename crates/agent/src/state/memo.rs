@@ -1,7 +1,7 @@
 //! A table from hashes to ids that takes no lock, and may forget.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use vramscope_wire::StackId;
 
@@ -10,22 +10,37 @@ const ID_MASK: u64 = LARGEST_ID as u64;
 /// A set has this many entries, each the top bits of a hash above its id.
 const SET: usize = 4;
 
-pub struct Memo<const SETS: usize>(Box<[AtomicU64]>);
+pub struct Memo<const SETS: usize>(&'static [[AtomicU64; SET]; SETS]);
 
 #[inline]
 pub fn mix(hash: u64, word: u64) -> u64 {
     (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
-/// A table of zeros whose pages cost nothing until they are written.
-pub fn zeroed(slots: usize) -> Box<[AtomicU64]> {
-    // SAFETY: `AtomicU64` has the layout of `u64` on this target.
-    unsafe { Box::from_raw(Box::into_raw(vec![0u64; slots].into_boxed_slice()) as *mut [AtomicU64]) }
+/// # Safety
+/// All zeros are a value of the type, which is aligned to a cache line at most.
+pub unsafe trait Zeroable {}
+
+// SAFETY: any bits are an integer.
+unsafe impl Zeroable for AtomicU16 {}
+// SAFETY: as above.
+unsafe impl Zeroable for AtomicU64 {}
+// SAFETY: an array has only its elements.
+unsafe impl<T: Zeroable, const LENGTH: usize> Zeroable for [T; LENGTH] {}
+
+/// A table of zeros that starts a cache line. Its pages cost nothing until they are written. It is never freed,
+/// as sessions are not.
+pub fn zeroed<T: Zeroable>() -> &'static T {
+    const LINE: usize = 64;
+    // Asking the allocator for the alignment would make it write the zeros.
+    let start = vec![0u8; size_of::<T>() + LINE].leak().as_mut_ptr();
+    // SAFETY: the bytes from there on are enough, aligned and zero, and nothing else refers to them.
+    unsafe { &*start.add(start.align_offset(LINE)).cast() }
 }
 
 impl<const SETS: usize> Default for Memo<SETS> {
     fn default() -> Self {
-        Memo(zeroed((SETS + 1) * SET))
+        Memo(zeroed())
     }
 }
 
@@ -43,9 +58,7 @@ impl<const SETS: usize> Memo<SETS> {
 
     /// The choice depends on the bits that an entry leaves out, so together they check more than 50 of them.
     fn set(&self, hash: u64) -> &[AtomicU64] {
-        // No set lies across two cache lines.
-        let first = self.0.as_ptr().align_offset(SET * size_of::<u64>());
-        &self.0[first + (hash ^ hash >> 40) as usize % SETS * SET..][..SET]
+        &self.0[(hash ^ hash >> 40) as usize % SETS]
     }
 }
 

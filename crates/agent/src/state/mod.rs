@@ -12,4 +12,5 @@ pub mod schedule;
 pub mod shapes;
 mod sizes;
 pub mod stacks;
+pub mod thread;
 pub mod totals;

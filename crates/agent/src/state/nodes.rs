@@ -20,11 +20,18 @@ const MOST_VIEWS_IN_A_ROW: u64 = 16;
 /// One thread writes a table and another reads it, so each fetches two cache lines ahead.
 const NODES_AHEAD: u64 = 16;
 
-thread_local! {
-    /// This thread's count of nodes at its latest allocation.
-    static MADE: Cell<u64> = const { Cell::new(0) };
-    /// The number of the node that this thread is running, and whether its pass is nested. It is stale outside a pass.
-    static RUNNING: Cell<Option<(u64, bool)>> = const { Cell::new(None) };
+/// What one thread has done with nodes.
+pub struct ThreadNodes {
+    /// Its count of nodes at its latest allocation.
+    made: Cell<u64>,
+    /// The number of the node that it is running, and whether its pass is nested. It is stale outside a pass.
+    running: Cell<Option<(u64, bool)>>,
+}
+
+impl ThreadNodes {
+    pub const fn new() -> ThreadNodes {
+        ThreadNodes { made: Cell::new(0), running: Cell::new(None) }
+    }
 }
 
 pub struct Nodes {
@@ -32,7 +39,7 @@ pub struct Nodes {
     held_by_shared_ptr: bool,
     /// A node's number above its operation. Those that a backward pass makes are counted by another thread,
     /// and so have the second table.
-    tables: [Box<[AtomicU64; REMEMBERED]>; 2],
+    tables: &'static [[AtomicU64; REMEMBERED]; 2],
 }
 
 impl Nodes {
@@ -44,14 +51,14 @@ impl Nodes {
             count: count.map(|count| unsafe { std::mem::transmute::<usize, extern "C" fn() -> u64>(count) }),
             held_by_shared_ptr: find(c"_ZNK5torch8autograd13SavedVariable6unpackESt10shared_ptrINS0_4NodeEE")
                 .is_some(),
-            tables: [(); 2].map(|()| memo::zeroed(REMEMBERED).try_into().expect("it has that length")),
+            tables: memo::zeroed(),
         }
     }
 
     #[inline(always)]
-    pub fn note_allocation(&self, operation: StackId, in_backward: bool) {
+    pub fn note_allocation(&self, thread: &ThreadNodes, operation: StackId, in_backward: bool) {
         let count = self.count.map_or(0, |count| count());
-        if MADE.replace(count) != count && count > 0 {
+        if thread.made.replace(count) != count && count > 0 {
             self.slot(in_backward, count - 1).store((count - 1) << 32 | u64::from(operation), Relaxed);
             prefetch(self.slot(in_backward, count + NODES_AHEAD));
         }
@@ -62,19 +69,19 @@ impl Nodes {
     /// # Safety
     /// `node` is a live node.
     #[inline]
-    pub unsafe fn enter(&self, node: usize, is_nested: bool) {
+    pub unsafe fn enter(&self, thread: &ThreadNodes, node: usize, is_nested: bool) {
         // SAFETY: the caller's promise.
         let number = unsafe { sequence_number(node, self.held_by_shared_ptr) };
         // A parameter's node has no number of its own, and runs straight after the one that feeds it.
         if number != u64::MAX {
-            RUNNING.set(Some((number, is_nested)));
+            thread.running.set(Some((number, is_nested)));
         }
     }
 
     /// The forward operation of the node that this thread is running, or else 0.
     #[inline(always)]
-    pub fn forward_operation(&self) -> StackId {
-        let Some((node, is_nested)) = RUNNING.get() else { return 0 };
+    pub fn forward_operation(&self, thread: &ThreadNodes) -> StackId {
+        let Some((node, is_nested)) = thread.running.get() else { return 0 };
         // Nodes run in the reverse of the order in which they were made.
         prefetch(self.slot(is_nested, node.wrapping_sub(NODES_AHEAD)));
         self.operation_of(node, is_nested).unwrap_or_else(|| self.search_from(node, is_nested))

@@ -13,8 +13,9 @@ use vramscope_wire::{Detail, Ring, StackId};
 
 use super::memo::mix;
 use super::nodes::Nodes;
-use super::shapes::{self, SentShapes};
+use super::shapes::SentShapes;
 use super::stacks::Stacks;
+use super::thread::Thread;
 use crate::{libraries, symbols};
 
 /// Past this, allocations go by their stacks alone. It keeps the tables under 8 MB.
@@ -91,13 +92,10 @@ impl Torch {
 
 /// How far down this thread's native stack the caller is, give or take a constant.
 #[inline(always)]
-fn depth() -> u32 {
-    thread_local! {
-        // A thread's variables lie just above its stack, so all threads but the first measure alike.
-        static ANCHOR: u8 = const { 0 };
-    }
+fn depth(thread: &Thread) -> u32 {
     let here = 0u8;
-    ANCHOR.with(|anchor| (&raw const *anchor as usize).wrapping_sub(&raw const here as usize) as u32)
+    // A thread's variables lie just above its stack, so all threads but the first measure alike.
+    (&raw const *thread as usize).wrapping_sub(&raw const here as usize) as u32
 }
 
 /// Where an operation is described, and what numbers it.
@@ -114,22 +112,22 @@ impl Operations {
 
     /// That of the allocation that this thread is making, if it is large enough to be described.
     #[inline(always)]
-    pub fn variant(&self, size: u64, in_backward: bool) -> Option<Variant> {
+    pub fn variant(&self, thread: &Thread, size: u64, in_backward: bool) -> Option<Variant> {
         if size < SMALLEST_DESCRIBED {
             return None;
         }
         let torch = self.torch();
         Some(Variant {
-            forward: if in_backward { torch.nodes.forward_operation() } else { 0 },
-            depth: depth(),
+            forward: if in_backward { torch.nodes.forward_operation(&thread.nodes) } else { 0 },
+            depth: depth(thread),
             grad_enabled: torch.is_grad_enabled.is_some_and(|is_enabled| is_enabled()),
         })
     }
 
     #[inline(always)]
-    pub fn note_allocation(&self, id: StackId, in_backward: bool) {
+    pub fn note_allocation(&self, thread: &Thread, id: StackId, in_backward: bool) {
         if let Some(torch) = self.torch.get() {
-            torch.nodes.note_allocation(id, in_backward);
+            torch.nodes.note_allocation(&thread.nodes, id, in_backward);
         }
     }
 
@@ -162,7 +160,8 @@ impl Operations {
         }
         let Known { id, shapes: sent } = tables.operations.get_mut(&key)?;
         if !sent.cover(bytes) {
-            sink.ring.detail(&Detail::Shape { operation: *id, shape: shapes::latest() }).then_some(())?;
+            let shape = Thread::current().tensor.latest();
+            sink.ring.detail(&Detail::Shape { operation: *id, shape }).then_some(())?;
             sent.add(bytes);
         }
         Some((*id, *sent))

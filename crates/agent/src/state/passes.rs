@@ -1,12 +1,12 @@
 //! The backward passes in progress.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use vramscope_wire::StackId;
 
+use super::thread::Thread;
 use crate::symbols::real;
 
 real! {
@@ -37,11 +37,6 @@ impl Default for Stacks {
     }
 }
 
-thread_local! {
-    /// This thread has called a pass, so its own frames already lead to the call.
-    static CALLING: Cell<bool> = const { Cell::new(false) };
-}
-
 impl Passes {
     /// Keeps new passes from starting until `resume`, and says whether none is in progress.
     pub fn hold(&self) -> bool {
@@ -61,10 +56,10 @@ impl Passes {
     /// If this thread is working for a pass: the stack that its own frames continue from. Autograd's threads
     /// have no frames of their own, so theirs continue from the line that called `backward`.
     #[inline(always)]
-    pub fn base_stack(&self) -> Option<StackId> {
+    pub fn base_stack(&self, thread: &Thread) -> Option<StackId> {
         let current = (!self.is_idle() && self.has_task_ids.load(Relaxed)).then(|| CURRENT_TASK.get())??;
         let task = usize::try_from(current()).ok()?;
-        if CALLING.get() {
+        if thread.is_calling_pass.get() {
             return Some(0);
         }
         Some(match self.stacks.0[task % REMEMBERED].load(Relaxed) {
@@ -90,7 +85,7 @@ impl Passes {
     /// Waits for any census that is reading the graph.
     pub fn begin_outermost(&self, stack: StackId) {
         self.latest.store(stack, Relaxed);
-        CALLING.set(true);
+        Thread::current().is_calling_pass.set(true);
         self.active.fetch_add(1, SeqCst);
         while self.held.load(SeqCst) {
             std::thread::sleep(std::time::Duration::from_micros(200));
@@ -100,7 +95,7 @@ impl Passes {
 
     /// Says whether this thread had begun one.
     pub fn end_outermost(&self) -> bool {
-        let had_begun = CALLING.replace(false);
+        let had_begun = Thread::current().is_calling_pass.replace(false);
         if had_begun {
             // A child that was forked inside a pass starts from zero.
             let _ = self.active.fetch_update(SeqCst, SeqCst, |active| active.checked_sub(1));

@@ -9,7 +9,7 @@ const MOST_DIMS: usize = 8;
 pub const SHAPES_SENT: usize = 6;
 
 /// A copy of the arguments, which may be gone by the next allocation.
-struct Request {
+pub struct Request {
     /// 0 once an allocation has taken it.
     bytes: Cell<u64>,
     rank: Cell<u8>,
@@ -17,49 +17,45 @@ struct Request {
     dims: [Cell<u64>; MOST_DIMS],
 }
 
-thread_local! {
-    static REQUEST: Request = const {
+impl Request {
+    pub const fn new() -> Request {
         Request {
             bytes: Cell::new(0),
             rank: Cell::new(0),
             dtype: Cell::new(Dtype(0)),
             dims: [const { Cell::new(0) }; MOST_DIMS],
         }
-    };
-}
+    }
 
-/// Makes a shape known to this thread's next allocation.
-///
-/// # Safety
-/// `dims` and `rank` are a valid `IntArrayRef`.
-#[inline(always)]
-pub unsafe fn announce(dims: usize, rank: usize, dtype: Dtype) {
-    REQUEST.with(|request| {
+    /// Makes a shape known to this thread's next allocation.
+    ///
+    /// # Safety
+    /// `dims` and `rank` are a valid `IntArrayRef`.
+    #[inline(always)]
+    pub unsafe fn announce(&self, dims: usize, rank: usize, dtype: Dtype) {
         let mut bytes = if (1..=MOST_DIMS).contains(&rank) { dtype.size() } else { 0 };
-        for (index, copy) in request.dims.iter().enumerate().take(rank) {
+        for (index, copy) in self.dims.iter().enumerate().take(rank) {
             // SAFETY: the caller's promise, and the index is below the rank.
             copy.set(unsafe { (dims as *const u64).add(index).read() });
             bytes = bytes.wrapping_mul(copy.get());
         }
-        request.bytes.set(bytes);
-        request.rank.set(rank as u8);
-        request.dtype.set(dtype);
-    });
-}
+        self.bytes.set(bytes);
+        self.rank.set(rank as u8);
+        self.dtype.set(dtype);
+    }
 
-/// The bytes of the tensor that a block of this size is for, or else 0. The allocator rounds up, but never by half.
-#[inline(always)]
-pub fn take(size: u64) -> u64 {
-    let bytes = REQUEST.with(|request| request.bytes.take());
-    if bytes <= size && size / 2 < bytes { bytes } else { 0 }
-}
+    /// The bytes of the tensor that a block of this size is for, or else 0. The allocator rounds up, but never by half.
+    #[inline(always)]
+    pub fn take(&self, size: u64) -> u64 {
+        let bytes = self.bytes.take();
+        if bytes <= size && size / 2 < bytes { bytes } else { 0 }
+    }
 
-/// The shape of the tensor whose bytes [`take`] has just given.
-pub fn latest() -> Shape {
-    REQUEST.with(|request| Shape {
-        dtype: request.dtype.get(),
-        dims: request.dims.iter().take(request.rank.get().into()).map(Cell::get).collect(),
-    })
+    /// The shape of the tensor whose bytes [`Request::take`] has just given.
+    pub fn latest(&self) -> Shape {
+        let dims = self.dims.iter().take(self.rank.get().into()).map(Cell::get).collect();
+        Shape { dtype: self.dtype.get(), dims }
+    }
 }
 
 /// The bytes of an operation's shapes that were sent. The last place is for the largest of those that found no room.
@@ -71,9 +67,8 @@ impl SentShapes {
     pub const NONE_WANTED: SentShapes = SentShapes([u64::MAX; SHAPES_SENT]);
 
     /// Whether a shape of so many bytes need not be sent.
-    #[inline(always)]
     pub fn cover(&self, bytes: u64) -> bool {
-        bytes == self.0[0] || bytes <= self.0[SHAPES_SENT - 1] || self.0.contains(&bytes)
+        bytes <= self.0[SHAPES_SENT - 1] || self.0.contains(&bytes)
     }
 
     pub fn add(&mut self, bytes: u64) {

@@ -13,11 +13,11 @@ const SLOTS: usize = 1 << 16;
 const SIZE_BITS: u32 = 23;
 const SIZE_MASK: u64 = (1 << SIZE_BITS) - 1;
 
-pub struct Sizes(Box<[AtomicU64]>);
+pub struct Sizes(&'static [AtomicU64; SLOTS]);
 
 impl Sizes {
     pub fn new() -> Sizes {
-        Sizes(super::memo::zeroed(SLOTS))
+        Sizes(super::memo::zeroed())
     }
 
     /// Returns the size as it will be remembered.

@@ -5,7 +5,6 @@
 //!
 //! A stack also says which `nn.Module` each call is of, so like layers that run the same lines are told apart.
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
@@ -13,12 +12,13 @@ use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
 use vramscope_internals::calls::class_of;
-use vramscope_internals::python::{self, Code, FrameGuesses, Layout};
+use vramscope_internals::python::{self, Code, Layout};
 use vramscope_libraries::torch::MODULE_CALL;
 use vramscope_wire::operation::ModuleCall;
 use vramscope_wire::{Detail, Frame, Function, Ring, StackId};
 
 use super::memo::{LARGEST_ID, Memo, mix};
+use super::thread::Thread;
 use crate::symbols;
 
 /// The tables start afresh at this size, which keeps them under 8 MB.
@@ -132,11 +132,6 @@ struct KnownCode {
     lines: FxHashMap<u32, (u32, u32)>,
 }
 
-thread_local! {
-    static IS_MAIN: Cell<bool> = const { Cell::new(false) };
-    static GUESSES: FrameGuesses = const { FrameGuesses::new() };
-}
-
 impl Stacks {
     pub fn new() -> Stacks {
         Stacks {
@@ -151,10 +146,11 @@ impl Stacks {
 
     /// This thread's stack, continued from `base`. `None` if a definition was dropped: it is tried again next time.
     pub fn capture(&self, ring: &Ring, base: StackId) -> Option<StackId> {
+        let own = Thread::current();
         let look_up = |python: &Python, thread| {
             // SAFETY: the state is this thread's own, and this thread is inside a C call.
             unsafe {
-                match self.hash_frames(python, thread, base, 0) {
+                match self.hash_frames(own, python, thread, base, 0) {
                     (_, 0) => Some(base),
                     (hash, _) => {
                         self.known.get(hash).or_else(|| self.learn(python, thread, ring, base, hash))
@@ -162,16 +158,16 @@ impl Stacks {
                 }
             }
         };
-        self.with_own_thread(ring, look_up).unwrap_or(Some(base))
+        self.with_own_thread(own, ring, look_up).unwrap_or(Some(base))
     }
 
     /// A hash of all that decides what [`Stacks::capture`] gives, and the count of frames. It is quickest if that
     /// count is the `expected` one.
     #[inline(always)]
-    pub fn hash(&self, ring: &Ring, base: StackId, expected: usize) -> (u64, usize) {
+    pub fn hash(&self, own: &Thread, ring: &Ring, base: StackId, expected: usize) -> (u64, usize) {
         // SAFETY: the state is this thread's own, and this thread is inside a C call.
-        self.with_own_thread(ring, |python, thread| unsafe {
-            self.hash_frames(python, thread, base, expected)
+        self.with_own_thread(own, ring, |python, thread| unsafe {
+            self.hash_frames(own, python, thread, base, expected)
         })
         .unwrap_or_else(|| (self.seed(base), 0))
     }
@@ -200,7 +196,7 @@ impl Stacks {
 
     /// Called on the thread that will finalise Python, whose own state cannot be freed under it.
     pub fn adopt_main_thread(&self) {
-        IS_MAIN.set(true);
+        Thread::current().is_main.set(true);
     }
 
     pub fn close_to_other_threads(&self) {
@@ -213,8 +209,13 @@ impl Stacks {
 
     /// Gives `read` this thread's `PyThreadState`, if it has one whose frames can be read.
     #[inline(always)]
-    fn with_own_thread<T>(&self, ring: &Ring, read: impl FnOnce(&Python, usize) -> T) -> Option<T> {
-        let (python, is_main) = (python()?, IS_MAIN.get());
+    fn with_own_thread<T>(
+        &self,
+        own: &Thread,
+        ring: &Ring,
+        read: impl FnOnce(&Python, usize) -> T,
+    ) -> Option<T> {
+        let (python, is_main) = (python()?, own.is_main.get());
         if !is_main {
             self.walkers.fetch_add(1, SeqCst);
         }
@@ -236,25 +237,27 @@ impl Stacks {
 
     /// # Safety
     /// `thread` is the caller's own state.
-    #[inline(always)]
+    // On its own, the loop has registers for all that it needs.
+    #[inline(never)]
     unsafe fn hash_frames(
         &self,
+        own: &Thread,
         python: &Python,
         thread: usize,
         base: StackId,
         expected: usize,
     ) -> (u64, usize) {
         let module_call = self.module_call.load(Relaxed);
+        // A copy, whose offsets stay in registers.
+        let layout = *python.layout;
         // Frames go to two hashes in turn, so that a multiplication need not wait for the one before it.
         let (mut older, mut newer, mut count) = (0, self.seed(base), 0);
-        GUESSES.with(|guesses| {
-            // SAFETY: the caller's promise, and this thread is inside a C call.
-            for frame in unsafe { python.layout.guessed_frames(thread, guesses, expected) } {
-                // SAFETY: that code is a method's, so it has a first variable.
-                (older, newer) = (newer, mix(older, unsafe { frame.position_with_self(module_call) }));
-                count += 1;
-            }
-        });
+        // SAFETY: the caller's promise, and this thread is inside a C call.
+        for frame in unsafe { layout.guessed_frames(thread, &own.frames, expected) } {
+            // SAFETY: that code is a method's, so it has a first variable.
+            (older, newer) = (newer, mix(older, unsafe { frame.position_with_self(module_call) }));
+            count += 1;
+        }
         (mix(newer, older), count)
     }
 

@@ -28,9 +28,15 @@ pub fn tick(session: &'static Session) {
     let events = schedule.events.load(Relaxed) + 1;
     schedule.events.store(events, Relaxed);
     if events >= schedule.next_check.load(Relaxed) {
-        schedule.next_check.store(events * 4, Relaxed);
-        request(session, INTRODUCE | schedule.deferred.swap(0, Relaxed));
+        introduce(session, events);
     }
+}
+
+#[cold]
+#[inline(never)]
+fn introduce(session: &'static Session, events: u64) {
+    session.schedule.next_check.store(events * 4, Relaxed);
+    request(session, INTRODUCE | session.schedule.deferred.swap(0, Relaxed));
 }
 
 /// An event has brought one of the totals to `bytes`.

@@ -4,11 +4,13 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
-use vramscope_wire::{Detail, Oom, Space, StackId, allocator};
+use vramscope_wire::{Detail, Oom, Space, allocator};
 
 use super::cache;
 use crate::blocks::{allocated, allocated_sized, freed_sized, out_of_gpu_memory};
 use crate::session::{self, Session};
+use crate::state::thread::Thread;
+use crate::state::totals::Gpu;
 use crate::symbols::hooks;
 use crate::unwinding::watched_call;
 use crate::{driver, tasks};
@@ -19,8 +21,6 @@ const CPU: u8 = 0;
 const CUDA: u8 = 1;
 
 thread_local! {
-    /// The CPU request in progress. `alloc_cpu` fails by throwing, which leaves it set.
-    static REQUEST: Cell<Option<(u64, StackId, bool)>> = const { Cell::new(None) };
     /// The mapping that PyTorch is about to report is of a private file.
     static MAPS_PRIVATELY: Cell<bool> = const { Cell::new(false) };
 }
@@ -29,22 +29,26 @@ hooks!(
     #[wraps(c"libc10.so", "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")]
     fn report_usage(real: Real, address: u64, change: i64, live: u64, reserved: u64, device: Device) {
         match device.to_le_bytes() {
+            [CUDA, index] if change > 0 => session::record(move |session| {
+                let gpu = note_reserved(session, index, reserved, true);
+                let size = change as u64;
+                allocated(session, address, size, Space::Gpu(index), session.identify_inline(size));
+                note_live(
+                    session,
+                    gpu,
+                    (address, true),
+                    allocator::Totals { device: index, live, reserved, is_exact: true },
+                );
+            }),
             [CUDA, index] => session::record(move |session| {
-                let gpu = session.totals.gpu(index);
-                if gpu.reserved.load(Relaxed) != reserved {
-                    cache_resized(session, index, reserved, change > 0);
-                }
-                if change > 0 {
-                    let size = change as u64;
-                    allocated(session, address, size, Space::Gpu(index), session.identify(size));
-                } else {
-                    session.ring.free(address);
-                }
-                if let Some(late) = &session.late {
-                    let totals = allocator::Totals { device: index, live, reserved, is_exact: true };
-                    late.count(&session.ring, address, change > 0, totals);
-                }
-                tasks::after_change(session, &gpu.level, live);
+                let gpu = note_reserved(session, index, reserved, false);
+                session.ring.free(address);
+                note_live(
+                    session,
+                    gpu,
+                    (address, false),
+                    allocator::Totals { device: index, live, reserved, is_exact: true },
+                );
             }),
             [CPU, _] => session::record(move |session| match live {
                 _ if MAPS_PRIVATELY.take() => (),
@@ -82,9 +86,9 @@ hooks!(
         else {
             return real(size);
         };
-        REQUEST.set(Some((size, origin.0, origin.1)));
+        Thread::current().cpu_request.set(Some((size, origin.0, origin.1)));
         let address = real(size);
-        REQUEST.set(None);
+        Thread::current().cpu_request.set(None);
         session::record(move |session| allocated_sized(session, address, size, Space::Cpu, origin));
         address
     }
@@ -131,6 +135,28 @@ hooks!(
     }
 );
 
+#[inline(always)]
+fn note_reserved(session: &'static Session, device: u8, bytes: u64, for_a_tensor: bool) -> &'static Gpu {
+    let gpu = session.totals.gpu(device);
+    if gpu.reserved.load(Relaxed) != bytes {
+        cache_resized(session, device, bytes, for_a_tensor);
+    }
+    gpu
+}
+
+#[inline(always)]
+fn note_live(
+    session: &'static Session,
+    gpu: &Gpu,
+    (address, is_new): (u64, bool),
+    totals: allocator::Totals,
+) {
+    if let Some(late) = &session.late {
+        late.count(&session.ring, address, is_new, totals);
+    }
+    tasks::after_change(session, &gpu.level, totals.live);
+}
+
 #[cold]
 #[inline(never)]
 fn cache_resized(session: &'static Session, device: u8, bytes: u64, for_a_tensor: bool) {
@@ -154,7 +180,7 @@ fn cache_resized(session: &'static Session, device: u8, bytes: u64, for_a_tensor
 
 #[inline]
 pub fn report_failed_request() {
-    if let Some((requested, stack, in_backward)) = REQUEST.take() {
+    if let Some((requested, stack, in_backward)) = Thread::current().cpu_request.take() {
         session::record(move |session| {
             let (library, free, total, native) = (None, None, None, Vec::new());
             let oom = Oom {

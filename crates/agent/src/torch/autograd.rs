@@ -1,19 +1,13 @@
 //! Backward passes, their nodes, and the tensors that are saved for them.
 
-use std::cell::Cell;
-
 use vramscope_internals::torch;
 use vramscope_wire::{Backward, Detail};
 
 use crate::session::{self, Session};
+use crate::state::thread::Thread;
 use crate::symbols::hooks;
 use crate::tasks;
 use crate::unwinding::watched_call;
-
-thread_local! {
-    /// How many passes this thread has begun from inside a node, as reentrant checkpointing does.
-    static NESTED_PASSES: Cell<u32> = const { Cell::new(0) };
-}
 
 hooks!(
     /// `torch::autograd::Engine::execute`. `result` is the returned vector.
@@ -71,8 +65,11 @@ hooks!(
             if let Some(late) = session.late.as_ref().filter(|_| session.passes.is_idle()) {
                 late.note_unseen_pass();
             }
+            let thread = Thread::current();
             // SAFETY: the engine holds the node while it runs.
-            unsafe { session.operations.torch().nodes.enter(node, NESTED_PASSES.get() > 0) };
+            unsafe {
+                session.operations.torch().nodes.enter(&thread.nodes, node, thread.nested_passes.get() > 0)
+            };
         });
         real(engine, task, node, inputs, queue);
     }
@@ -94,7 +91,7 @@ hooks!(
 );
 
 fn leave_nested_pass() {
-    NESTED_PASSES.set(NESTED_PASSES.get() - 1);
+    Thread::current().nested_passes.update(|count| count - 1);
 }
 
 /// `pass` is `Copy`, and so has no destructor for an exception to run.
@@ -117,7 +114,7 @@ fn around_pass([keep_graph, create_graph, accumulate]: [u8; 3], pass: impl Fn() 
     });
     let Some((number, is_nested)) = begun else { return pass() };
     let result = if is_nested {
-        NESTED_PASSES.set(NESTED_PASSES.get() + 1);
+        Thread::current().nested_passes.update(|count| count + 1);
         let result = watched_call!(pass, on_unwind = leave_nested_pass);
         leave_nested_pass();
         result

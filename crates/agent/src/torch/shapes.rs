@@ -5,7 +5,7 @@
 
 use vramscope_wire::operation::Dtype;
 
-use crate::state::shapes::announce;
+use crate::state::thread::Thread;
 use crate::symbols::hooks;
 
 hooks!(
@@ -25,7 +25,7 @@ hooks!(
         format: usize,
     ) -> usize {
         // SAFETY: PyTorch's own arguments.
-        unsafe { announce(dims, rank, Dtype(dtype as u8)) };
+        unsafe { Thread::current().tensor.announce(dims, rank, Dtype(dtype as u8)) };
         real(result, dims, rank, allocator, keys, dtype, format)
     }
 
@@ -46,7 +46,7 @@ hooks!(
         dtype: usize,
     ) -> usize {
         // SAFETY: PyTorch's own arguments.
-        unsafe { announce(dims, rank, Dtype(dtype as u8)) };
+        unsafe { Thread::current().tensor.announce(dims, rank, Dtype(dtype as u8)) };
         real(result, dims, rank, strides, stride_count, allocator, keys, dtype)
     }
 );
