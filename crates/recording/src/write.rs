@@ -169,7 +169,9 @@ impl Writer {
 
 impl Draft {
     fn new(number: u32) -> io::Result<Draft> {
-        let stream = zstd::Encoder::new([&MAGIC[..], &FORMAT.to_le_bytes()].concat(), 3)?;
+        // With the default level's window, the quickest level packs repeated steps nearly as well as that one.
+        let mut stream = zstd::Encoder::new([&MAGIC[..], &FORMAT.to_le_bytes()].concat(), 1)?;
+        stream.window_log(21)?;
         let (columns, time, stored_bytes, entries) = Default::default();
         Ok(Draft { number, stream, codec: Codec::new(), columns, time, stored_bytes, entries })
     }

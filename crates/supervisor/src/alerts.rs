@@ -19,6 +19,8 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// near, and otherwise.
 const PRESSING_REST: u32 = 50;
 const USUAL_REST: u32 = 500;
+/// A diagnosis makes the ledger learn a repeated step again, and such a step shows nothing new.
+const DELAY_WHILE_FOLDING: Duration = Duration::from_secs(10);
 const AFTER_A_PANIC: Duration = Duration::from_secs(24 * 3600);
 const YOUTH: Duration = Duration::from_secs(10);
 const LONGEST_CENSUS_INTERVAL: Duration = Duration::from_secs(600);
@@ -29,6 +31,8 @@ const PERSISTENCE: Duration = Duration::from_secs(3);
 pub struct Alerts {
     started: Instant,
     due: Instant,
+    /// The job is young, or a warning is near.
+    is_pressing: bool,
     /// The diagnosis that is under way. It gives its findings and the time that it took.
     running: Option<JoinHandle<(Vec<Finding>, Duration)>>,
     first_seen: HashMap<Kind, Instant>,
@@ -45,6 +49,7 @@ impl Alerts {
         Alerts {
             started,
             due: started + INTERVAL,
+            is_pressing: true,
             running: None,
             first_seen,
             announced,
@@ -79,13 +84,15 @@ impl Alerts {
     }
 
     pub fn review(&mut self, journal: &mut Journal, members: &Members) {
+        let may_wait = journal.is_folding() && !self.is_pressing;
+        let due = if may_wait { self.due + DELAY_WHILE_FOLDING } else { self.due };
         if let Some(finished) = self.running.take_if(|running| running.is_finished()) {
             match finished.join() {
                 Ok((findings, took)) => self.act_on(&findings, took, members),
                 // The bug has been printed, and would only be printed again.
                 Err(_) => self.due += AFTER_A_PANIC,
             }
-        } else if self.running.is_none() && Instant::now() >= self.due {
+        } else if self.running.is_none() && Instant::now() >= due {
             let (began, ledger) = (Instant::now(), journal.whole_ledger().clone());
             let diagnose = move || (vramscope_wording::findings(&[ledger]), began.elapsed());
             self.due = began + INTERVAL;
@@ -95,9 +102,9 @@ impl Alerts {
 
     fn act_on(&mut self, findings: &[Finding], took: Duration, members: &Members) {
         let now = Instant::now();
-        let is_pressing = now < self.started + YOUTH
+        self.is_pressing = now < self.started + YOUTH
             || findings.iter().any(|finding| is_urgent(finding) && !self.announced.contains(&finding.kind));
-        self.due = self.due.max(now + took * if is_pressing { PRESSING_REST } else { USUAL_REST });
+        self.due = self.due.max(now + took * if self.is_pressing { PRESSING_REST } else { USUAL_REST });
         self.censuses.retain(|pid, _| members.by_pid.contains_key(pid));
         let suspects = findings.iter().filter(|finding| {
             finding.growth.is_some() || finding.holder.is_none() && finding.kind == Kind::HostGrowth

@@ -66,6 +66,11 @@ impl Journal {
         &self.ledger
     }
 
+    /// Whether [`Journal::whole_ledger`] would interrupt the folding of repeated steps.
+    pub fn is_folding(&self) -> bool {
+        self.folding.as_ref().is_some_and(Folding::is_folding)
+    }
+
     pub fn time(&self, nanos: u64) -> Time {
         Time::from_nanos(nanos.saturating_sub(self.start))
     }

@@ -22,6 +22,10 @@ use crate::wakeup::Wakeup;
 
 const TICK: Duration = Duration::from_millis(10);
 const LONG_TICK: Duration = Duration::from_millis(50);
+/// Each tick finds the processor's caches cold, so a settled job's events are best taken many at a time.
+const LONGEST_TICK: Duration = Duration::from_millis(125);
+/// If a long tick brought fewer events than this, the longest will not be busy.
+const FEW: usize = 18_000;
 const SHORT_TICK: Duration = Duration::from_millis(1);
 /// With this many events in one tick, waiting another could fill a ring.
 const BUSY: usize = 50_000;
@@ -91,6 +95,7 @@ impl Recorder {
         self.journal.flush_if_due();
         let pause = match events {
             BUSY.. => SHORT_TICK,
+            1..FEW if self.is_settled() => LONGEST_TICK,
             _ if self.is_settled() => LONG_TICK,
             _ => TICK,
         };

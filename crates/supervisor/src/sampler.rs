@@ -24,7 +24,8 @@ const START_PATIENCE: Duration = Duration::from_secs(5);
 type Round = (Vec<(u32, vramscope_monitor::Sample)>, Duration);
 
 pub struct Sampler {
-    ask: Sender<()>,
+    /// Asks for a round, and says whether its answer should end the supervisor's sleep.
+    ask: Sender<bool>,
     answers: Receiver<Round>,
     /// While a round is under way: the driver calls that had been made before it.
     asked_at: Option<Vec<(ProcessId, u64)>>,
@@ -43,11 +44,13 @@ impl Sampler {
         std::thread::spawn(move || {
             let gpus = Gpus::open();
             let _ = open.send(gpus.as_ref().map(|gpus| gpus.devices().to_vec()).map_err(ToString::to_string));
-            while let (Ok(gpus), Ok(())) = (&gpus, asked.recv()) {
+            while let (Ok(gpus), Ok(is_urgent)) = (&gpus, asked.recv()) {
                 let began = Instant::now();
                 let samples = gpus.devices().iter().map(|gpu| (gpu.index, gpus.sample(gpu.index))).collect();
                 let _ = answer.send((samples, began.elapsed()));
-                wakeup.wake();
+                if is_urgent {
+                    wakeup.wake();
+                }
             }
         });
         for Gpu { index, uuid, name, total_bytes } in
@@ -61,7 +64,7 @@ impl Sampler {
             }));
         }
         let (sampled_at, cost, recorded, pids) = Default::default();
-        let _ = ask.send(());
+        let _ = ask.send(true);
         Ok(Sampler {
             ask,
             answers,
@@ -105,7 +108,7 @@ impl Sampler {
         } else {
             INTERVAL.max(self.cost * 50)
         };
-        if self.answered.elapsed() >= pause && self.ask.send(()).is_ok() {
+        if self.answered.elapsed() >= pause && self.ask.send(!is_settled).is_ok() {
             self.asked_at = Some(calls);
         }
     }

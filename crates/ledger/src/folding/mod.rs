@@ -74,6 +74,11 @@ impl Folding {
         }
     }
 
+    /// Whether some process is only repeating its steps.
+    pub fn is_folding(&self) -> bool {
+        !self.folded.is_empty()
+    }
+
     /// How many steps were never applied one by one, as of the latest catching up.
     pub fn skipped_steps(&self) -> u64 {
         self.skipped_steps
