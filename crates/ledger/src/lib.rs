@@ -30,6 +30,7 @@ mod roles;
 mod routines;
 mod series;
 mod share;
+mod site_cache;
 mod steps;
 mod tape;
 mod turns;
@@ -88,7 +89,7 @@ pub struct Ledger {
     /// Who exported each IPC handle.
     exporters: FxHashMap<u64, ProcessId>,
     #[serde(skip)]
-    skips_statistics: bool,
+    skips: Skips,
 }
 
 impl Ledger {
@@ -107,7 +108,7 @@ impl Ledger {
                     devices: &mut self.devices,
                     sequence: self.sequence,
                     now: self.now,
-                    skips_statistics: self.skips_statistics,
+                    skips: self.skips,
                 };
                 match event {
                     Event::Alloc(alloc) => process.allocate(alloc, books),
@@ -125,8 +126,16 @@ impl Ledger {
 
     /// From here on, keeps up only the live blocks with their roles, the totals and each device's split. Tensors'
     /// statistics by line are most of a replay's cost, and a timeline needs none. The result is unfit for diagnosis.
-    pub fn skip_statistics(&mut self) {
-        self.skips_statistics = true;
+    ///
+    /// `end` is the state that the replay will lead to. New tensors are left out altogether unless they are on one of
+    /// these `devices`, so that several threads can share a replay.
+    pub fn skip_statistics(&mut self, end: &Ledger, devices: &[usize]) {
+        let wanted = devices.iter().fold(0, |set, &device| set | Skips::bit_of(device));
+        self.skips = Skips {
+            statistics: true,
+            lifetimes: end.dropped_events() == self.dropped_events(),
+            devices: !wanted,
+        };
         let heaps = self.processes.iter_mut().flat_map(|process| &mut process.heaps);
         heaps.for_each(Heap::skip_statistics);
     }
@@ -138,7 +147,7 @@ impl Ledger {
             devices: &mut self.devices,
             sequence: self.sequence,
             now: self.now,
-            skips_statistics: self.skips_statistics,
+            skips: self.skips,
         };
         (&mut self.processes[id as usize], books)
     }
@@ -291,5 +300,23 @@ pub(crate) struct Books<'a> {
     devices: &'a mut Vec<DeviceState>,
     sequence: u64,
     now: Time,
-    skips_statistics: bool,
+    skips: Skips,
+}
+
+/// What a replay leaves out. See [`Ledger::skip_statistics`].
+#[derive(Clone, Copy, Default)]
+struct Skips {
+    statistics: bool,
+    /// How long each site's blocks live, which matters only when events are dropped.
+    lifetimes: bool,
+    /// A bit set of devices' indexes.
+    devices: u64,
+}
+
+impl Skips {
+    /// The devices past the 64th have none, and so are never left out.
+    #[inline]
+    fn bit_of(device: usize) -> u64 {
+        1u64.checked_shl(device as u32).unwrap_or(0)
+    }
 }

@@ -15,9 +15,10 @@ use crate::heap::Block;
 use crate::phases::{Hint, Request};
 use crate::roaming::Roaming;
 use crate::routines::{self, Calls};
+use crate::site_cache::{KnownSite, SiteCache};
 use crate::{
     Allocator, Books, Bucket, Call, Clock, Earlier, Failure, Heap, HeapKind, LARGEST_BLOCK, Models,
-    Observation, Operations, Routine, Site, Stack, roles,
+    Observation, Operations, Routine, Site, Skips, Stack, roles,
 };
 
 /// In `x + 1` the number becomes a tensor too, of at most this size, and that is no turn of its own.
@@ -68,6 +69,8 @@ pub struct Process {
     /// The ledger's sequence numbers at its start and end.
     pub(crate) lifetime: (u64, u64),
     sites: FxHashMap<(StackId, u8, bool), (u16, u32)>,
+    #[serde(skip)]
+    site_cache: SiteCache,
     born_in_backward: Vec<u64>,
     passes_running: u32,
     /// The latest pass keeps its graph, so what is freed while it runs is not its doing.
@@ -155,7 +158,7 @@ impl Process {
                 | HeapKind::Imported(ordinal) => Some(ordinal),
             };
             let mut heap = Heap::new(kind, self.driver.device_index(self.id, ordinal, books.devices));
-            if books.skips_statistics {
+            if books.skips.statistics {
                 heap.skip_statistics();
             }
             self.heaps.push(heap);
@@ -168,9 +171,18 @@ impl Process {
         (heap as u16, self.heaps[heap].site_index(Site { first_tick: self.clock.ticks + 1, ..site }))
     }
 
-    #[inline]
-    fn known_site(&self, alloc: &Alloc) -> Option<(u16, u32)> {
-        self.sites.get(&site_key(alloc)).copied()
+    #[inline(never)]
+    fn find_site(&mut self, alloc: &Alloc, books: &mut Books) -> KnownSite {
+        let (heap, site) =
+            self.sites.get(&site_key(alloc)).copied().unwrap_or_else(|| self.new_site(alloc, books));
+        let known = self.known_site(heap, site);
+        self.site_cache.insert(alloc, known);
+        known
+    }
+
+    fn known_site(&self, heap: u16, site: u32) -> KnownSite {
+        let Site { stack, role, .. } = self.heaps[usize::from(heap)].sites[site as usize];
+        KnownSite { heap, site, stack, role }
     }
 
     #[cold]
@@ -188,20 +200,26 @@ impl Process {
 
     #[inline]
     pub(crate) fn allocate(&mut self, alloc: &Alloc, books: &mut Books) {
-        let site = self.known_site(alloc).unwrap_or_else(|| self.new_site(alloc, books));
-        let block = Block { origin: alloc.stack, ..self.add_block(site, alloc.size, books) };
+        let site = self.site_cache.get(alloc).unwrap_or_else(|| self.find_site(alloc, books));
+        if alloc.stack != 0 {
+            self.latest_stack = site.stack;
+        }
+        // After an attach, the free of an unknown block means something.
+        if books.skips.devices & Skips::bit_of(self.heaps[usize::from(site.heap)].device) != 0
+            && self.earlier.is_none()
+        {
+            return;
+        }
+        let block = Block { origin: alloc.stack, ..self.add_to_site(site, alloc.size, books) };
         if let Some(stale) = self.blocks.insert(alloc.address, block) {
             self.remove_block(&stale, books);
         }
-        if !books.skips_statistics {
+        if !books.skips.statistics {
             self.follow(&block, alloc.space, books);
         }
         let heap = &self.heaps[usize::from(block.heap)];
         if heap.is_tensors() {
             books.devices[heap.device].tensors_grew(block.size, books.sequence, books.now);
-        }
-        if alloc.stack != 0 {
-            self.latest_stack = heap.sites[block.site as usize].stack;
         }
         if alloc.in_backward && self.born_in_backward.len() < 1 << 20 {
             self.born_in_backward.push(alloc.address);
@@ -244,15 +262,19 @@ impl Process {
         in_heaps.chain(self.driver.all_series()).for_each(|series| series.merge_pairs());
     }
 
+    pub(crate) fn add_block(&mut self, (heap, site): (u16, u32), size: u64, books: &Books) -> Block {
+        self.add_to_site(self.known_site(heap, site), size, books)
+    }
+
     #[inline(always)]
-    pub(crate) fn add_block(&mut self, (heap_index, site): (u16, u32), size: u64, books: &Books) -> Block {
+    fn add_to_site(&mut self, known: KnownSite, size: u64, books: &Books) -> Block {
+        let KnownSite { heap: heap_index, site, role, .. } = known;
         self.tick(books.now);
-        if !books.skips_statistics {
+        if !books.skips.statistics {
             self.take_turn(heap_index, site, size, books);
         }
         let heap = &mut self.heaps[usize::from(heap_index)];
-        let role =
-            if size == roles::WORKSPACE_SIZES[0] { Role::Workspace } else { heap.sites[site as usize].role };
+        let role = if size == roles::WORKSPACE_SIZES[0] { Role::Workspace } else { role };
         let (size, step) = (size.min(LARGEST_BLOCK), self.backwards as u32);
         let block = Block {
             size,
@@ -325,9 +347,11 @@ impl Process {
         let Some(block) = block else { return false };
         let heap = &mut self.heaps[usize::from(block.heap)];
         heap.frees += 1;
-        let longest_life = &mut heap.sites[block.site as usize].longest_life;
-        *longest_life = books.sequence.saturating_sub(block.born).max(*longest_life);
-        if books.skips_statistics {
+        if !books.skips.lifetimes {
+            let longest_life = &mut heap.sites[block.site as usize].longest_life;
+            *longest_life = books.sequence.saturating_sub(block.born).max(*longest_life);
+        }
+        if books.skips.statistics {
             self.remove_block(&block, books);
             return true;
         }
@@ -358,7 +382,7 @@ impl Process {
         let Some(block) = self.blocks.get_mut(&address) else { return };
         let heap = &mut self.heaps[usize::from(block.heap)];
         let (step, mark) = (self.backwards as u32, books.devices[heap.device].peak.mark);
-        if !books.skips_statistics {
+        if !books.skips.statistics {
             if heap.is_tensors() {
                 heap.tape.note_save(block, books.sequence);
             }
@@ -494,5 +518,6 @@ impl Process {
         books.devices.iter_mut().for_each(|device| device.residents.retain(|&id| id != self.id));
         self.driver.close(self.clock.ticks, books.now);
         (self.blocks, self.sites, self.numbering, self.born_in_backward) = Default::default();
+        self.site_cache = SiteCache::default();
     }
 }

@@ -11,7 +11,7 @@ use vramscope_ledger::{Ledger, Split};
 use vramscope_recording::{Entry, Record, Time};
 use vramscope_wire::{Detail, Event};
 
-use crate::{History, Side, replay_to};
+use crate::{Replay, Side};
 
 /// So many processes on a device get the moment of their own peak.
 const OWN_PEAKS: usize = 32;
@@ -124,7 +124,8 @@ impl Slicer {
     }
 }
 
-pub(crate) fn moments(end: &Ledger, history: &dyn History, most: u64) -> Choice {
+pub(crate) fn moments(replay: &Replay, most: u64) -> Choice {
+    let end = replay.end;
     let steps = end.processes.iter().map(|process| process.backwards).max().unwrap_or(0);
     let reach = if steps > MANY_STEPS { 2 * end.sequence() / steps } else { 0 };
     let slicer =
@@ -132,7 +133,7 @@ pub(crate) fn moments(end: &Ledger, history: &dyn History, most: u64) -> Choice 
     let mut slicers: Vec<Slicer> = end.devices.iter().map(|device| slicer(device.peak.mark)).collect();
     let (mut first, mut failures) = (None, Vec::new());
     let mut time_slice = (Time(0), 0);
-    let last = replay_to(end, history, |ledger, entry, side| {
+    let last = replay.run(|ledger, entry, side| {
         let (start, began) = *first.get_or_insert((ledger.sequence() + 1, ledger.now));
         if side == Side::Before {
             return;
@@ -180,6 +181,9 @@ pub(crate) fn moments(end: &Ledger, history: &dyn History, most: u64) -> Choice 
     let (start, began) = first.unwrap_or((end.sequence() + 1, Time(end.now.0 + 1)));
     let sequences = start..start.max(last.sequence() + 1);
     let of_device = |(device, slicer): (usize, &Slicer)| {
+        if !replay.devices.contains(&device) {
+            return Vec::new();
+        }
         let mut heaps: Vec<_> =
             end.processes.iter().filter_map(|process| process.tensors_on(device)).collect();
         heaps.sort_by_key(|heap| Reverse(heap.peak));

@@ -11,7 +11,10 @@ pub mod page;
 mod summary;
 mod tracks;
 
+use std::cmp::Reverse;
 use std::ops::Range;
+use std::panic::resume_unwind;
+use std::thread;
 
 pub use tracks::{Key, Owner, Track, What};
 use vramscope_ledger::Ledger;
@@ -23,7 +26,7 @@ use crate::tracks::Draft;
 pub type Apply<'a> = &'a mut dyn FnMut(&mut Ledger, &Entry);
 
 /// Entries that can be replayed more than once.
-pub trait History {
+pub trait History: Sync {
     /// Returns the ledger as the last entry left it.
     fn replay(&self, apply: Apply) -> Ledger;
 }
@@ -35,7 +38,7 @@ impl History for Part {
 }
 
 /// Any function that gives out a whole history, from its first entry.
-impl<F: Fn(&mut dyn FnMut(&Entry))> History for F {
+impl<F: Fn(&mut dyn FnMut(&Entry)) + Sync> History for F {
     fn replay(&self, apply: Apply) -> Ledger {
         let mut ledger = Ledger::default();
         self(&mut |entry| apply(&mut ledger, entry));
@@ -70,36 +73,89 @@ pub struct Timeline {
 ///
 /// `end` is the state that `history` leads to. A job that is still running may have gone further, and that
 /// is left out. A timeline has at most about eight times `slices` moments.
-pub fn timelines(end: &Ledger, history: &dyn History, slices: usize) -> Vec<Timeline> {
-    let choice = choose::moments(end, history, slices as u64);
+pub fn timelines(end: &Ledger, history: &dyn History, slices: usize, threads: usize) -> Vec<Timeline> {
+    let groups = groups(end, threads);
+    let mut timelines: Vec<Timeline> = thread::scope(|scope| {
+        let trace = |devices| move || of_devices(&Replay { end, history, devices }, slices);
+        // A group that gets no thread is traced by this one.
+        let start = |devices| thread::Builder::new().spawn_scoped(scope, trace(devices)).map_err(|_| devices);
+        let others: Vec<_> = groups[1..].iter().map(|devices| start(&devices[..])).collect();
+        let first = trace(&groups[0])();
+        let others = others.into_iter().flat_map(|started| match started {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| resume_unwind(panic)),
+            Err(devices) => trace(devices)(),
+        });
+        first.into_iter().chain(others).collect()
+    });
+    timelines.sort_by_key(|timeline| end.devices[timeline.device].device);
+    timelines
+}
+
+/// How many threads each of so many machines may take for its [`timelines`]. Each thread decodes every event, so
+/// a few are enough.
+pub fn threads_for(machines: usize) -> usize {
+    (thread::available_parallelism().map_or(1, usize::from) / machines.max(1)).clamp(1, 4)
+}
+
+/// The devices that were used, in at least one group. The groups have about as many allocations each.
+fn groups(end: &Ledger, most: usize) -> Vec<Vec<usize>> {
+    let allocations = |device: usize| -> u64 {
+        end.processes
+            .iter()
+            .filter_map(|process| process.tensors_on(device))
+            .map(|heap| heap.allocations)
+            .sum()
+    };
+    let used = (0..end.devices.len()).filter(|&device| end.devices[device].was_used());
+    let mut loads: Vec<(u64, usize)> = used.map(|device| (allocations(device), device)).collect();
+    loads.sort_by_key(|&load| Reverse(load));
+    let (busiest, total) =
+        (loads.first().map_or(0, |load| load.0), loads.iter().map(|load| load.0).sum::<u64>());
+    // More groups than this would only wait for the busiest device.
+    let count = ((total + busiest / 2) / busiest.max(1)).min(most as u64).max(1) as usize;
+    let group = |first: usize| loads.iter().skip(first).step_by(count).map(|load| load.1).collect();
+    (0..count).map(group).collect()
+}
+
+fn of_devices(replay: &Replay, slices: usize) -> Vec<Timeline> {
+    let end = replay.end;
+    let choice = choose::moments(replay, slices as u64);
     let mut drafts: Vec<Draft> = (0..end.devices.len()).map(|device| Draft::new(end, device)).collect();
     for draft in &mut drafts {
         summary::fill(draft, end, Time(0)..choice.times.start, 0..choice.sequences.start, slices);
     }
-    measure::fill(&mut drafts, end, history, &choice);
+    measure::fill(&mut drafts, replay, &choice);
     // Damage can stop a replay short of the newest checkpoint.
     for draft in drafts.iter_mut().filter(|_| choice.sequences.end <= end.sequence()) {
         let rest: Range<Time> = Time(choice.times.end.0 + 1)..Time(end.now.0 + 1);
         summary::fill(draft, end, rest, choice.sequences.end..u64::MAX, slices);
     }
-    drafts.retain(|draft| end.devices[draft.device].was_used());
-    drafts.sort_by_key(|draft| end.devices[draft.device].device);
+    drafts.retain(|draft| replay.devices.contains(&draft.device));
     drafts.into_iter().map(Draft::finish).collect()
 }
 
-/// Replays as far as `end`, and no further. `look` is called on both sides of each entry.
-fn replay_to(end: &Ledger, history: &dyn History, mut look: impl FnMut(&Ledger, &Entry, Side)) -> Ledger {
-    let mut is_first = true;
-    history.replay(&mut |ledger, entry| {
-        if std::mem::take(&mut is_first) {
-            ledger.skip_statistics();
-        }
-        if ledger.sequence() < end.sequence() {
-            look(ledger, entry, Side::Before);
-            ledger.apply(entry);
-            look(ledger, entry, Side::After);
-        }
-    })
+/// A history, the state that it leads to, and the devices whose tensors are wanted from it.
+struct Replay<'a> {
+    end: &'a Ledger,
+    history: &'a dyn History,
+    devices: &'a [usize],
+}
+
+impl Replay<'_> {
+    /// Goes as far as the end, and no further. `look` is called on both sides of each entry.
+    fn run(&self, mut look: impl FnMut(&Ledger, &Entry, Side)) -> Ledger {
+        let mut is_first = true;
+        self.history.replay(&mut |ledger, entry| {
+            if std::mem::take(&mut is_first) {
+                ledger.skip_statistics(self.end, self.devices);
+            }
+            if ledger.sequence() < self.end.sequence() {
+                look(ledger, entry, Side::Before);
+                ledger.apply(entry);
+                look(ledger, entry, Side::After);
+            }
+        })
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -10,7 +10,7 @@ use vramscope_wire::{Detail, Event};
 
 use crate::choose::{Choice, device_of};
 use crate::tracks::Draft;
-use crate::{History, Moment, Owner, Side, What, replay_to};
+use crate::{Moment, Owner, Replay, Side, What};
 
 struct Meter<'a> {
     draft: &'a mut Draft,
@@ -21,12 +21,13 @@ struct Meter<'a> {
     passed: usize,
 }
 
-pub(crate) fn fill(drafts: &mut [Draft], end: &Ledger, history: &dyn History, choice: &Choice) {
+pub(crate) fn fill(drafts: &mut [Draft], replay: &Replay, choice: &Choice) {
+    let end = replay.end;
     let mut meters: Vec<Meter> = (drafts.iter_mut().zip(&choice.moments))
         .map(|(draft, chosen)| Meter { first: draft.moments.len(), draft, chosen, passed: 0 })
         .collect();
     let mut due = 0;
-    let last = replay_to(end, history, |ledger, entry, side| match side {
+    let last = replay.run(|ledger, entry, side| match side {
         Side::Before => enter_the_dying(&mut meters, ledger, entry),
         Side::After if ledger.sequence() >= due => {
             due = meters.iter_mut().map(|meter| meter.catch_up(ledger, end)).min().unwrap_or(u64::MAX)

@@ -67,7 +67,7 @@ proptest! {
         let entries = entries(&actions);
         let end = after(&entries);
         let history = Window { entries: &entries, from, until: entries.len() - lost_at_end };
-        let mut timeline = timelines(&end, &history, 8).remove(0);
+        let mut timeline = timelines(&end, &history, 8, 1).remove(0);
         let before = totals(&timeline);
         prop_assert!(timeline.moments.len() < 90 && timeline.moments.is_sorted_by_key(|moment| moment.time));
         prop_assert_eq!(before[timeline.peak], vramscope_wording::summary::of_machine(&end).devices[0].jobs_peak().used_bytes);
@@ -77,13 +77,29 @@ proptest! {
         timeline.simplify(20);
         prop_assert_eq!(totals(&timeline), before);
     }
+
+    #[test]
+    fn threads_that_share_the_devices_draw_the_same(
+        actions in prop::collection::vec((0..2u32, 0..12u64, 0..100u64), 100..400),
+        from in prop_oneof![Just(0), 0..60usize],
+    ) {
+        let mut entries = entries(&actions);
+        for entry in &mut entries {
+            if let Entry::Event(_, _, Event::Alloc(alloc)) = entry {
+                alloc.space = [Space::Cpu, Space::Gpu(0), Space::Gpu(1)][alloc.address as usize % 3];
+            }
+        }
+        let (end, history) = (after(&entries), Window { entries: &entries, from, until: entries.len() });
+        let [alone, shared] = [1, 3].map(|threads| format!("{:?}", timelines(&end, &history, 8, threads)));
+        prop_assert_eq!(alone, shared);
+    }
 }
 
 #[test]
 fn a_block_has_its_final_role_from_birth() {
     let entries = entries(&[(0, 1, 51), (0, 2, 51), (0, 2, 10), (0, 1, 1)]);
     let history = |each: &mut dyn FnMut(&Entry)| entries.iter().for_each(each);
-    let timeline = timelines(&after(&entries), &history, 8).remove(0);
+    let timeline = timelines(&after(&entries), &history, 8, 1).remove(0);
     let roles =
         timeline.sums(|key| if let What::Tensors { role, .. } = key.what { Some(role) } else { None });
     assert_eq!(roles[&Role::Activation], [51 << 20; 4]);
@@ -106,7 +122,7 @@ fn tensors_that_sleep_leave_the_timeline_until_they_wake() {
     let events = events.zip(1..).map(|(event, time)| Entry::Event(Time(time), 0, event));
     let entries: Vec<Entry> = entries(&[]).into_iter().chain(events).collect();
     let history = Window { entries: &entries, from: 0, until: entries.len() };
-    let timeline = timelines(&after(&entries), &history, 100).remove(0);
+    let timeline = timelines(&after(&entries), &history, 100, 1).remove(0);
     let mut tensors =
         timeline.sums(|key| matches!(key.what, What::Tensors { .. }).then_some(())).remove(&()).unwrap();
     tensors.dedup();
@@ -129,7 +145,7 @@ fn a_context_is_drawn_from_its_opening_though_it_was_measured_later() {
     let entries: Vec<Entry> =
         entries(&[]).into_iter().chain(events).chain([Entry::record(Time(9), sample)]).collect();
     let history = Window { entries: &entries, from: 0, until: entries.len() };
-    let timeline = timelines(&after(&entries), &history, 100).remove(0);
+    let timeline = timelines(&after(&entries), &history, 100, 1).remove(0);
     assert!(timeline.moments[timeline.peak].time < Time(9));
     assert_eq!(totals(&timeline), vec![2500; timeline.moments.len()]);
 }

@@ -136,7 +136,7 @@ impl Fold {
             devices: &mut devices,
             sequence: 0,
             now: Time(0),
-            skips_statistics: false,
+            skips: Default::default(),
         };
         for step in skipped + 1..self.open {
             self.replay(step, self.step.events.len(), process, books);

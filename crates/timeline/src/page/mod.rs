@@ -10,7 +10,7 @@ mod needs;
 mod phases;
 mod stacks;
 
-use crate::{History, Timeline, timelines};
+use crate::{History, Timeline, threads_for, timelines};
 use vramscope_ledger::Ledger;
 use vramscope_report::Report;
 use vramscope_report::render::{self, Detail, Style};
@@ -29,7 +29,7 @@ pub struct Machine<'a> {
 /// A ledger's timelines, as detailed as a page with `machines` such ledgers has room for.
 pub fn trace(ledger: &Ledger, history: &dyn History, machines: usize) -> Vec<Timeline> {
     let devices = (machines * ledger.devices.iter().filter(|device| device.was_used()).count()).max(1);
-    let mut timelines = timelines(ledger, history, (SLICES / devices).clamp(8, 300));
+    let mut timelines = timelines(ledger, history, (SLICES / devices).clamp(8, 300), threads_for(machines));
     timelines.iter_mut().for_each(|timeline| timeline.simplify((CHANGES / devices).max(2000)));
     timelines
 }

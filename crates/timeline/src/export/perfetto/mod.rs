@@ -54,7 +54,8 @@ pub fn write(to: impl Write, report: &Report, ledgers: &[Ledger], parts: &[Part]
             suffix,
             processes,
         };
-        for timeline in timelines(ledger, part, (SLICES / report.devices.len().max(1)).clamp(32, 4000)) {
+        let slices = (SLICES / report.devices.len().max(1)).clamp(32, 4000);
+        for timeline in timelines(ledger, part, slices, crate::threads_for(1)) {
             machine.counters(&mut writer, &timeline);
         }
         machine.backward_passes(&mut writer, part);
