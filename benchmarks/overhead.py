@@ -2,9 +2,9 @@
 
     python benchmarks/overhead.py [--minute | --profile] [WORKLOAD ...]
 
-Several pairs of processes, one bare and one recorded, run the same work. They take short turns on the same
-two cores, so that a change in the machine's speed reaches both. A process and its supervisor are stopped
-during another's turn. Intervals are two standard errors.
+Several pairs of processes, one bare and one recorded, run the same work. The two of a pair take steps in
+turn on the same two cores, so that a change in the machine's speed reaches both. A process and its supervisor
+are stopped during another's step. Intervals are two standard errors.
 With --minute, one job runs undisturbed instead, to count its censuses and its supervisor's time.
 With --profile, its threads are sampled, to see how long a step spends in the agent's own code.
 
@@ -13,6 +13,7 @@ The models need a GPU, transformers and torchvision.
 
 import argparse
 import ctypes
+import gc
 import json
 import os
 import random
@@ -31,11 +32,12 @@ from typing import Any
 import torch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CORES = sorted(os.sched_getaffinity(0))
 DEPTH = 30
 ALLOCATIONS = 2000
 TOKENS = 4
 WARM_UP = 20
-TURN = 3
+STEPS_IN_A_ROUND = 8
 SAMPLED_STEPS = 200
 # Odd, so that it keeps step with nothing.
 SAMPLE_NANOSECONDS = 100_003
@@ -124,16 +126,21 @@ def seconds(step: Step) -> float:
     return time.perf_counter() - began
 
 
-def serve(workload: str, kind: str) -> None:
-    """Each line that it reads is a number of steps, and the cores to take them on. It prints their times."""
+def serve(kind: str) -> None:
+    """Each line that it reads has a workload, a number of steps, and cores. It prints their times."""
     if kind in PYTORCH:
         torch.cuda.memory._record_memory_history(stacks=PYTORCH[kind], max_entries=100_000)
-    step = WORKLOADS[workload]()
-    for steps, cores in map(json.loads, sys.stdin):
-        if cores and os.sched_getaffinity(0) != set(cores):
+    built: dict[str, Step] = {}
+    for workload, steps, cores in map(json.loads, sys.stdin):
+        if workload not in built:
+            built.clear()
+            gc.collect()
+            torch.cuda.empty_cache()
+            built[workload] = WORKLOADS[workload]()
+        if os.sched_getaffinity(0) != set(cores):
             for thread in os.listdir("/proc/self/task"):
                 os.sched_setaffinity(int(thread), cores)
-        print(json.dumps([seconds(step) for _ in range(steps)]), flush=True)
+        print(json.dumps([seconds(built[workload]) for _ in range(steps)]), flush=True)
 
 
 def sample(workload: str, folder: str) -> None:
@@ -169,11 +176,11 @@ def profile(workload: str) -> None:
 
 
 class Job(subprocess.Popen[str]):
-    def __init__(self, workload: str, kind: str, folder: str) -> None:
+    def __init__(self, kind: str, folder: str) -> None:
         self.kind, self.recording = kind, Path(folder, "recording")
         recorder = ["vramscope", "run", "--output", str(self.recording), "--"] if kind == RECORDED else []
         super().__init__(
-            [*recorder, sys.executable, __file__, "--serve", kind, workload],
+            [*recorder, sys.executable, __file__, "--serve", kind],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -182,9 +189,9 @@ class Job(subprocess.Popen[str]):
             start_new_session=True,
         )
 
-    def begin(self, steps: int, cores: list[int] | None = None) -> None:
+    def begin(self, workload: str, steps: int, cores: list[int] = CORES) -> None:
         os.killpg(self.pid, signal.SIGCONT)
-        print(json.dumps([steps, cores]), file=self.stdin, flush=True)
+        print(json.dumps([workload, steps, cores]), file=self.stdin, flush=True)
 
     def times(self) -> list[float]:
         assert self.stdout
@@ -193,42 +200,44 @@ class Job(subprocess.Popen[str]):
     def stop(self) -> None:
         os.killpg(self.pid, signal.SIGSTOP)
 
-    def take_turn(self) -> float:
-        # The first step finds the processor's caches full of another's.
-        self.begin(1 + TURN, cores=sorted(os.sched_getaffinity(0))[-3::2])
-        times = self.times()[1:]
+    def take_step(self, workload: str) -> float:
+        self.begin(workload, 1, cores=CORES[-3::2])
+        [took] = self.times()
         self.stop()
-        return statistics.median(times)
+        return took
 
     def supervisor_seconds(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
         return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def start(stack: ExitStack, workload: str, kind: str) -> Job:
-    job = stack.enter_context(Job(workload, kind, stack.enter_context(tempfile.TemporaryDirectory())))
+def start(stack: ExitStack, kind: str) -> Job:
+    job = stack.enter_context(Job(kind, stack.enter_context(tempfile.TemporaryDirectory())))
     stack.callback(os.killpg, job.pid, signal.SIGKILL)
-    job.begin(WARM_UP)
     return job
 
 
-def start_pairs(stack: ExitStack, workload: str, copies: int) -> list[tuple[Job, Job]]:
-    pairs = [(start(stack, workload, BARE), start(stack, workload, RECORDED)) for _ in range(copies)]
-    if DEVICE == "cuda":
-        pairs += [(pairs[0][0], start(stack, workload, kind)) for kind in PYTORCH]
-    for job in {job for pair in pairs for job in pair}:
+def start_pairs(stack: ExitStack, copies: int) -> list[tuple[Job, Job]]:
+    pairs = [(start(stack, BARE), start(stack, RECORDED)) for _ in range(copies)]
+    # A bare process of its own, so that both of a pair are at the same step.
+    return pairs + [(start(stack, BARE), start(stack, kind)) for kind in PYTORCH if DEVICE == "cuda"]
+
+
+def compare(workload: str, pairs: list[tuple[Job, Job]], duration: float) -> None:
+    jobs = {job for pair in pairs for job in pair}
+    for job in jobs:
+        job.begin(workload, WARM_UP)
+    for job in jobs:
         job.times()
         job.stop()
-    return pairs
-
-
-def compare(workload: str, pairs: list[tuple[Job, Job]], rounds: int) -> None:
-    chance = random.Random(17)
+    chance, end = random.Random(17), time.monotonic() + duration
     turns: dict[tuple[Job, Job], list[list[float]]] = {pair: [] for pair in pairs}
-    for _ in range(rounds):
+    while time.monotonic() < end:
         for pair in chance.sample(pairs, len(pairs)):
-            times = {job: job.take_turn() for job in chance.sample(pair, 2)}
-            turns[pair].append([times[job] for job in pair])
+            order = chance.sample(pair, 2)
+            steps = [{job: job.take_step(workload) for job in order} for _ in range(1 + STEPS_IN_A_ROUND)]
+            # The first steps find the processor's caches full of another pair's.
+            turns[pair] += [[times[job] for job in pair] for times in steps[1:]]
     describe(workload, turns)
 
 
@@ -236,7 +245,7 @@ def describe(workload: str, turns: dict[tuple[Job, Job], list[list[float]]]) -> 
     """A pair's figure is its median. The interval is over pairs, as processes differ more than turns."""
     usual = statistics.median(bare for times in turns.values() for bare, _ in times)
     unit = usual * 1e6 / (ALLOCATIONS if workload == "allocation" else 1)
-    print(f"{workload}: {unit:,.2f} us bare")
+    print(f"{workload}: {unit:,.2f} us bare, {min(map(len, turns.values()))} steps in each pair")
     added: dict[str, list[float]] = {}
     for (_, job), times in turns.items():
         added.setdefault(job.kind, []).append(statistics.median(other / bare - 1 for bare, other in times))
@@ -248,13 +257,14 @@ def describe(workload: str, turns: dict[tuple[Job, Job], list[list[float]]]) -> 
 
 def minute(workload: str) -> None:
     with ExitStack() as stack:
-        job = start(stack, workload, RECORDED)
+        job = start(stack, RECORDED)
+        job.begin(workload, WARM_UP)
         job.times()
         reports, shares = [], []
         for _ in range(2):
             began, used = time.monotonic(), job.supervisor_seconds()
             while time.monotonic() < began + 30:
-                job.begin(TURN)
+                job.begin(workload, STEPS_IN_A_ROUND)
                 job.times()
             shares.append((job.supervisor_seconds() - used) / (time.monotonic() - began))
             reports.append(subprocess.check_output(["vramscope", "report", job.recording, "--json", "-"]))
@@ -274,22 +284,22 @@ def main() -> None:
     parser.add_argument("--minute", action="store_true")
     parser.add_argument("--profile", action="store_true")
     parser.add_argument("--copies", type=int, default=7, help="how many pairs")
-    parser.add_argument("--rounds", type=int, default=24)
+    parser.add_argument("--seconds", type=float, default=120, help="how long each workload is measured")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     parser.add_argument("--sample", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    for workload in options.workloads:
-        if options.serve:
-            serve(workload, options.serve)
-        elif options.sample:
-            sample(workload, options.sample)
-        elif options.profile:
-            profile(workload)
-        elif options.minute:
-            minute(workload)
-        else:
-            with ExitStack() as stack:
-                compare(workload, start_pairs(stack, workload, options.copies), options.rounds)
+    if options.serve:
+        serve(options.serve)
+    elif options.sample:
+        sample(options.workloads[0], options.sample)
+    elif options.profile or options.minute:
+        for workload in options.workloads:
+            (profile if options.profile else minute)(workload)
+    else:
+        with ExitStack() as stack:
+            pairs = start_pairs(stack, options.copies)
+            for workload in options.workloads:
+                compare(workload, pairs, options.seconds)
 
 
 if __name__ == "__main__":
