@@ -182,12 +182,28 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
                 seen.append(step)
         assert seen == [4999], seen
 
+        scores, queue, recent, history = [], [], [], []
+        for step in range(100_000):
+            loss = train()
+            scores.append(torch.ones(3))
+            queue.append(torch.empty(1 << 18, device="cuda"))
+            if len(queue) > 1000:
+                queue.pop(0)
+            recent.append(step)
+            if step % 700 == 0:
+                assert len(recent) <= 700
+                recent = []
+            if step % 10 == 0:
+                history.append(loss.detach())
+        assert (len(scores), len(queue)) == (100_000, 1000), (len(scores), len(queue))
+        del queue
+
         while train().item() > 0.01:
             pass
         deadline = time.time() + 3600
         while time.time() < deadline:
             train()
-        assert ran < 1000, ran
+        assert ran < 1100, ran
 
         features, tokens = [], torch.ones(1, 1000, device="cuda")
         for batch in torch.utils.data.DataLoader(torch.ones(300, 4)):
@@ -354,6 +370,18 @@ def test_a_leak_is_carried_to_the_end_of_its_loop(fit):
     answer = fit(script, "--gpu", "t4")
     assert (answer.status, answer.fit["verdict"]) == (1, "leaks"), answer.stderr
     assert answer.stdout == "ended 1000\n"
+
+
+def test_a_late_leak_in_every_500th_step_fills_the_card(fit):
+    script = training("""
+        kept = []
+        for step in range(200_000):
+            train()
+            if step > 20_000 and step % 500 == 0:
+                kept.append(torch.empty(1 << 24, device="cuda"))
+    """)
+    answer = fit(script, "--gpu", "t4")
+    assert (answer.status, answer.fit["verdict"]) == (1, "leaks"), answer.stderr
 
 
 def test_a_job_that_needs_every_step_runs_again_whole_though_a_pipe_hides_its_death(fit):

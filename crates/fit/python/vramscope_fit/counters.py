@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import numbers
 import operator
@@ -23,8 +24,10 @@ RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 NUMBERS = (int, float)
 MOST_MILESTONES = 32
+# The most items that a list gets for one skip.
+MOST_REPEATS = 100_000
 
-# A `+=`, and the identity of the object whose attribute or item it changes.
+# A `+=` or an `append`, and the identity of the object that it changes.
 Counter = tuple[Site, int]
 
 # The loops that are running on a GPU, outermost first.
@@ -37,23 +40,46 @@ compiled_outcomes: dict[Site, set[bool]] = {}
 
 def count(site: Site, amount: Any, current: Any, owner: Any) -> Any:
     """Stands for the right side of `+=`."""
-    if conditions.is_compiling() or type(amount) is not int or type(current) not in NUMBERS or not watchers:
+    if conditions.is_compiling() or not watchers or sizes.is_fetching:
         return amount
-    if sizes.is_fetching:
+    if type(current) is list:
+        return collect((*site, False), current, amount)
+    if type(amount) is not int or type(current) not in NUMBERS:
         return amount
-    counter = site, id(owner)
-    for watcher in watchers:
+    return amount + catch_up((site, id(owner)), amount, current, watchers)
+
+
+def catch_up(counter: Counter, amount: int, current: float, loops: list[Watcher]) -> int:
+    """Returns what the counter would have gained in the iterations that were skipped."""
+    for watcher in loops:
         watcher.starts.setdefault(counter, current)
         watcher.gains[counter] = watcher.gains.get(counter, 0) + amount
-    return amount + owed.pop(counter, 0)
+    return owed.pop(counter, 0)
 
 
-def collect(site: Site, item: Any) -> Any:
-    """Stands for the argument of `append`."""
-    if not conditions.is_compiling() and hasattr(type(item), "ndim") and item.ndim > 1:
-        for watcher in watchers:
-            watcher.collects = True
-    return item
+def collect(site: Site, items: Any, added: Any) -> Any:
+    """Stands for the argument of `append`, or of `extend`.
+
+    The list's length may decide a branch or a size, so it gets the item again for each skipped iteration.
+    """
+    if conditions.is_compiling() or not watchers or sizes.is_fetching:
+        return added
+    dimensions = added.ndim if hasattr(type(added), "ndim") else None
+    is_list = type(items) in (list, collections.deque)
+    for watcher in watchers:
+        watcher.collects |= (dimensions or 0) > 1
+        if is_list and len(items) < watcher.lengths.get(site, 0):
+            watcher.emptied.add(site)
+        watcher.lengths[site] = len(items) if is_list else 0
+    is_one_item = site[3]
+    # A job may read each of its losses from the GPU at the end, and they take no room to speak of.
+    is_loss = dimensions == 0 and getattr(added, "is_cuda", False)
+    if is_list and not is_loss and (is_one_item or dimensions or type(added) in (list, tuple)):
+        filling = [watcher for watcher in watchers if site not in watcher.emptied]
+        missed = min(catch_up((site, id(items)), 1, len(items), filling), MOST_REPEATS)
+        if missed:
+            items.extend(([added] if is_one_item else list(added)) * missed)
+    return added
 
 
 def compare(site: Site, left: Any, *rest: Any) -> Any:
@@ -186,6 +212,9 @@ class Watcher:
         self.draws = draws.Draws()
         # It gathers arrays, such as embeddings, whose number may decide the size of what follows.
         self.collects = False
+        # Of the lists that it adds to: the last length, and those that have been shorter than before.
+        self.lengths: dict[Site, int] = {}
+        self.emptied: set[Site] = set()
 
     def is_due(self, trend: Trend) -> bool:
         return self.round not in (trend.round, self.landing) and not sizes.is_fetching
@@ -219,6 +248,10 @@ class Watcher:
 
     def looks_up_varying_items(self) -> bool:
         return any(it and it.sizes_differ and trend.is_predictable() for trend, it in self.lookups.values())
+
+    def has_new_comparison(self) -> bool:
+        """One that the last round made for the first time needs another, to show how its numbers move."""
+        return any(trend.samples == 1 and trend.round == self.round - 1 for trend in self.trends.values())
 
     def thresholds(self) -> list[tuple[float, Site]]:
         trends = ((site, it) for site, it in self.trends.items() if it.is_predictable() and not it.period)

@@ -14,7 +14,7 @@ import sys
 
 from . import conditions, counters, draws, flows, installed, loaders, notes
 from .conditions import Site
-from .growth import Growth
+from .growth import Growth, Rate
 from .lockstep import Lockstep
 
 SKIP_VARIABLE = "VRAMSCOPE_FIT_SKIP"
@@ -28,9 +28,9 @@ SHORT, SHORT_WITHOUT_DATA = 12, 200
 VARYING_ROUNDS = 64
 # The largest batch and draws are given to this many rounds on end: a stop's own, and those around it.
 LARGEST_ROUNDS = 3
-# Memory that grows is watched for this long, so that its cause can be found. A loop that ends within
-# the larger number of rounds runs whole.
-GROWING_ROUNDS, SHORT_AND_GROWING = 30, 280
+# Memory that grows is watched until it has risen this often, so that its cause can be found. A loop that ends
+# within the larger number of rounds runs whole.
+RISES, SHORT_AND_GROWING = 30, 280
 # Growth is ignored if it comes to less than this share of the card by the loop's end.
 SLIGHT_GROWTH = 0.005
 # How many iterations a loop of unknown length is taken to have, to judge whether its growth is slight.
@@ -167,8 +167,14 @@ class Pace(counters.Watcher):
                 least = min(self.traffic[-1], self.traffic[-2])
                 self.draws_explain_sizes |= least * (1 + NOISE) >= self.most_traffic
 
-    def growth_per_iteration(self) -> float:
-        return self.growth.per_iteration(self.iteration, self.period)
+    def rate(self) -> Rate:
+        return self.growth.rate(self.iteration, self.period)
+
+    def is_growth_slight(self, end: float) -> bool:
+        return self.rate().until(self.horizon(end)) <= int(os.environ[SKIP_VARIABLE]) * SLIGHT_GROWTH
+
+    def horizon(self, end: float) -> float:
+        return end if end < math.inf else self.iteration + LONG
 
     def drawing_sites(self) -> set[Site]:
         """A lookup whose index only counts on has its largest item among the stops."""
@@ -196,7 +202,9 @@ class Pace(counters.Watcher):
 
     def propose(self, remaining: int | None, explains_sizes: bool) -> float:
         end = math.inf if remaining is None else self.iteration + remaining
-        changes = [iteration for iteration, *_ in self.growth.rises][-1:]
+        # A rise may come again with a periodic condition, so its next hit runs, until the rate is known.
+        is_rate_known = self.rate().size and (self.growth.records >= RISES or self.is_growth_slight(end))
+        changes = [] if is_rate_known else [iteration for iteration, *_ in self.growth.rises][-1:]
         # A stop's own round runs, and so do the rounds before and after it.
         stops = self.stops(end, changes) + self.largest_items()
         stops = [it for it in stops if self.iteration - self.period <= it[0] < end]
@@ -208,7 +216,7 @@ class Pace(counters.Watcher):
             return 0
         if not count or (self.quiet < QUIET_ROUNDS and not self.growth_is_the_only_change()):
             return 0
-        if self.steps_lengthen(min(end, LONG)):
+        if self.steps_lengthen(min(end, LONG)) or self.has_new_comparison():
             return 0
         # A stop's own rounds always run, so only those before the first skip must be waited for.
         is_seeking = self.largest_rounds and self.landing < 0
@@ -225,7 +233,7 @@ class Pace(counters.Watcher):
 
     def growth_is_the_only_change(self) -> bool:
         is_even = max(self.traffic) <= min(self.traffic) * (1 + NOISE)
-        return self.round >= GROWING_ROUNDS and self.growth_per_iteration() > 0 and is_even
+        return self.round >= RISES and self.rate().size > 0 and is_even
 
     def steps_lengthen(self, length: float) -> bool:
         """Whether each round is larger than the last, as when a sequence gains a token."""
@@ -238,18 +246,20 @@ class Pace(counters.Watcher):
 
     def may_skip_growth(self, end: float, stop: float) -> bool:
         """Asks for the job to be stopped if its growth fills the card."""
-        room = int(os.environ[SKIP_VARIABLE])
         if end == math.inf:
             end = max((at for at, _ in self.thresholds() if at > self.iteration - self.period), default=end)
-        left = LONG if end == math.inf else end - self.iteration
-        growth = int(self.growth_per_iteration() * left)
-        if growth <= room * SLIGHT_GROWTH:
+        if self.is_growth_slight(end):
             return True
-        # What has grown may be let go at the next stop.
-        is_near = min(end, stop) - self.iteration <= SHORT_AND_GROWING * self.period
-        if self.round < GROWING_ROUNDS or is_near or (end == math.inf and not self.is_endless):
+        rate = self.rate()
+        if self.growth.records < RISES:
+            return stop <= rate.last + rate.spacing
+        if end - self.iteration <= SHORT_AND_GROWING * self.period or (
+            end == math.inf and not self.is_endless
+        ):
             return False
-        if self.peak + growth > room:
+        # What has grown may be let go at the next stop.
+        growth = work.growth - self.at_start.growth + rate.until(min(stop, self.horizon(end)))
+        if self.peak + growth > int(os.environ[SKIP_VARIABLE]):
             notes.write("growth", *self.site[:2], growth)
             notes.write("fills")
             return False
@@ -259,7 +269,7 @@ class Pace(counters.Watcher):
         """Accounts for iterations that did not run."""
         if not count:
             return
-        growth = int(self.growth_per_iteration() * count)
+        growth = self.growth.skip(self.rate(), self.iteration + count)
         self.iteration += count
         self.round_began, self.landing = self.iteration, self.round
         for counter, gain in self.last_gains.items():
@@ -272,7 +282,6 @@ class Pace(counters.Watcher):
         if growth:
             work.growth += growth
             notes.write("growth", *self.site[:2], work.growth - self.at_start.growth)
-            self.growth.skip(count, growth)
         # The stage that begins at a stop may take most with the largest batch.
         if self.is_bound_for_stop and (self.loaders or self.draws_explain_sizes):
             self.largest_rounds = LARGEST_ROUNDS

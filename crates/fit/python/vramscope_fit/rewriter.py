@@ -224,7 +224,11 @@ class LoopRewriter(Rewriter):
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
         if name_of(node) in ("append", "extend") and len(node.args) == 1 and not contains(node, ast.Starred):
-            node.args = [self.call("collect", node.args[0], (), node.args[0])]
+            owner = getattr(node.func, "value", None)
+            items = copy.deepcopy(owner) if owner and is_plain(owner) else ast.Constant(None)
+            node.args = [
+                self.call("collect", node.args[0], (name_of(node) == "append",), items, node.args[0])
+            ]
         elif name_of(node) in draws.NAMES:
             is_of_one_number = bool(node.args) and ast.unparse(node.args[-1]) in ("1", "(1,)", "[1]", "()")
             node.func = self.call("draw", node.func, (is_of_one_number,), node.func)
