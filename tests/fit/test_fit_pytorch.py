@@ -208,6 +208,14 @@ def test_compiled_code_and_libraries_take_what_they_did_on_an_h100(fit, tmp_path
         gradient = torch.empty_like(attended)
         assert scratch_mib(lambda: torch.autograd.grad(attended, inputs, gradient))[1] in (129, 130)
 
+        # A stream that waits for a captured one joins the capture, and may then allocate.
+        side = torch.cuda.Stream()
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            side.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(side):
+                empty(1 << 26)
+            torch.cuda.current_stream().wait_stream(side)
+
         # These check their arguments' values.
         torch.normal(signals, signals.exp())
         torch.distributions.Categorical(probs=signals.softmax(-1)).sample()

@@ -26,6 +26,8 @@ HOOKS = {
 }
 # An installed module that calls both of these has a training loop, and is rewritten as the user's are.
 TRAINING_CALLS = {"backward", "zero_grad"}
+# So has one that calls any of these, as torchtitan's, Megatron's, Detectron2's and MMEngine's trainers do.
+STEP_CALLS = {"train_step", "run_step", "run_iter"}
 # These libraries make such calls for a loop that is somebody else's.
 WRAPPING_A_STEP = ("deepspeed.", "apex.", "diffusers.", "timm.", "trl.")
 
@@ -53,9 +55,8 @@ def start() -> None:
 def trains(name: str, code: CodeType | None) -> bool:
     if installed.is_in(installed.LEFT_ALONE + installed.LARGE, name) or name.startswith(WRAPPING_A_STEP):
         return False
-    return TRAINING_CALLS.issubset(
-        {called for inner in installed.codes_in(code) for called in inner.co_names}
-    )
+    called = {called for inner in installed.codes_in(code) for called in inner.co_names}
+    return called >= TRAINING_CALLS or not STEP_CALLS.isdisjoint(called)
 
 
 def instrumented(source: bytes, file: str, first_statement: str = "") -> CodeType:

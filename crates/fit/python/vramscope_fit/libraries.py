@@ -181,6 +181,11 @@ def see_compiled_comparisons(module: Any) -> None:
     counters.while_compiling = module.comptime
 
 
+def skip_graph_annotations(module: Any) -> None:
+    """They label a graph's kernels for a profiler, and a simulated graph has none."""
+    module._probe_tools_id = lambda: False
+
+
 def prefer_padding(module: Any) -> None:
     """Inductor pads a misaligned matrix product if that times faster, as it does on tensor cores."""
 
@@ -241,6 +246,7 @@ ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch.distributions.distribution": trust_distributions,
     "torch.optim.lbfgs": keep_lbfgs_history,
     "torchvision.models.detection._utils": match_regions,
+    "torch.cuda._graph_annotations": skip_graph_annotations,
     "torch.cuda.memory": report_reads_of_card_size,
     "torch.accelerator.memory": report_reads_of_card_size,
     "pynvml": report_reads_of_card_size,

@@ -1,6 +1,7 @@
 //! Graph capture, as far as memory goes: which calls are refused during one, and spoil it.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use vramscope_sim_machine::abi::{Code, INVALID_VALUE, Out, Status, code};
@@ -17,7 +18,10 @@ const GLOBAL: i32 = 0;
 const RELAXED: i32 = 2;
 
 struct Capture {
-    stream: usize,
+    /// The stream that began it, and then those that have waited for one of its events.
+    streams: Vec<usize>,
+    /// Those that were last recorded in one of its streams.
+    events: HashSet<usize>,
     graph: usize,
     mode: i32,
     thread: usize,
@@ -67,7 +71,7 @@ pub fn is_any_capture_under_way() -> bool {
 /// `cudaStreamCaptureStatus`, and the graph being made.
 fn state_of(stream: usize) -> (i32, usize) {
     let captures = captures();
-    let capture = captures.iter().find(|capture| capture.stream == stream);
+    let capture = captures.iter().find(|capture| capture.streams.contains(&stream));
     capture.map_or((0, 0), |capture| (1 + i32::from(capture.spoiled), capture.graph))
 }
 
@@ -81,7 +85,14 @@ extern "C" fn cudaThreadExchangeStreamCaptureMode(mode: &mut i32) -> Status {
 extern "C" fn cudaStreamBeginCapture(stream: usize, mode: i32) -> Status {
     bind()?;
     noted(cuStreamBeginCapture(stream, mode))?;
-    captures().push(Capture { stream, graph: new_handle(), mode, thread: this_thread(), spoiled: false });
+    captures().push(Capture {
+        streams: vec![stream],
+        events: HashSet::new(),
+        graph: new_handle(),
+        mode,
+        thread: this_thread(),
+        spoiled: false,
+    });
     Ok(())
 }
 
@@ -89,9 +100,36 @@ extern "C" fn cudaStreamBeginCapture(stream: usize, mode: i32) -> Status {
 extern "C" fn cudaStreamEndCapture(stream: usize, graph: Out<usize>) -> Status {
     noted(cuStreamEndCapture(stream, &mut 0))?;
     let mut captures = captures();
-    let index = captures.iter().position(|capture| capture.stream == stream).ok_or(INVALID_VALUE)?;
+    let index = captures.iter().position(|capture| capture.streams[0] == stream).ok_or(INVALID_VALUE)?;
     let capture = captures.swap_remove(index);
     if capture.spoiled { noted(Err(CAPTURE_SPOILED)) } else { graph.give(capture.graph) }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaEventRecord(event: usize, stream: usize) -> Status {
+    for capture in captures().iter_mut() {
+        match capture.streams.contains(&stream) {
+            true => capture.events.insert(event),
+            false => capture.events.remove(&event),
+        };
+    }
+    bind()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cudaEventRecordWithFlags(event: usize, stream: usize) -> Status {
+    cudaEventRecord(event, stream)
+}
+
+/// This is how FSDP's and NCCL's streams join a capture.
+#[unsafe(no_mangle)]
+extern "C" fn cudaStreamWaitEvent(stream: usize, event: usize) -> Status {
+    for capture in captures().iter_mut() {
+        if capture.events.contains(&event) && !capture.streams.contains(&stream) {
+            capture.streams.push(stream);
+        }
+    }
+    bind()
 }
 
 #[unsafe(no_mangle)]

@@ -33,9 +33,8 @@ export_makers! {
 }
 
 export_alike! { bind() =>
-    cudaEventRecord, cudaEventRecordWithFlags, cudaFuncSetAttribute, cudaHostRegister, cudaHostUnregister,
-    cudaMemcpy2DAsync, cudaMemcpyToSymbol, cudaMemPrefetchAsync, cudaMemset, cudaMemsetAsync,
-    cudaProfilerStart, cudaProfilerStop, cudaStreamQuery, cudaStreamWaitEvent,
+    cudaFuncSetAttribute, cudaHostRegister, cudaHostUnregister, cudaMemcpy2DAsync, cudaMemcpyToSymbol,
+    cudaMemPrefetchAsync, cudaMemset, cudaMemsetAsync, cudaProfilerStart, cudaProfilerStop, cudaStreamQuery,
 }
 
 fn launch() -> Status {
