@@ -57,6 +57,27 @@ def test_an_engine_that_refuses_to_start_does_not_fit(fit, tmp_path):
     assert "vLLM did not start: Lower max_model_len" in answer.report["notices"]
 
 
+def test_a_server_is_seen_whole_once_it_listens(fit, tmp_path):
+    module = tmp_path / "packages/vllm/entrypoints/launcher.py"
+    module.parent.mkdir(parents=True)
+    module.write_text("import signal\nasync def serve_http(): signal.pause()")
+    script = """
+        import asyncio, signal
+        from vllm.entrypoints import launcher
+        from vramscope_fit import notes
+        ready, tell = os.pipe()
+        if not os.fork():
+            take(1)
+            notes.write("gpu")
+            os.write(tell, b"!")
+            signal.pause()
+        os.read(ready, 1)
+        asyncio.run(launcher.serve_http())
+    """
+    answer = fit(script, "--gpu", "h100", launcher=["env", "PYTHONPATH=packages", sys.executable])
+    assert (answer.status, answer.fit["ending"]) == (0, "settled"), answer.stderr
+
+
 def test_paged_state_is_named_and_not_counted(fit):
     script = "take(1); cuda.cudaMallocManaged(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(100 << 30), 1)"
     answer = fit(script, "--gpu", "h100")

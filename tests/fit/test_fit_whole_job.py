@@ -254,6 +254,12 @@ def test_what_could_raise_the_peak_and_was_not_reached_is_unproven(fit, tmp_path
             if next(steps) == 5000:  # unreached
                 take(20)
 
+        durations = (weights @ weights).detach()[0].exp().round().long()
+        weights.repeat_interleave(durations, 0)  # unreached
+        frames = durations.sum().item()
+        torch.zeros(frames, device="cuda")  # unreached
+        torch.zeros((weights @ weights > 0).sum().item(), device="cuda")
+
         def export(loss, version):
             if version == 1:
                 take(20)

@@ -168,6 +168,8 @@ impl Notes {
                 self.followed.insert(pid);
             }
             ["endless"] => _ = self.endless.insert(pid),
+            // Every process that has come this far, such as the engine's, now only waits for requests.
+            ["serving"] => self.endless.extend(self.on_gpu.iter().chain([&pid])),
             ["endless-on-host"] => _ = self.endless_on_host.insert(pid),
             ["serves-calls"] => _ = self.serving_calls.insert(pid),
             ["waits", child] => _ = self.waits.insert(pid, child.parse().ok()?),

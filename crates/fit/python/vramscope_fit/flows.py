@@ -7,6 +7,7 @@ Values are followed through the source, along a graph whose nodes are texts:
     .best               an attribute of any object, or a key of any dictionary
     evaluate()          what any function of that name returns
     update(0)           what it is passed at that position, or under that keyword
+    train.py:40 size    the size of a tensor that is made at that line
 """
 
 from __future__ import annotations
@@ -37,12 +38,16 @@ SHAPES_AND_TYPES = {
 }
 # An object keeps what these methods are passed.
 KEEPING = {"append", "appendleft", "extend", "insert", "add", "put", "update", "step"}
+# The positional arguments of these are sizes.
+SIZED = {"empty", "zeros", "ones", "rand", "randn", "arange", "new_empty", "new_zeros", "new_ones", "repeat"}
 # How many arguments are followed into an object's `__call__`.
 CALL_ARGUMENTS = 4
 FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
 # Where the value of each node goes.
 edges: dict[str, set[str]] = collections.defaultdict(set)
+# The file and line of each node that is a size.
+sizes: dict[str, tuple[str, int]] = {}
 
 
 class Taint:
@@ -68,6 +73,8 @@ class Taint:
 
 
 made_up = Taint()
+# The made-up values that stand for a number of any size.
+unbounded = Taint()
 clock = Taint("time()", "time_ns()", "perf_counter()", "monotonic()", "now()")
 
 
@@ -126,7 +133,7 @@ def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
 def add_file(file: str, tree: ast.AST) -> None:
     """It also marks the tree with the file and the scopes, which `sources` reads."""
     add_scope(file, tree, {})
-    for taint in made_up, clock:
+    for taint in made_up, unbounded, clock:
         taint.add(list(taint.reached))
 
 
@@ -205,6 +212,11 @@ def add_instance(variable: str, kind: str) -> None:
 def add_call(call: ast.Call) -> None:
     for key, argument in [*enumerate(call.args), *((it.arg, it.value) for it in call.keywords)]:
         connect(sources(argument), {f"{name_of(call)}({key})"})
+    is_of_torch = isinstance(call.func, ast.Attribute) and name_of(call.func.value) not in ("np", "numpy")
+    if name_of(call) in SIZED and is_of_torch:
+        size = f"{call.file}:{call.lineno} size"
+        sizes[size] = call.file, call.lineno
+        connect(set().union(*map(sources, call.args)), {size})
 
 
 def add_keeping(call: ast.Call) -> None:

@@ -15,9 +15,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .stacks import weights
 
-# The bytes mean nothing; they were worked out from a router's made-up choice of experts, or from something
-# else that was made up; they are what a GPU would have.
-ABSENT, ROUTED, GUESSED, KNOWN = range(4)
+# ABSENT bytes mean nothing, and KNOWN ones are what a GPU would have. The rest were worked out from made-up
+# values: ROUNDED from floats, so that they could be of any size; ROUTED from a router's choice of experts;
+# and GUESSED from anything else.
+ABSENT, ROUNDED, ROUTED, GUESSED, KNOWN = range(5)
 
 # Larger tensors are computed only if a size depends on them, by recipes.py.
 # Integers and masks decide shapes and branches. Large tensors of floats are weights and activations.

@@ -45,18 +45,34 @@ def users_line() -> Place:
     return next((frame for frame in frames if is_users(frame[0])), frames[0])
 
 
-def guess() -> None:
+def guess(is_unbounded: bool = False) -> None:
     """Says that the line which is running has read a made-up value."""
     frames = stack()
     # The backward pass has no frames. What it reads there, the forward pass has read before it.
     if not frames:
         return
     place = users_line()
-    if place not in told:
-        told.add(place)
-        if not is_inside_a_model():
-            flows.made_up.add(["{}:{}".format(*place)])
-        write("guess", *place, "" if place == frames[0] else "{}:{}".format(*frames[0]))
+    line = "{}:{}".format(*place)
+    if is_unbounded and line not in flows.unbounded.reached and not is_inside_a_model():
+        flows.unbounded.add([line])
+        for size in flows.sizes.keys() & flows.unbounded.reached:
+            doubt_size(flows.sizes[size])
+    if place in told:
+        return
+    told.add(place)
+    if not is_inside_a_model():
+        flows.made_up.add([line])
+    write("guess", *place, "" if place == frames[0] else "{}:{}".format(*frames[0]))
+    if place[0] in ("<string>", "<stdin>") and sys.argv[0] in ("-c", "-", ""):
+        why = (
+            "a made-up value is read here, and is followed only in a file. To settle it, put the code in one"
+        )
+        write("unreached", *place, why)
+
+
+def doubt_size(place: Place) -> None:
+    why = "this size comes from a model's output, which was made up. To settle it, give it its largest value"
+    write_once("unreached", *place, why)
 
 
 def is_inside_a_model() -> bool:

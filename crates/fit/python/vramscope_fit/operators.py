@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from . import memory, notes, picks, recipes
-from .memory import ABSENT, GUESSED, KNOWN, ROUTED, moved_to_host, tensors_in
+from .memory import ABSENT, GUESSED, KNOWN, ROUNDED, ROUTED, moved_to_host, tensors_in
 from .pace import work
 from .stacks import weights
 
@@ -274,7 +274,10 @@ class Operator:
         # Code that asks whether two weights are tied compares them.
         if self.name == "equal" and first.is_cuda and first.is_set_to(inputs[1]):
             return lambda: True
-        note_reading(min(map(memory.certainty, inputs)))
+        level = min(map(memory.certainty, inputs))
+        note_reading(level, first)
+        if level == ROUNDED and self.sizes_by_value(args, kwargs):
+            notes.doubt_size(notes.users_line())
         if self.name == "nonzero" and memory.certainty(first) == ABSENT:
             notes.write_once("selected-all", *notes.users_line())
             shape = first.numel(), first.dim()
@@ -287,6 +290,11 @@ class Operator:
                 tuple, map(functools.partial(torch.empty_like, device=first.device), answer)
             )
         return lambda: answer
+
+    def sizes_by_value(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Without its inverse, `unique` mostly checks which labels there are."""
+        named = dict(zip((it.name for it in self.schema.arguments), args, strict=False)) | kwargs
+        return self.name in ("repeat_interleave", "unique_dim") or bool(named.get("return_inverse"))
 
     def compute(self, args: Any, kwargs: dict[str, Any], result: Any, has_read: int) -> None:
         """Gives the operator's results their values, where that is cheap, and their certainty."""
@@ -372,6 +380,10 @@ class Operator:
             return True
         elif level == ABSENT and (any(map(memory.is_float, outputs)) or self.makes_mask(first)):
             return False
+        elif level == ABSENT and self.name == "_to_copy" and memory.is_float(inputs[0]) and is_index(first):
+            memory.on_host(first).fill_(int(memory.SOME_FLOAT))
+            memory.mark(first, ROUNDED)
+            return True
         elif level == ABSENT and self.name in DEFAULT_ANSWERS:
             memory.on_host(first).fill_(DEFAULT_ANSWERS[self.name])
         elif not all(
@@ -402,7 +414,7 @@ class Operator:
         return True
 
     def download(self, source: Tensor, target: Tensor, level: int) -> None:
-        note_reading(level)
+        note_reading(level, source)
         # Filling a whole checkpoint would take the host's memory.
         is_small = target.numel() <= memory.MOST_INTEGERS or memory.is_small(target)
         if self.name in ("_to_copy", "copy_") and target.is_cpu and is_small:
@@ -418,15 +430,20 @@ def draw(operator: Callable[..., Any], seed: int, /, *args: Any, **kwargs: Any) 
         torch.default_generator.set_state(state)
 
 
-def note_reading(certainty: int) -> None:
+def note_reading(certainty: int, tensor: Tensor) -> None:
     if certainty < KNOWN:
-        notes.guess()
+        # A count of what a made-up mask selects is at its bound.
+        notes.guess(is_unbounded=certainty == ROUNDED or (certainty == ABSENT and memory.is_float(tensor)))
     if certainty == ROUTED:
         picks.note_size()
 
 
 def is_count(tensor: Tensor) -> bool:
     return not memory.is_float(tensor) and (tensor.dtype != torch.bool or tensor.numel() > 1)
+
+
+def is_index(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.int32, torch.int64)
 
 
 def is_mask(tensor: Tensor) -> bool:

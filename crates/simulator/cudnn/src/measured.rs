@@ -66,7 +66,7 @@ fn cases(prefix: &str, model: fn(&Convolution, Pass) -> usize) -> Vec<(usize, us
 #[test]
 fn convolutions_follow_the_kept_measurements() {
     let share = share_within_a_quarter(&cases("", Convolution::workspace));
-    assert!(share >= 80, "{share}%");
+    assert!(share >= 82, "{share}%");
 }
 
 #[test]

@@ -118,7 +118,7 @@ def stop_once_serving(module: Any) -> None:
     async def serve_http(*args: Any, **kwargs: Any) -> Any:
         with open(f"/proc/{os.getppid()}/cmdline", "rb") as parent:
             if parent.read().split(b"\0")[1:2] == [b"fit-job"]:
-                notes.write("endless")
+                notes.write("serving")
         return await serve(*args, **kwargs)
 
     if serve:
