@@ -98,6 +98,13 @@ def test_a_pytorch_that_cannot_be_simulated_is_named(fit, tmp_path, version, wor
     assert words in answer.stderr
 
 
+def test_a_card_without_kernels_is_named(fit):
+    script = "from vramscope_fit import notes; notes.write('kernels', '2.16.0', 'sm_75 sm_90'); take(1)"
+    t4, p100 = fit(script, "--gpu", "t4,p100").fit["cards"]
+    assert (t4["verdict"], p100["verdict"]) == ("fits", None)
+    assert "has no kernels for the Tesla P100" in p100["error"]
+
+
 def test_search_finds_the_largest_value_in_few_runs(fit):
     options = "--gpu", "h100", "--search", "batch=1..512"
     answer = fit("take(5 + int(sys.argv[1][2:]) / 4)", *options, arguments=["-b{batch}"])

@@ -20,7 +20,9 @@ def test_small_values_are_computed_and_an_endless_job_ends_with_its_checkpoint_u
     (tmp_path / "best.pt").write_text("weights")
     script = """
         import torch, os
+        from vramscope_fit import notes
         numbers = torch.arange(10, device="cuda")
+        assert f"kernels\\t{torch.__version__}\\tsm_" in open(notes.FILE).read()
         numbers[2:4] += 100
         assert (numbers * 2)[numbers > 8].tolist() == [204, 206, 18]
         assert torch.tensor([3, 1, 3]).cuda().unique().tolist() == [1, 3]
@@ -82,11 +84,6 @@ def test_small_values_are_computed_and_an_endless_job_ends_with_its_checkpoint_u
     assert (tmp_path / "best.pt").read_text() == "weights"
     assert [guess["line"] for guess in answer.fit["guessed"]] == marked_lines(script)
     assert "made up" not in answer.stderr
-
-
-def test_a_card_without_kernels_is_named(fit):
-    answer = fit("import torch; torch.cuda.init()", "--gpu", "p100")
-    assert (answer.status, "has no kernels for the Tesla P100" in answer.stderr) == (2, True)
 
 
 @pytest.mark.every_pytorch

@@ -1,5 +1,7 @@
 """`fit` skips what repeats, reaches what comes late, and says what it could not reach."""
 
+import re
+import subprocess
 import sys
 import textwrap
 
@@ -61,8 +63,8 @@ def training(script):
     return TRAINING + textwrap.dedent(script)
 
 
-def marked_lines(script):
-    return [number for number, line in enumerate(script.split("\n"), 1) if "# unreached" in line]
+def marked_lines(script, mark="# unreached"):
+    return [number for number, line in enumerate(script.split("\n"), 1) if mark in line]
 
 
 def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
@@ -108,6 +110,12 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
             train()
             steps += 1
         assert (seen, steps) == ([40_000], 50_000), (seen, steps)
+
+        seen = set()
+        for step in range(40_000):
+            train()
+            seen.add([8, 16, 64, 32][step // 10_000])
+        assert 64 in seen
 
         rows = [torch.ones(500 if at == 2900 else 10 + at % 7) for at in range(3000)]
         for batches in torch.utils.data.DataLoader(rows), rows:
@@ -198,12 +206,20 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
         assert (len(scores), len(queue)) == (100_000, 1000), (len(scores), len(queue))
         del queue
 
+        kept = []
+        for step in range(2000):  # leaks
+            train()
+            # The batch varies by far more than a step leaks.
+            batch = torch.empty(1 + step * 7 % 11, 1 << 22, device="cuda")
+            kept.append(torch.empty(1 << 18, device="cuda"))
+        del kept, batch
+
         while train().item() > 0.01:
             pass
         deadline = time.time() + 3600
         while time.time() < deadline:
             train()
-        assert ran < 1100, ran
+        assert ran < 1200, ran
 
         features, tokens = [], torch.ones(1, 1000, device="cuda")
         for batch in torch.utils.data.DataLoader(torch.ones(300, 4)):
@@ -225,6 +241,8 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
     )
     assert "starting again" not in answer.stderr
     assert "made up" not in answer.stderr
+    [leak] = marked_lines(script, "# leaks")
+    assert re.search(rf"train.py:{leak} adds 19\d\d MiB", " ".join(answer.report["notices"]))
 
 
 def test_what_could_raise_the_peak_and_was_not_reached_is_unproven(fit, tmp_path):
@@ -270,6 +288,11 @@ def test_what_could_raise_the_peak_and_was_not_reached_is_unproven(fit, tmp_path
                 take(20)
             plateau.update(history[-1], weights)
             export(None, 0)
+        checkpoint, is_resuming, start = {"history": history}, False, 0
+        if is_resuming:
+            start = checkpoint["start"]
+        if start > 0:
+            take(20)
         def convert():
             version = train().item()
         convert()
@@ -362,22 +385,6 @@ def test_an_endless_process_does_not_stop_the_others(fit):
     assert (answer.status, answer.fit["verdict"]) == (1, "does-not-fit"), answer.stderr
 
 
-def test_a_leak_is_carried_to_the_end_of_its_loop(fit):
-    script = training("""
-        kept = []
-        for steps in 1000, 1_000_000:
-            for step in range(steps):
-                train()
-                # The batch varies by far more than a step leaks.
-                batch = torch.empty(1 + step * 7 % 11, 1 << 24, device="cuda")
-                kept.append(torch.empty(1 << 18, device="cuda"))
-            print("ended", steps)
-    """)
-    answer = fit(script, "--gpu", "t4")
-    assert (answer.status, answer.fit["verdict"]) == (1, "leaks"), answer.stderr
-    assert answer.stdout == "ended 1000\n"
-
-
 def test_a_late_leak_in_every_500th_step_fills_the_card(fit):
     script = training("""
         kept = []
@@ -391,13 +398,16 @@ def test_a_late_leak_in_every_500th_step_fills_the_card(fit):
 
 
 def test_a_job_that_needs_every_step_runs_again_whole_though_a_pipe_hides_its_death(fit):
-    script = training("""
-        for step in range(20):
-            train()
-        assert ran == 20
-    """)
+    script = """
+        from vramscope_fit import notes, pace
+        take(1)
+        if pace.SKIP_VARIABLE in os.environ:
+            notes.write("skip")
+            sys.exit(1)
+        take(2)
+    """
     answer = fit(script, "--gpu", "t4", launcher=["sh", "-c", f'{sys.executable} "$0" | cat'])
-    assert (answer.status, answer.fit["steps"]) == (0, 20), answer.stderr
+    assert (answer.status, answer.fit["needs_bytes"] // GIB) == (0, 3), answer.stderr
 
 
 @pytest.mark.parametrize(
@@ -428,20 +438,25 @@ def test_a_rank_that_is_unlike_the_first_two_runs_too(fit, gib, rank):
     assert answer.fit["verdict"] == ("does-not-fit" if rank else "fits")
 
 
-def test_libraries_loops_reach_their_ends(fit):
+def test_libraries_loops_reach_their_ends_and_rotate_no_real_checkpoint(fit, tmp_path):
+    real = tmp_path / "out/checkpoint-0/model.pt"
+    real.parent.mkdir(parents=True)
+    real.write_text("real")
     script = """
-        import lightning, torch, transformers
+        import torch, lightning, os, transformers
 
         config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=99, n_positions=4096)
         model = transformers.GPT2LMHeadModel(config)
         rows = [{"input_ids": torch.ones(8).long(), "labels": torch.ones(8).long()}] * 400
         settings = transformers.TrainingArguments(
-            "out", max_steps=9000, eval_strategy="steps", eval_steps=4000, save_strategy="no", report_to=[]
+            "out", max_steps=9000, eval_strategy="steps", eval_steps=4000, report_to=[],
+            save_steps=4000, save_total_limit=1, dataloader_num_workers=1,
         )
         trainer = transformers.Trainer(model, settings, train_dataset=rows, eval_dataset=rows[:8])
         trainer.train()
         evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
         assert (evaluated[0], trainer.state.global_step) == (4000, 9000), evaluated
+        assert os.listdir("out") == ["checkpoint-9000"]
 
         cache = transformers.DynamicCache(config=config)
         prompts = torch.ones(2, 10, dtype=torch.long, device="cuda")
@@ -467,6 +482,10 @@ def test_libraries_loops_reach_their_ends(fit):
         lightning.Trainer(max_epochs=50, logger=False, enable_progress_bar=False).fit(Model(), *loaders)
         assert seen >= {500, "unfrozen", 25_000}, seen
     """
-    answer = fit(script, "--gpu", "t4")
+    # In a namespace with no user mapped nothing can be mounted, as in Docker and on Ubuntu 24.04.
+    no_mounts = ["unshare", "--user"]
+    is_refused = subprocess.run([*no_mounts, "true"], capture_output=True).returncode
+    answer = fit(script, "--gpu", "t4", wrapper=[] if is_refused else no_mounts)
     assert (answer.status, "starting again" in answer.stderr) == (0, False), answer.stderr
     assert answer.fit["steps"] < 300
+    assert (list((tmp_path / "out").iterdir()), real.read_text()) == ([real.parent], "real")

@@ -1,4 +1,4 @@
-"""A simulated job sees its own changes to files, and nobody else does. Only one of these needs PyTorch."""
+"""A simulated job sees its own changes to files, and nobody else does. None of these needs PyTorch."""
 
 import os
 import select
@@ -347,26 +347,6 @@ def test_a_checkpoint_does_not_go_to_ram(fit):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
         answer = fit(script, "--gpu", "t4", env=os.environ | {"TMPDIR": in_memory})
     assert int(answer.stdout) != os.stat("/dev/shm").st_dev
-
-
-def test_trainer_rotates_checkpoints_where_nothing_can_be_mounted(fit, project):
-    script = """
-        import os, sys, torch, transformers
-        os.chdir(sys.argv[1])
-        config = transformers.GPT2Config(n_layer=1, n_head=1, n_embd=8, vocab_size=16)
-        settings = transformers.TrainingArguments(
-            "runs", max_steps=3, save_steps=1, save_total_limit=1, dataloader_num_workers=1, disable_tqdm=True
-        )
-        samples = [{"input_ids": [1, 2], "labels": [1, 2]}] * 24
-        transformers.Trainer(transformers.GPT2LMHeadModel(config), settings, train_dataset=samples).train()
-        print(sorted(os.listdir("runs")))
-    """
-    shutil.copytree(project / "runs/1", project / "runs/checkpoint-0")
-    before = state(project)
-    answer = fit(script, "--gpu", "h100", arguments=[project], wrapper=needs(NO_MOUNTS))
-    assert answer.status == 0, answer.stderr
-    assert answer.stdout.splitlines()[-1] == "['1', '2', 'checkpoint-3']"
-    assert state(project) == before
 
 
 def test_signals_reach_only_the_jobs_processes(fit):

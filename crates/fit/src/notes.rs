@@ -52,6 +52,8 @@ pub struct Notes {
     pub goal: Option<String>,
     /// A loop's growth fills the card before the loop ends.
     pub fills: bool,
+    /// The job is a server, and was stopped before its first request.
+    pub is_serving: bool,
     /// The processes that have used a GPU.
     on_gpu: BTreeSet<u32>,
     /// Those in a loop that has no end: one that only repeats its work on a GPU, or one that has used no GPU.
@@ -168,8 +170,11 @@ impl Notes {
                 self.followed.insert(pid);
             }
             ["endless"] => _ = self.endless.insert(pid),
-            // Every process that has come this far, such as the engine's, now only waits for requests.
-            ["serving"] => self.endless.extend(self.on_gpu.iter().chain([&pid])),
+            ["serving"] => {
+                self.is_serving = true;
+                // Every process that has come this far, such as the engine's, now only waits for requests.
+                self.endless.extend(self.on_gpu.iter().chain([&pid]));
+            }
             ["endless-on-host"] => _ = self.endless_on_host.insert(pid),
             ["serves-calls"] => _ = self.serving_calls.insert(pid),
             ["waits", child] => _ = self.waits.insert(pid, child.parse().ok()?),

@@ -18,6 +18,8 @@ pub fn judge(plan: &Plan, trial: &Trial, death: Option<i32>, report: &mut Report
     // A rank that was ended at its start has opened a context and done no work, which is not the job's doing.
     let is_absent = |pid: &u32| trial.notes.absent.contains(pid);
     report.findings.retain(|finding| finding.pids.is_empty() || !finding.pids.iter().all(is_absent));
+    // What grew before a server's first request is its start-up, such as its KV cache.
+    report.findings.retain(|finding| !trial.notes.is_serving || finding.growth.is_none());
     let total_bytes = plan.card.usable_bytes;
     let margin_bytes = total_bytes - plan.card.room();
     let gpus: Vec<_> = (0..plan.machine_gpus()).filter_map(|gpu| need_on(gpu, trial, report)).collect();

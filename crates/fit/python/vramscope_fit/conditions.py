@@ -75,6 +75,10 @@ def decide(site: Site, test: Any) -> Any:
         outcome = steer(place, outcome, ends_loop)
     elif decider and bounds.IS_WORST_CASE and place not in untaken and not any(ends_loop):
         outcome = meet_in_second_run(place, outcome, weights)
+    # Code that never runs, such as that which resumes from a checkpoint, carries no value.
+    if (place, outcome) in flows.dormant:
+        flows.connect(flows.dormant.pop((place, outcome)))
+        notes.doubt_sizes()
     left = untaken.get(place) or untaken.setdefault(place, list(weights))
     left[outcome] = HARMLESS
     if place in doubted and max(left) < doubted[place]:

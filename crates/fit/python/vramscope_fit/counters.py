@@ -24,6 +24,7 @@ RELATIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 NUMBERS = (int, float)
 MOST_MILESTONES = 32
+DIVISION = "FloorDiv"
 # The most items that a list gets for one skip.
 MOST_REPEATS = 100_000
 
@@ -90,6 +91,14 @@ def compare(site: Site, left: Any, *rest: Any) -> Any:
         elif site[4] and type(rest[0]) is type(rest[-1]) is int:
             compare_in_compiled_code(site, left, rest[0] if len(rest) == 2 else 0, rest[-1])
     return relate(site, left, *rest)
+
+
+def divide(site: Site, left: Any, right: Any) -> Any:
+    """Stands for `left // right`, which may number the stages of a schedule."""
+    if not conditions.is_compiling() and type(left) is type(right) is int and right > 0:
+        for watcher in watchers:
+            watcher.see(site, left, right, 0)
+    return left // right
 
 
 def relate(site: Site, left: Any, *rest: Any) -> Any:
@@ -193,6 +202,18 @@ class Trend:
         last = iteration - (iteration - self.crossings()[0]) % spacing
         return last, last + spacing
 
+    def stage_starts(self, end: float) -> list[float]:
+        """For a quotient: the iterations at which it changes, if those are few."""
+        if not self.is_predictable():
+            return []
+        last, first = self.hits_around(0)
+        count = (end - first) / (first - last)
+        return (
+            [first + at * (first - last) for at in range(math.ceil(count))]
+            if count <= MOST_MILESTONES
+            else []
+        )
+
 
 class Watcher:
     """What one run of a loop has seen of counters, comparisons and lookups."""
@@ -266,7 +287,9 @@ class Watcher:
         stops = self.thresholds()
         limits = [iteration for iteration, _ in stops if 0 < iteration < end]
         for site, trend in self.trends.items():
-            if trend.is_predictable() and trend.period:
+            if site[3] == DIVISION:
+                stops += [(start, site) for start in trend.stage_starts(end)]
+            elif trend.is_predictable() and trend.period:
                 stops += [(trend.hits_around(start)[1], site) for start in (0, *limits, *changes)]
                 stops += [
                     (trend.hits_around(last)[0], site) for last in (*limits, end - 1) if last < math.inf

@@ -44,8 +44,14 @@ SIZED = {"empty", "zeros", "ones", "rand", "randn", "arange", "new_empty", "new_
 CALL_ARGUMENTS = 4
 FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef
 
+Branch = tuple[tuple[str, int], bool]
+# From some nodes to some others.
+Flow = tuple[set[str], set[str]]
+
 # Where the value of each node goes.
 edges: dict[str, set[str]] = collections.defaultdict(set)
+# The edges of each branch that has not run, by the place of its `if` and the outcome that takes it.
+dormant: dict[Branch, list[Flow]] = collections.defaultdict(list)
 # The file and line of each node that is a size.
 sizes: dict[str, tuple[str, int]] = {}
 
@@ -121,24 +127,37 @@ def stored(node: ast.AST) -> set[str]:
     return {holder(it) for it in ast.walk(node) if isinstance(getattr(it, "ctx", None), ast.Store)} - {""}
 
 
-def own_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """Of a module or a function, without what lies inside the functions that it defines."""
-    waiting = list(ast.iter_child_nodes(scope))
+def own_nodes(file: str, scope: ast.AST) -> Iterator[tuple[ast.AST, Branch | None]]:
+    """Of a module or a function, but not of the functions in it. Each comes with its innermost branch."""
+    waiting: list[tuple[ast.AST, Branch | None]] = [(node, None) for node in ast.iter_child_nodes(scope)]
     while waiting:
-        yield (node := waiting.pop())
-        if not isinstance(node, FUNCTIONS):
-            waiting += ast.iter_child_nodes(node)
+        node, branch = waiting.pop()
+        yield node, branch
+        if isinstance(node, ast.If):
+            place = file, node.test.lineno
+            waiting += [(node.test, branch), *((it, (place, True)) for it in node.body)]
+            waiting += [(it, (place, False)) for it in node.orelse]
+        elif not isinstance(node, FUNCTIONS):
+            waiting += [(inner, branch) for inner in ast.iter_child_nodes(node)]
 
 
 def add_file(file: str, tree: ast.AST) -> None:
     """It also marks the tree with the file and the scopes, which `sources` reads."""
     add_scope(file, tree, {})
-    for taint in made_up, unbounded, clock:
-        taint.add(list(taint.reached))
+
+
+def connect(flows: Iterable[Flow]) -> None:
+    for origins, targets in flows:
+        for origin in origins:
+            edges[origin] |= targets
+        for taint in made_up, unbounded, clock:
+            if taint.reaches(origins):
+                taint.add(targets)
 
 
 def add_scope(file: str, tree: ast.AST, outer_scopes: dict[str, str]) -> None:
-    scope, nodes = f"{file}:{getattr(tree, 'lineno', 0)}", list(own_nodes(tree))
+    scope, branches = f"{file}:{getattr(tree, 'lineno', 0)}", dict(own_nodes(file, tree))
+    nodes = list(branches)
     bound = {node.arg for node in nodes if isinstance(node, ast.arg)}
     bound |= {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
     bound -= {name for node in nodes if isinstance(node, (ast.Global, ast.Nonlocal)) for name in node.names}
@@ -150,13 +169,17 @@ def add_scope(file: str, tree: ast.AST, outer_scopes: dict[str, str]) -> None:
             node.file = file
         elif isinstance(node, ast.ClassDef):
             name_methods_as_called(node)
-    for node in nodes:
+    for node, branch in branches.items():
         if isinstance(node, FUNCTIONS):
             add_scope(file, node, scopes)
+        elif isinstance(node, ast.If):
+            connect(flows_of_condition(node))
+        elif branch:
+            dormant[branch] += flows_of(node)
         else:
-            add_flows_of(node)
+            connect(flows_of(node))
     if isinstance(tree, FUNCTIONS):
-        add_function(tree, scope, nodes)
+        connect(flows_of_function(tree, scope, nodes))
 
 
 def name_methods_as_called(owner: ast.ClassDef) -> None:
@@ -166,69 +189,70 @@ def name_methods_as_called(owner: ast.ClassDef) -> None:
             method.called_as = names[method.name]
 
 
-def connect(origins: Iterable[str], targets: set[str]) -> None:
-    for origin in origins:
-        edges[origin] |= targets
-
-
-def add_function(function: ast.FunctionDef | ast.AsyncFunctionDef, scope: str, nodes: list[ast.AST]) -> None:
+def flows_of_function(
+    function: ast.FunctionDef | ast.AsyncFunctionDef, scope: str, nodes: list[ast.AST]
+) -> Iterator[Flow]:
     name = getattr(function, "called_as", function.name)
     parameters = [*function.args.posonlyargs, *function.args.args, *function.args.kwonlyargs]
     for at, parameter in enumerate(it.arg for it in parameters if it.arg not in ("self", "cls")):
-        connect([f"{name}({at})", f"{name}({parameter})"], {f"{scope}:{parameter}"})
+        yield {f"{name}({at})", f"{name}({parameter})"}, {f"{scope}:{parameter}"}
     is_property = any(name_of(decorator).endswith("property") for decorator in function.decorator_list)
     for node in nodes:
         if isinstance(node, (ast.Return, ast.Yield)) and node.value:
-            connect(sources(node.value), {f".{name}" if is_property else f"{name}()"})
+            yield sources(node.value), {f".{name}" if is_property else f"{name}()"}
 
 
-def add_flows_of(node: ast.AST) -> None:
+def flows_of_condition(node: ast.If) -> Iterator[Flow]:
+    """Early stopping counts the epochs in which a measurement did not improve."""
+    for setting in filter(is_flag_or_counter, [*node.body, *node.orelse]):
+        yield sources(node.test) | lines_of(node.test), stored(setting)
+
+
+def flows_of(node: ast.AST) -> Iterator[Flow]:
     if isinstance(node, (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.NamedExpr)) and node.value:
         targets = getattr(node, "targets", None) or [node.target]
-        connect(sources(node.value), set().union(*map(stored, targets)))
+        for target in targets:
+            parts = getattr(target, "elts", []), getattr(node.value, "elts", [])
+            pairs = zip(*parts, strict=True) if len(parts[0]) == len(parts[1]) > 0 else [(target, node.value)]
+            yield from ((sources(value), stored(part)) for part, value in pairs)
         if isinstance(node.value, ast.Call):
-            add_instance(name_of(targets[0]), name_of(node.value))
+            yield from flows_of_instance(name_of(targets[0]), name_of(node.value))
     elif isinstance(node, (ast.For, ast.comprehension)):
         # The first item of `enumerate` only counts.
         counts = name_of(node.iter) == "enumerate" and isinstance(node.target, ast.Tuple)
-        connect(sources(node.iter), stored(node.target.elts[-1] if counts else node.target))
+        yield sources(node.iter), stored(node.target.elts[-1] if counts else node.target)
     elif isinstance(node, ast.Call):
-        add_call(node)
-    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-        add_keeping(node.value)
-    elif isinstance(node, ast.If):
-        # Early stopping counts the epochs in which a measurement did not improve.
-        for setting in filter(is_flag_or_counter, [*node.body, *node.orelse]):
-            connect(sources(node.test) | lines_of(node.test), stored(setting))
+        yield from flows_of_arguments(node)
+    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call) and (kept := keeper(node.value)):
+        yield set().union(*map(sources, node.value.args)), {kept}
 
 
-def add_instance(variable: str, kind: str) -> None:
+def flows_of_instance(variable: str, kind: str) -> Iterator[Flow]:
     """Calling the variable calls its class's `__call__`."""
     for at in range(CALL_ARGUMENTS):
-        connect([f"{variable}({at})"], {f"{kind}()({at})"})
-    connect([f"{kind}()()"], {f"{variable}()"})
+        yield {f"{variable}({at})"}, {f"{kind}()({at})"}
+    yield {f"{kind}()()"}, {f"{variable}()"}
 
 
-def add_call(call: ast.Call) -> None:
+def flows_of_arguments(call: ast.Call) -> Iterator[Flow]:
     for key, argument in [*enumerate(call.args), *((it.arg, it.value) for it in call.keywords)]:
-        connect(sources(argument), {f"{name_of(call)}({key})"})
+        yield sources(argument), {f"{name_of(call)}({key})"}
     is_of_torch = isinstance(call.func, ast.Attribute) and name_of(call.func.value) not in ("np", "numpy")
     if name_of(call) in SIZED and is_of_torch:
         size = f"{call.file}:{call.lineno} size"
         sizes[size] = call.file, call.lineno
-        connect(set().union(*map(sources, call.args)), {size})
+        yield set().union(*map(sources, call.args)), {size}
 
 
-def add_keeping(call: ast.Call) -> None:
+def keeper(call: ast.Call) -> str:
     """A call whose result is not used is made for what it changes: `losses.append(x)`, or `stopper(x)`."""
     if isinstance(call.func, ast.Attribute) and call.func.attr in KEEPING:
-        keeper = call.func.value
-    elif isinstance(call.func, ast.Name) and not HARMLESS_CALL.fullmatch(call.func.id):
-        keeper = call.func
-    else:
-        return
-    if name_of(keeper) != "self":
-        connect(set().union(*map(sources, call.args)), {holder(keeper)} - {""})
+        return holder(call.func.value) if name_of(call.func.value) != "self" else ""
+    return (
+        holder(call.func)
+        if isinstance(call.func, ast.Name) and not HARMLESS_CALL.fullmatch(call.func.id)
+        else ""
+    )
 
 
 def is_flag_or_counter(node: ast.AST) -> bool:

@@ -19,6 +19,7 @@ HOOKS = {
     "count": counters.count,
     "collect": counters.collect,
     "compare": counters.compare,
+    "divide": counters.divide,
     "look_up": counters.look_up,
     "draw": draws.draw,
     "operand": conditions.operand,

@@ -55,8 +55,7 @@ def guess(is_unbounded: bool = False) -> None:
     line = "{}:{}".format(*place)
     if is_unbounded and line not in flows.unbounded.reached and not is_inside_a_model():
         flows.unbounded.add([line])
-        for size in flows.sizes.keys() & flows.unbounded.reached:
-            doubt_size(flows.sizes[size])
+        doubt_sizes()
     if place in told:
         return
     told.add(place)
@@ -68,6 +67,11 @@ def guess(is_unbounded: bool = False) -> None:
             "a made-up value is read here, and is followed only in a file. To settle it, put the code in one"
         )
         write("unreached", *place, why)
+
+
+def doubt_sizes() -> None:
+    for size in flows.sizes.keys() & flows.unbounded.reached:
+        doubt_size(flows.sizes[size])
 
 
 def doubt_size(place: Place) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from . import draws
 from .conditions import ASSIGNS, CALLS, HARMLESS, LEAVES
-from .counters import RELATIONS
+from .counters import DIVISION, RELATIONS
 from .flows import HARMLESS_CALL, name_of, sources
 
 TRACED_DECORATOR = re.compile(r"compile|jit|script|vectorize|kernel")
@@ -220,6 +220,12 @@ class LoopRewriter(Rewriter):
         turns = self.call("while", test, (is_endless,))
         turn = ast.Name(hook_name("turn"), ast.Store())
         return ast.copy_location(ast.For(turn, turns, [ast.copy_location(leave, test), *node.body], []), node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
+        self.generic_visit(node)
+        if not isinstance(node.op, ast.FloorDiv):
+            return node
+        return self.call("divide", node, (DIVISION, 0), node.left, node.right)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         self.generic_visit(node)
