@@ -210,7 +210,7 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
         for step in range(2000):  # leaks
             train()
             # The batch varies by far more than a step leaks.
-            batch = torch.empty(1 + step * 7 % 11, 1 << 22, device="cuda")
+            batch = torch.empty(random.randint(1, 11), 1 << 22, device="cuda")
             kept.append(torch.empty(1 << 18, device="cuda"))
         del kept, batch
 
