@@ -213,6 +213,9 @@ def test_compiled_code_and_libraries_take_what_they_did_on_an_h100(fit, tmp_path
                 empty(1 << 26)
             torch.cuda.current_stream().wait_stream(side)
 
+        with torch.profiler.profile():
+            square.zero_()
+
         # These check their arguments' values.
         torch.normal(signals, signals.exp())
         torch.distributions.Categorical(probs=signals.softmax(-1)).sample()

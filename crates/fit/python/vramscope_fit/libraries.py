@@ -186,6 +186,18 @@ def skip_graph_annotations(module: Any) -> None:
     module._probe_tools_id = lambda: False
 
 
+def profile_only_the_host(module: Any) -> None:
+    """CUPTI, which traces kernels, crashes without a real driver."""
+
+    def without_cuda(start: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda config, activities, *args, **kwargs: start(
+            config, set(activities) - {module.ProfilerActivity.CUDA}, *args, **kwargs
+        )
+
+    module._prepare_profiler = without_cuda(module._prepare_profiler)
+    module._enable_profiler = without_cuda(module._enable_profiler)
+
+
 def prefer_padding(module: Any) -> None:
     """Inductor pads a misaligned matrix product if that times faster, as it does on tensor cores."""
 
@@ -246,6 +258,7 @@ ADAPTERS: dict[str, Callable[[Any], None]] = {
     "torch.distributions.distribution": trust_distributions,
     "torch.optim.lbfgs": keep_lbfgs_history,
     "torchvision.models.detection._utils": match_regions,
+    "torch.autograd.profiler": profile_only_the_host,
     "torch.cuda._graph_annotations": skip_graph_annotations,
     "torch.cuda.memory": report_reads_of_card_size,
     "torch.accelerator.memory": report_reads_of_card_size,
