@@ -3,7 +3,7 @@
     python benchmarks/overhead.py [--minute | --profile] [WORKLOAD ...]
 
 Several pairs of processes, one bare and one recorded, run the same work. The two of a pair take steps in
-turn on the same two cores, so that a change in the machine's speed reaches both. A process and its supervisor
+turn on the same core, so that a change in the machine's speed reaches both. A process and its supervisor
 are stopped during another's step. Intervals are two standard errors.
 With --minute, one job runs undisturbed instead, to count its censuses and its supervisor's time.
 With --profile, its threads are sampled, to see how long a step spends in the agent's own code.
@@ -38,7 +38,7 @@ ALLOCATIONS = 2000
 TOKENS = 4
 WARM_UP = 20
 STEPS_IN_A_ROUND = 8
-SAMPLED_STEPS = 200
+SAMPLED_STEPS = 120
 # Odd, so that it keeps step with nothing.
 SAMPLE_NANOSECONDS = 100_003
 BARE, RECORDED = "bare", "vramscope"
@@ -201,7 +201,7 @@ class Job(subprocess.Popen[str]):
         os.killpg(self.pid, signal.SIGSTOP)
 
     def take_step(self, workload: str) -> float:
-        self.begin(workload, 1, cores=CORES[-3::2])
+        self.begin(workload, 1, cores=CORES[-1:])
         [took] = self.times()
         self.stop()
         return took
@@ -298,6 +298,8 @@ def main() -> None:
     else:
         with ExitStack() as stack:
             pairs = start_pairs(stack, options.copies)
+            # A virtual core that falls idle wakes cold, and perhaps on another real one.
+            os.sched_setaffinity(0, CORES[-1:])
             for workload in options.workloads:
                 compare(workload, pairs, options.seconds)
 
