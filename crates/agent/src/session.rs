@@ -53,6 +53,7 @@ impl Session {
         self.identify_inline(size)
     }
 
+    /// As [`Session::identify`], for the one caller that is frequent enough to gain by a copy of its own.
     #[inline(always)]
     pub fn identify_inline(&self, size: u64) -> (StackId, bool) {
         let thread = Thread::current();
