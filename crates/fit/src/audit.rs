@@ -6,6 +6,7 @@
 //! 2. The first step's losses count as many items, and the gradient gives each item the same weight.
 //! 3. No operator mixes the samples. The two runs have batches of different sizes, so the shapes show which do.
 //! 4. Buffers, such as batch norm's running statistics, are updated as often.
+//! 5. A result whose parts are joined again has the shape that it had.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -25,6 +26,8 @@ pub struct Audit {
     buffer_updates: i64,
     /// The operators that mixed rows with no gradient, up to the first backward pass, and their inputs' shapes.
     mixing: BTreeSet<(String, Shape)>,
+    /// The shapes of a part and of the whole, for each tensor that was joined between a backward pass and the step.
+    joined: BTreeSet<(Shape, Shape)>,
     /// Of those that an edit may use.
     pub missing_packages: Vec<String>,
 }
@@ -35,6 +38,7 @@ enum Fact {
     Loader(Loader),
     Pass(Pass),
     Mixing(String, Shape),
+    Joined { part: Shape, whole: Shape },
     Step { buffer_updates: i64 },
     Packages { missing: Vec<String> },
 }
@@ -94,6 +98,7 @@ impl Audit {
         match serde_json::from_str(json).ok()? {
             Fact::Loader(loader) => self.loaders.push(loader),
             Fact::Mixing(name, shape) => _ = self.mixing.insert((name, shape)),
+            Fact::Joined { part, whole } => _ = self.joined.insert((part, whole)),
             Fact::Pass(pass) => self.passes.push(pass),
             Fact::Step { buffer_updates } => self.buffer_updates = buffer_updates,
             Fact::Packages { missing } => self.missing_packages = missing,
@@ -215,6 +220,15 @@ impl Audit {
             return Err(Mismatch::SamplesMeet);
         }
         let (old, new) = (self.passes[0].inputs(), edited.passes[0].inputs());
+        let has = |pass: &Pass, shape: &Shape| pass.operators.iter().any(|(_, result, _)| result == shape);
+        // The samples of such a result do not lie along its first dimension.
+        let is_misshapen = |(part, whole): &(Shape, Shape)| {
+            let is_originals = self.joined.iter().any(|(_, known)| known == whole);
+            has(&edited.passes[0], part) && !has(&self.passes[0], whole) && !is_originals
+        };
+        if edited.joined.iter().any(is_misshapen) {
+            return Err(Mismatch::SamplesMeet);
+        }
         for (&(name, result), inputs) in &new {
             let mixes = match old.get(&(name, result)) {
                 Some(before) => (inputs.difference(before))
@@ -310,6 +324,18 @@ mod tests {
         let folded =
             |rows| [16, 32].map(|channels| ("Repeat", vec![rows * channels], vec![vec![channels]])).into();
         assert_eq!(audit(&[(8, 1.0)], 8, folded).compare(&audit(&[(4, 0.5), (4, 0.5)], 4, folded)), Ok(()));
+    }
+
+    #[test]
+    fn a_result_must_be_joined_along_its_samples() {
+        let split = |shape: fn(u64) -> Shape, whole: Shape| {
+            let operators = |rows| vec![("Stack", shape(rows), vec![])];
+            let edited =
+                Audit { joined: [(shape(4), whole)].into(), ..audit(&[(4, 0.5), (4, 0.5)], 4, operators) };
+            audit(&[(8, 1.0)], 8, operators).compare(&edited)
+        };
+        assert_eq!(split(|rows| vec![rows, 3], vec![8, 3]), Ok(()));
+        assert_eq!(split(|rows| vec![3, rows], vec![6, 4]), Err(Mismatch::SamplesMeet));
     }
 
     #[test]

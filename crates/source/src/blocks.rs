@@ -68,6 +68,19 @@ impl<'a> Node<'a> {
         self.field("body").map_or(Vec::new(), Node::children)
     }
 
+    /// The blocks of which one runs: that of a `with` or a `for`, or those of an `if` that has an `else`.
+    pub fn paths(self) -> Option<Vec<Vec<Node<'a>>>> {
+        if self.is("with_statement") || self.is("for_statement") {
+            return Some(vec![self.body()]);
+        }
+        let clauses = self.children().into_iter().filter(|it| it.is("elif_clause") || it.is("else_clause"));
+        let branches: Vec<Node> = [self].into_iter().chain(clauses).collect();
+        let block =
+            |branch: &Node<'a>| branch.field("consequence").map_or_else(|| branch.body(), Node::children);
+        (self.is("if_statement") && branches.last()?.is("else_clause"))
+            .then(|| branches.iter().map(block).collect())
+    }
+
     /// The target of a `for`, and what it goes through.
     pub fn for_header(self) -> Option<(Node<'a>, Node<'a>)> {
         self.is("for_statement").then(|| self.field("left").zip(self.field("right")))?

@@ -1,6 +1,6 @@
 //! The weight of each part's loss, where a hand-written loop runs its batch in parts.
 
-use vramscope_source::{Access, Node};
+use vramscope_source::{Access, Form, Node};
 
 use super::Editor;
 use super::inputs::{Holds, Input};
@@ -64,4 +64,40 @@ pub fn share(editor: &Editor, inputs: &[Input], kept: &[Node]) -> Option<Option<
     let count = |value: &str| format!("({value}{item}{slice} != {ignored}).sum()");
     let expression = format!("{} / {}", count(&labels.part), count(labels.name));
     Some(Some(Share { expression, counts_labels: true }))
+}
+
+/// How the parts' values of a number in the loss make up the whole batch's.
+#[derive(Clone, Copy)]
+pub enum Term {
+    Mean,
+    Sum,
+}
+
+/// `None` if the variable is neither the loss nor a term of it. `varies` says whether a name's value differs from
+/// part to part. A division by such a value makes a mean of two sums, as `total / count` does.
+pub fn term_of_loss(
+    name: &str,
+    expression: Node,
+    statements: &[Node],
+    varies: &dyn Fn(Node) -> bool,
+) -> Option<Term> {
+    match expression.form() {
+        Form::Name(own) if own == name => Some(Term::Mean),
+        Form::Name(own) => {
+            let assignments = statements.iter().flat_map(|it| it.statements()).filter_map(Node::assignment);
+            let mut values =
+                assignments.filter(|&(target, value)| target.text() == own && value.precedes(expression));
+            values.find_map(|(_, value)| term_of_loss(name, value, statements, varies))
+        }
+        Form::Arithmetic(operands) => {
+            let term =
+                operands.iter().find_map(|&operand| term_of_loss(name, operand, statements, varies))?;
+            let divides_by_count = |pair: &[Node]| {
+                let operator = &expression.source.text()[pair[0].bytes().end..pair[1].bytes().start];
+                operator.contains('/') && pair[1].names().any(varies)
+            };
+            Some(if operands.windows(2).any(divides_by_count) { Term::Sum } else { term })
+        }
+        _ => None,
+    }
 }

@@ -3,7 +3,7 @@
 use vramscope_libraries::Purpose;
 use vramscope_source::{Access, Call, Form, Node};
 
-use super::share::share;
+use super::share::{Share, Term, share, term_of_loss};
 use super::variables::{Variables, is_appended_to, is_given};
 use super::{Editor, only};
 use crate::step::{Step, Tensor};
@@ -104,7 +104,12 @@ pub fn edit<'e>(
     let Variables { inputs, sizes, results } = Variables::of(&kept)?;
     let share = share(editor, &inputs, &kept)?;
     let share_name = first.source.unused_name("share");
-    let weighed = |name: &str| if share.is_some() { format!("{name} * {share_name}") } else { name.into() };
+    let varies = |name: Node| {
+        let mut names = kept.iter().flat_map(|statement| statement.names());
+        inputs.iter().any(|input| input.name == name.text())
+            || sizes.iter().any(|(reads, _)| reads.contains(&name))
+            || names.any(|it| it.is_assigned() && it.text() == name.text())
+    };
 
     let (mut before, mut inside, mut after) = (Vec::new(), Vec::new(), Vec::new());
     for &statement in &others {
@@ -116,16 +121,19 @@ pub fn edit<'e>(
     for &name in results.iter().rev() {
         let list = first.source.unused_name(&format!("{name}_parts"));
         before.push(format!("{list} = []"));
-        if is_part_of_loss(name, loss, &kept) {
-            let counts_labels = share.as_ref().is_some_and(|share| share.counts_labels);
-            let guard = if counts_labels { format!(".where({share_name} > 0, 0)") } else { String::new() };
-            inside.push(format!("\t{list}.append({})", weighed(&format!("{name}.detach(){guard}"))));
-            after.insert(0, format!("{name} = sum({list})"));
-        } else {
-            let part = inputs.iter().find(|input| input.name == name).map_or(name, |input| &input.part);
-            inside.push(format!("\t{list}.append({part}.detach())"));
-            after.insert(0, format!("{name} = {}.cat({list})", editor.package(first, "torch")?));
-        }
+        let part = inputs.iter().find(|input| input.name == name).map_or(name, |input| &input.part);
+        let term = term_of_loss(name, loss, &kept, &varies);
+        let value = match (term, &share) {
+            (Some(Term::Mean), Some(Share { counts_labels: true, .. })) => {
+                format!("{part}.detach().where({share_name} > 0, 0) * {share_name}")
+            }
+            (Some(Term::Mean), Some(_)) => format!("{part}.detach() * {share_name}"),
+            _ => format!("{part}.detach()"),
+        };
+        let join =
+            if term.is_some() { "sum".into() } else { format!("{}.cat", editor.package(first, "torch")?) };
+        inside.push(format!("\t{list}.append({value})"));
+        after.insert(0, format!("{name} = {join}({list})"));
     }
     before.push(editor.read_in_parts(&inputs, parts)? + ":");
     before.extend(share.iter().map(|share| format!("\t{share_name} = {}", share.expression)));
@@ -185,7 +193,11 @@ fn what_loss_needs<'e>(
             .flat_map(|it| it.names())
             .any(|it| it.is_assigned() && it.text() == read.text())
     };
-    (!others.iter().flat_map(|it| it.names()).any(is_replaced)).then_some((kept, others))
+    let is_only_backward = loss_of(backward)?.calls().next().is_none();
+    let last_forward = kept.iter().rev().nth(usize::from(is_only_backward));
+    let precedes_forward = |it: &&Node| last_forward.is_some_and(|&last| it.precedes(last));
+    let can_move = others.iter().filter(precedes_forward).all(|&it| is_apart_from_model(it));
+    (can_move && !others.iter().flat_map(|it| it.names()).any(is_replaced)).then_some((kept, others))
 }
 
 /// Whether a statement surely leaves these variables' values as they are, so that it can run later.
@@ -197,19 +209,13 @@ fn only_reads(statement: Node, variables: &[&str]) -> bool {
     !is_in_place && (statement.assigns_names() || shared.all(takes_copy))
 }
 
-/// Whether a variable is the loss, or a term of the sum that is.
-fn is_part_of_loss(name: &str, expression: Node, kept: &[Node]) -> bool {
-    match expression.form() {
-        Form::Name(own) if own == name => true,
-        Form::Name(own) => {
-            let assignments = kept.iter().flat_map(|it| it.statements()).filter_map(Node::assignment);
-            let mut values =
-                assignments.filter(|&(target, value)| target.text() == own && value.precedes(expression));
-            values.any(|(_, value)| is_part_of_loss(name, value, kept))
-        }
-        Form::Arithmetic(operands) => {
-            operands.into_iter().any(|operand| is_part_of_loss(name, operand, kept))
-        }
-        _ => false,
-    }
+/// Whether a statement can have no effect on a forward pass that follows it.
+fn is_apart_from_model(statement: Node) -> bool {
+    const HARMLESS: [&str; 7] = ["zero_grad", "print", "item", "len", "size", "time", "perf_counter"];
+    let is_private = |name: Node| {
+        name.variable()
+            .is_some_and(|variable| variable.references.iter().all(|it| it.scope() == name.scope()))
+    };
+    statement.calls().all(|call| call.name().is_some_and(|name| HARMLESS.contains(&name)))
+        && statement.targets().all(is_private)
 }

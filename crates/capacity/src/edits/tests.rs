@@ -183,11 +183,26 @@ import torch
 }
 
 #[test]
+fn a_sum_that_the_loss_divides_by_a_count_is_not_weighted() {
+    let with = |divisor: &str| {
+        let passes = format!("    total = model(x)\n    loss = total / {divisor}\n    loss.backward()\n");
+        split(&format!("for x in loader:\n{passes}    print(total)\n")).unwrap()
+    };
+    assert!(with("len(x)").contains("total_parts.append(total.detach())\n"));
+    assert!(with("STEPS").contains("total_parts.append(total.detach() * share)\n"));
+}
+
+#[test]
 fn a_loop_whose_parts_would_affect_each_other_is_not_split() {
     let with = |forward: &str| split(&format!("for x in loader:\n{forward}\n    loss.backward()\n"));
     assert!(with("    loss = model(x)").is_some());
     assert_eq!(with("    logits = model(x)\n    logits[..., 4:] = 0\n    loss = f(logits)"), None);
     assert_eq!(with("    loss, state = model(x, state)"), None);
+    let reset = "    if is_first:\n        state = zeros()\n";
+    assert_eq!(with(&format!("{reset}    loss, state = model(x, state)")), None);
+    assert!(with(&format!("{reset}    else:\n        state = ones()\n    loss = model(x, state)")).is_some());
+    assert_eq!(with("    target = teacher(x)\n    set_temperature(1)\n    loss = model(x, target)"), None);
+    assert!(with("    loss = model(x)\n    prefetch()").is_some());
     assert_eq!(with("    with amp():\n        loss = model(x)\n        log.append(loss)"), None);
 }
 

@@ -55,13 +55,29 @@ pub fn is_appended_to(name: Node) -> bool {
     matches!(name.access(), Access::Attribute("append", Some(_)))
 }
 
-/// Whether the statements use the value that the variable had before them. A comprehension's variable has none.
+/// Whether the statements may use the value that the variable had before them. A comprehension's variable has none.
 fn is_read_first(group: &[Node]) -> bool {
-    let first = group[0].statement();
     let is_comprehensions = |name: &Node| {
         name.variable().is_some_and(|variable| matches!(variable.scope.form(), Form::Comprehension))
     };
-    group.iter().any(|name| name.is_read() && name.statement() == first && !is_comprehensions(name))
+    let writes: Vec<Node> =
+        group.iter().filter(|it| it.is_assigned()).filter_map(|it| it.statement()).collect();
+    let is_assigned_before = |read: Node| {
+        let mut earlier = read.statements_around().flat_map(|around| {
+            around.siblings().into_iter().filter(move |it| it.precedes(around) || *it == around)
+        });
+        earlier.any(|it| match it.contains(read) {
+            true => it.for_header().is_some_and(|(_, over)| writes.contains(&it) && !over.contains(read)),
+            false => always_assigns(it, &writes),
+        })
+    };
+    group.iter().any(|name| name.is_read() && !is_comprehensions(name) && !is_assigned_before(*name))
+}
+
+/// Whether one of `writes` runs on every path through a statement. A loop is taken to run at least once.
+fn always_assigns(statement: Node, writes: &[Node]) -> bool {
+    let assigns = |block: &Vec<Node>| block.iter().any(|&it| always_assigns(it, writes));
+    writes.contains(&statement) || statement.paths().is_some_and(|blocks| blocks.iter().all(assigns))
 }
 
 fn reads_elsewhere<'e>(name: Node<'e>, statements: &[Node]) -> Vec<Node<'e>> {

@@ -32,6 +32,8 @@ USED_BY_EDITS = ("accelerate", "bitsandbytes", "liger_kernel", "peft")
 with_buffers: weakref.WeakSet[Any] = weakref.WeakSet()
 buffers_assigned = 0
 samplers: weakref.WeakSet[Any] = weakref.WeakSet()
+# The shapes of a part and of the whole, for what was joined since the latest backward pass.
+joined: set[tuple[torch.Size, torch.Size]] = set()
 has_stepped = False
 
 
@@ -122,6 +124,9 @@ def end_step(*event: object) -> None:
     global has_stepped
     if not torch.compiler.is_compiling() and not has_stepped:
         has_stepped = True
+        operators.observers.clear()
+        for part, whole in joined:
+            write("joined", part=part, whole=whole)
         write("step", buffer_updates=buffers_assigned + sum(map(buffer_updates, with_buffers)))
 
 
@@ -152,8 +157,16 @@ def watch_backward() -> None:
         operators.observers.clear()
         run(tensors, *args, **kwargs)
         write("pass", terms=terms, operators=sorted(shapes), products=products)
+        joined.clear()
+        operators.observers.append(observe_joining)
 
     torch.autograd.backward = backward
+
+
+def observe_joining(operator: operators.Operator, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    """An edit joins the parts of each result that the loop reads after its backward pass."""
+    if operator.name == "cat" and result.shape[1:] == args[0][0].shape[1:]:
+        joined.add((args[0][0].shape, result.shape))
 
 
 def walk(roots: list[Any], goes_through: Any) -> Iterator[Any]:
