@@ -121,7 +121,7 @@ impl Learner {
         self.open.allocations += u64::from(matches!(event, Event::Alloc(_)));
         self.open.passes += usize::from(ends_a_pass(event));
         match self.open.passes == self.passes {
-            true => self.end_step(process),
+            true => self.end_step(ledger),
             false if self.open.seen.len() < LONGEST_STEP => Progress::Unfinished,
             false => Progress::Failed,
         }
@@ -156,8 +156,8 @@ impl Learner {
         within(&self.open, false).or_else(|| within(&self.last, true))
     }
 
-    fn end_step(&mut self, process: &mut Process) -> Progress {
-        let counters = Counters::of(process);
+    fn end_step(&mut self, ledger: &mut Ledger) -> Progress {
+        let counters = Counters::of(&mut ledger.processes[self.process as usize]);
         let rise = self.counters.replace(counters.clone()).and_then(|start| counters.since(&start));
         let is_comparable = rise.is_some() && self.open.is_whole() && self.last.is_whole();
         let step =
@@ -165,7 +165,7 @@ impl Learner {
         if is_comparable
             && step.events == self.last.events
             && step.rise == self.last.rise
-            && step.can_fold(process)
+            && step.can_fold(ledger)
         {
             return Progress::Learned(step.into());
         }
@@ -192,7 +192,8 @@ impl Step {
     }
 
     /// Whether repeating it can change nothing in the process but its counters.
-    fn can_fold(&self, process: &Process) -> bool {
+    fn can_fold(&self, ledger: &Ledger) -> bool {
+        let process = &ledger.processes[self.process as usize];
         // After a gap or an attach, an allocation may reveal that the ledger has a block too many.
         let knows_all_blocks = process.dropped == 0 && process.earlier.is_none();
         // So each bucket holds a whole step, with its least and its most.
@@ -205,6 +206,8 @@ impl Step {
                 !matches!(heap.kind, HeapKind::Tensors(Space::Gpu(_))) || level.high <= heap.reserved;
             is_in_cache && heap.tape.has_put_off_nothing_since(self.seen[0].sequence, most_blocks)
         };
-        knows_all_blocks && has_long_buckets && self.levels.iter().all(is_settled)
+        // A block that lived through a peak can get its role in the next step, which must then be applied.
+        let has_peak = ledger.devices.iter().any(|device| device.peak.mark >= self.seen[0].sequence);
+        knows_all_blocks && has_long_buckets && !has_peak && self.levels.iter().all(is_settled)
     }
 }

@@ -248,3 +248,23 @@ fn a_folded_ledger_equals_one_that_applied_every_event() {
     let skipped: Vec<u64> = skipped.collect();
     assert!(skipped.iter().filter(|&&steps| steps > 100).count() > skipped.len() / 4, "{skipped:?}");
 }
+
+#[test]
+fn a_block_that_lives_through_a_neighbours_peak_still_gets_its_role_there() {
+    let assign = |variable, size| Statement::Assign { variable, line: 1, size, space: Space::Gpu(0) };
+    for gap in 1..6 {
+        let mut job = Job::new(1);
+        for step in 0..600 {
+            job.now.0 += 1;
+            [Statement::Save(0), assign(0, 1 << 20)].into_iter().for_each(|statement| job.run(0, statement));
+            if [0, 500, 500 + gap].contains(&step) {
+                let peak = [assign(0, (10 + step) << 20), Statement::Delete(0)];
+                peak.into_iter().for_each(|statement| job.run(1, statement));
+            }
+            job.run(0, Statement::Backward { accumulates: true, retain_graph: false });
+            job.run(0, Statement::BackwardEnd);
+        }
+        job.compare();
+        assert!(job.folding.skipped_steps() > 50);
+    }
+}
