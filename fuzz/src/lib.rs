@@ -34,7 +34,7 @@ pub fn recording(data: &[u8]) -> Report {
     std::fs::write(&segment, [SEGMENT_HEADER, &zstd::bulk::compress(&blocks, -5).unwrap()].concat()).unwrap();
     let part = Part { folder: FOLDER.path().into(), segments: vec![segment] };
     let ledger = Ledger::load(&part).ledger;
-    vramscope_timeline::timelines(&ledger, &part, 8);
+    vramscope_timeline::timelines(&ledger, &part, 8, 1);
     checked(vramscope_wording::report(&[ledger]))
 }
 
