@@ -123,7 +123,9 @@ def test_a_verdict_that_cannot_be_written_leaves_the_status_and_the_other_forms(
 
 
 def test_the_terminal_is_the_jobs_own(tmp_path):
-    job = "import os, time; print(os.tcgetpgrp(0) == os.getpgrp(), input(), flush=True); time.sleep(600)"
+    job = "import os, time; print(os.tcgetpgrp(0) == os.getpgrp(), input(), flush=True)\n"
+    # A signal that comes just before a sleep does not interrupt it, so the sleeps are short.
+    job += "while True: time.sleep(0.05)"
     pid, terminal = pty.fork()
     if pid == 0:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -21,7 +21,7 @@ pub fn read_into(ledger: &mut Ledger) {
             && fs::metadata(&path).is_ok_and(|it| it.is_file() && it.len() <= MOST_BYTES)
             && let Ok(bytes) = fs::read(&path)
         {
-            ledger.code.settings.insert(path.to_string_lossy().into(), Source::decode(&bytes).into());
+            ledger.code.settings.insert(path.to_string_lossy().into(), Source::decode(&bytes));
         }
     }
 }
