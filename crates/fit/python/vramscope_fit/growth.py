@@ -73,7 +73,7 @@ class Growth:
             return Rate()
         (first, *_), (second, *held), (third, *now) = self.rises
         is_steady = third - second in (second - first, period)
-        is_current = iteration - third <= third - second
+        is_current = iteration - third < third - second
         return Rate(sum(now) - sum(held), third - second, third) if is_steady and is_current else Rate()
 
     def skip(self, rate: Rate, landing: int) -> int:

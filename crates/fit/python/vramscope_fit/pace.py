@@ -11,6 +11,7 @@ import itertools
 import math
 import os
 import sys
+import threading
 
 from . import conditions, counters, draws, flows, installed, loaders, notes
 from .conditions import Site
@@ -245,7 +246,7 @@ class Pace(counters.Watcher):
         return sum(high > low * (1 + NOISE) for low, high in itertools.pairwise(sizes)) >= 2
 
     def may_skip_growth(self, end: float, stop: float) -> bool:
-        """Asks for the job to be stopped if its growth fills the card."""
+        """Waits for the job to be stopped if its growth fills the card."""
         if end == math.inf:
             end = max((at for at, _ in self.thresholds() if at > self.iteration - self.period), default=end)
         if self.is_growth_slight(end):
@@ -262,7 +263,8 @@ class Pace(counters.Watcher):
         if self.peak + growth > int(os.environ[SKIP_VARIABLE]):
             notes.write("growth", *self.site[:2], growth)
             notes.write("fills")
-            return False
+            # Steps that ran until `fit` ends the job would make a periodic leak seem to have stopped.
+            threading.Event().wait()
         return True
 
     def skip(self, count: int) -> None:
