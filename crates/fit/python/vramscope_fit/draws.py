@@ -22,7 +22,6 @@ NAMES = PICKING | {"randint", "randrange", "integers", "random", "rand", "unifor
 NAMES |= {"gauss", "normal", "normalvariate", "lognormal", "lognormvariate", "exponential", "expovariate"}
 NAMES |= {"poisson", "geometric", "zipf", "pareto", "paretovariate", "gamma", "gammavariate"}
 MOST_DRAWS = 100_000
-SEED = 4
 # A shorter list may hold layers or settings, which go with their positions.
 FEWEST_SAMPLES = 200
 
@@ -127,9 +126,9 @@ def position_of_largest(items: Any) -> int | None:
 
 
 def seed() -> int:
-    """A job that sets no seed gets this one, so that it gets the same answer each time."""
+    """A job that sets no seed gets its rank as one, so that it gets the same answer each time."""
     rank = os.environ.get("RANK", "")
-    return SEED + (int(rank) if rank.isdecimal() else 0)
+    return int(rank) if rank.isdecimal() else 0
 
 
 def seed_numpy(module: Any) -> None:
