@@ -158,6 +158,18 @@ def test_an_interrupt_during_a_trial_leaves_the_files(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == [script]
 
 
+def fix_and_prove(run, folder):
+    fix = ["vramscope", "fix", "--unsafe", run.recording, "--", sys.executable, "train.py"]
+    machine = ["vramscope-sim", "--gpus", "1", "--memory", "3072", "--"]
+    done = subprocess.run([*machine, *fix], cwd=folder, capture_output=True, text=True)
+    assert (done.returncode, ": gone" in done.stderr) == (0, True), done.stderr
+
+
+def test_after_a_real_failure_a_loop_is_split_and_proved(record, tmp_path):
+    fix_and_prove(record(START + PADDED_LOOP, gpus=1, simulator=["--memory", "3072"]), tmp_path)
+    assert ".chunk(" in (tmp_path / "train.py").read_text()
+
+
 def test_after_a_real_failure_a_file_of_settings_is_edited_and_proved(record, tmp_path):
     settings = tmp_path / "settings.yaml"
     settings.write_bytes(b"\xef\xbb\xbftoken: not-to-be-recorded\r\nbatch_size: 16  # rows\r\n")
@@ -166,10 +178,7 @@ def test_after_a_real_failure_a_file_of_settings_is_edited_and_proved(record, tm
     run = record(script, gpus=1, simulator=["--memory", "3072"])
     assert [alarm["kind"] for alarm in run.alarms] == ["oom-capacity"]
     assert not has_source(run.recording, "not-to-be-recorded")
-    fix = ["vramscope", "fix", "--unsafe", run.recording, "--", sys.executable, "train.py"]
-    machine = ["vramscope-sim", "--gpus", "1", "--memory", "3072", "--"]
-    done = subprocess.run([*machine, *fix], cwd=tmp_path, capture_output=True, text=True)
-    assert (done.returncode, ": gone" in done.stderr) == (0, True), done.stderr
+    fix_and_prove(run, tmp_path)
     assert settings.read_bytes() == b"\xef\xbb\xbftoken: not-to-be-recorded\r\nbatch_size: 8  # rows\r\n"
     assert (tmp_path / "train.py").read_text() == script
 

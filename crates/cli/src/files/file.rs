@@ -101,15 +101,26 @@ impl File {
         edited.statement_at(line).map(|statement| statement.line()..=statement.last_line())
     }
 
-    /// The number that a line has after the changes. A statement that is put in a block keeps to its own first line.
-    pub fn line_after(&self, line: u32) -> Option<u32> {
+    /// Where a line is after the changes. One that was replaced may be any of the lines that they write.
+    pub fn lines_after(&self, line: u32) -> Option<Vec<u32>> {
         let text = self.source.text();
         let start = self.source.offset(line, 1)?;
         let first = start + text[start..].find(|c: char| !c.is_whitespace())?;
         let added = |it: &Change| {
             it.text.matches('\n').count() as i32 - text[it.bytes.clone()].matches('\n').count() as i32
         };
-        line.checked_add_signed(self.changes.iter().filter(|it| it.bytes.start <= first).map(added).sum())
+        let moved = |at: usize, except: Option<&Change>| {
+            let earlier = self.changes.iter().filter(|&it| it.bytes.end <= at && Some(it) != except);
+            self.source.position(at).0.saturating_add_signed(earlier.map(added).sum())
+        };
+        if !self.changes.iter().any(|it| it.bytes.contains(&first)) {
+            return Some(vec![moved(first, None)]);
+        }
+        let written = |change: &Change| {
+            let start = moved(change.bytes.start, Some(change));
+            start..start + change.text.lines().count() as u32
+        };
+        Some(self.changes.iter().flat_map(written).collect())
     }
 
     /// Prepares to give the file this text, and fails if it may not or cannot be written.

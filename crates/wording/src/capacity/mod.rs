@@ -108,7 +108,10 @@ fn too_large<'a>(
         locations: Some(locations(finding, assessment)),
         saves_bytes: need::saved_bytes(assessment),
         need: Some(assessment.need),
-        untried: assessment.edit.clone().filter(|_| evidence.needless.is_none()),
+        untried: assessment
+            .edit
+            .clone()
+            .filter(|_| finding.patch.is_none() && !evidence.is_cured_by_release()),
         ..words
     }
 }

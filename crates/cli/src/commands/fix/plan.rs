@@ -37,8 +37,8 @@ impl<'a> Plan<'a> {
         })
     }
 
-    /// The number that a recorded line has after the edits.
-    pub fn line_after(&self, file: &str, line: u32) -> u32 {
-        self.files.get(file).and_then(|file| file.line_after(line)).unwrap_or(line)
+    /// Where a recorded line is after the edits.
+    pub fn lines_after(&self, file: &str, line: u32) -> Vec<u32> {
+        self.files.get(file).and_then(|file| file.lines_after(line)).unwrap_or(vec![line])
     }
 }

@@ -111,7 +111,8 @@ fn shortfall(plan: &Plan, finding: &Finding, old: &[Ledger], new: &Ledger) -> Op
     let busiest = before.iter().max_by_key(|&(_, runs)| runs).map(|(&place, _)| place);
     let lines = finding.locations.first().map(|at| (at.file.as_str(), at.line)).into_iter().chain(busiest);
     let runs = lines.map(|(file, line)| {
-        let counts = [before.get(&(file, line)), after.get(&(file, plan.line_after(file, line)))];
+        let now = plan.lines_after(file, line).into_iter().filter_map(|line| after.get(&(file, line))).max();
+        let counts = [before.get(&(file, line)), now];
         (counts.map(|count| count.copied().unwrap_or(0)), format!("runs of line {line}"))
     });
     let totals = [
