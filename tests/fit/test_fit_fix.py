@@ -167,7 +167,7 @@ def fix_and_prove(run, folder):
 
 def test_after_a_real_failure_a_loop_is_split_and_proved(record, tmp_path):
     fix_and_prove(record(START + PADDED_LOOP, gpus=1, simulator=["--memory", "3072"]), tmp_path)
-    assert ".chunk(" in (tmp_path / "train.py").read_text()
+    assert "(labels_part != -100).sum() / (labels != -100).sum()" in (tmp_path / "train.py").read_text()
 
 
 def test_after_a_real_failure_a_file_of_settings_is_edited_and_proved(record, tmp_path):

@@ -21,8 +21,8 @@ pub fn is_settings(file: &str) -> bool {
 pub struct Project {
     files: Vec<Rc<File>>,
     pub command: Vec<String>,
-    /// How the parts of a batch are weighed, where a hand-written loop is split.
-    pub weighting: Weighting,
+    /// How the parts of a batch are weighed, where a hand-written loop is split, if a simulated run has shown that.
+    pub weighting: Option<Weighting>,
     /// A loader ends in a batch that is smaller than its others.
     pub has_short_batch: bool,
     /// Packages that an edit must not use.

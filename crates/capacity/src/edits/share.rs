@@ -9,10 +9,9 @@ use super::inputs::{Holds, Input};
 const USUAL_IGNORED: i64 = -100;
 
 /// What a part's loss is multiplied by.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Weighting {
     /// Its share of the rows, for a mean.
-    #[default]
     Rows,
     /// Nothing, for a sum.
     Sum,
@@ -27,6 +26,16 @@ pub struct Share {
     pub counts_labels: bool,
 }
 
+/// No trial has shown the labels of a job that failed on a real card. Its loss may have padding among them.
+fn weighting(editor: &Editor) -> Weighting {
+    let has_labels = editor.largest(|tensor| tensor.operator.is_cross_entropy()).is_some();
+    let skips_first = editor.job.model.library().is_some();
+    let by_labels = Weighting::Labels { ignored: USUAL_IGNORED, is_seen: false, skips_first };
+    let names_ignored = editor.project.modules().any(|source| !source.identifiers("ignore_index").is_empty());
+    let is_usual = has_labels && !names_ignored;
+    editor.project.weighting.unwrap_or(if is_usual { by_labels } else { Weighting::Rows })
+}
+
 /// A part's weight. The inner `None` is for a loss that needs none.
 pub fn share(editor: &Editor, inputs: &[Input], kept: &[Node]) -> Option<Option<Share>> {
     let first = inputs.first()?;
@@ -36,20 +45,19 @@ pub fn share(editor: &Editor, inputs: &[Input], kept: &[Node]) -> Option<Option<
     // The first step's counts can agree with a shift by chance, so something must be seen to shift the labels.
     let may_shift = editor.job.model.library().is_some()
         || editor.project.modules().any(|source| source.text().contains("1:]"));
-    let (ignored, slice) =
-        match (editor.project.weighting, calls().find_map(|call| call.keyword("ignore_index"))) {
-            (Weighting::Sum, _) => return Some(None),
-            (Weighting::Labels { ignored, is_seen, skips_first }, _)
-                if is_seen || ignored != USUAL_IGNORED || may_be_padded =>
-            {
-                (ignored.to_string(), if skips_first && may_shift { "[:, 1:]" } else { "" })
-            }
-            (_, Some(ignored)) => (ignored.text().into(), ""),
-            (_, None) => {
-                let expression = format!("{} / {}", first.rows(&first.part), first.rows(first.name));
-                return Some(Some(Share { expression, counts_labels: false }));
-            }
-        };
+    let (ignored, slice) = match (weighting(editor), calls().find_map(|call| call.keyword("ignore_index"))) {
+        (Weighting::Sum, _) => return Some(None),
+        (Weighting::Labels { ignored, is_seen, skips_first }, _)
+            if is_seen || ignored != USUAL_IGNORED || may_be_padded =>
+        {
+            (ignored.to_string(), if skips_first && may_shift { "[:, 1:]" } else { "" })
+        }
+        (_, Some(ignored)) => (ignored.text().into(), ""),
+        (_, None) => {
+            let expression = format!("{} / {}", first.rows(&first.part), first.rows(first.name));
+            return Some(Some(Share { expression, counts_labels: false }));
+        }
+    };
     let passed = calls().find_map(|call| call.keyword("labels"));
     let labels =
         inputs.iter().find(|input| passed.is_some_and(|it| it.mentions(input.name))).or(inputs.last())?;

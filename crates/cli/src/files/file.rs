@@ -113,12 +113,15 @@ impl File {
             let earlier = self.changes.iter().filter(|&it| it.bytes.end <= at && Some(it) != except);
             self.source.position(at).0.saturating_add_signed(earlier.map(added).sum())
         };
-        if !self.changes.iter().any(|it| it.bytes.contains(&first)) {
+        let rest = first + 1..self.source.offset(line + 1, 1).unwrap_or(text.len());
+        let rewrites =
+            |it: &Change| it.bytes.contains(&first) || (rest.contains(&it.bytes.start) && added(it) != 0);
+        if !self.changes.iter().any(rewrites) {
             return Some(vec![moved(first, None)]);
         }
         let written = |change: &Change| {
             let start = moved(change.bytes.start, Some(change));
-            start..start + change.text.lines().count() as u32
+            start..=start + change.text.trim_end().matches('\n').count() as u32
         };
         Some(self.changes.iter().flat_map(written).collect())
     }

@@ -111,7 +111,7 @@ fn weightings(audit: &Audit) -> Vec<Weighting> {
 impl Search<'_, '_> {
     fn project(&self) -> Project {
         let mut project = self.base.project.clone();
-        project.weighting = self.weightings.first().copied().unwrap_or_default();
+        project.weighting = self.weightings.first().copied();
         project
     }
 
