@@ -172,14 +172,15 @@ def test_after_a_real_failure_a_loop_is_split_and_proved(record, tmp_path):
 
 def test_after_a_real_failure_a_file_of_settings_is_edited_and_proved(record, tmp_path):
     settings = tmp_path / "settings.yaml"
-    settings.write_bytes(b"\xef\xbb\xbftoken: not-to-be-recorded\r\nbatch_size: 16  # rows\r\n")
+    settings.write_bytes(b"\xef\xbb\xbftoken: not-to-be-recorded\r\nbatch_size: 16  # private\r\n")
     reading = "import yaml\nsettings = argparse.Namespace(**yaml.safe_load(open('settings.yaml', 'rb')))"
     script = START + SCORING.replace("settings = parser.parse_args()", reading)
     run = record(script, gpus=1, simulator=["--memory", "3072"])
     assert [alarm["kind"] for alarm in run.alarms] == ["oom-capacity"]
     assert not has_source(run.recording, "not-to-be-recorded")
+    assert "private" not in str(run.alarms)
     fix_and_prove(run, tmp_path)
-    assert settings.read_bytes() == b"\xef\xbb\xbftoken: not-to-be-recorded\r\nbatch_size: 8  # rows\r\n"
+    assert settings.read_bytes() == b"\xef\xbb\xbftoken: not-to-be-recorded\r\nbatch_size: 8  # private\r\n"
     assert (tmp_path / "train.py").read_text() == script
 
 

@@ -64,19 +64,31 @@ impl File {
     fn edits(&self) -> Vec<Edit> {
         let (before, after) = (Source::parse(&self.original), self.source.text());
         let diff = TextDiff::from_lines(&*self.original, after);
-        let position = |line: usize| {
-            let (line, column) =
-                before.position(before.offset(line as u32 + 1, 1).unwrap_or(self.original.len()));
+        let start = |line: usize| before.offset(line as u32 + 1, 1).unwrap_or(self.original.len());
+        let position = |at: usize| {
+            let (line, column) = before.position(at);
             Position { line, column }
         };
-        let edit = |operation: &similar::DiffOp| Edit {
-            file: self.name.clone(),
-            start: position(operation.old_range().start),
-            end: position(operation.old_range().end),
-            text: diff.new_slices()[operation.new_range()].concat(),
+        let edit = |operation: &similar::DiffOp| {
+            let (lines, text) = (operation.old_range(), diff.new_slices()[operation.new_range()].concat());
+            let whole = Change { bytes: start(lines.start)..start(lines.end), text };
+            // The rest of a line of settings may be a secret, and edits go into the JSON.
+            let Change { bytes, text } = if is_settings(&self.name) {
+                without_common_end(before.text(), before.narrowed(whole))
+            } else {
+                whole
+            };
+            Edit { file: self.name.clone(), start: position(bytes.start), end: position(bytes.end), text }
         };
         diff.ops().iter().filter(|operation| operation.tag() != DiffTag::Equal).map(edit).collect()
     }
+}
+
+fn without_common_end(old: &str, Change { bytes, mut text }: Change) -> Change {
+    let pairs = old[bytes.clone()].chars().rev().zip(text.chars().rev());
+    let same: usize = pairs.take_while(|(old, new)| old == new).map(|(old, _)| old.len_utf8()).sum();
+    text.truncate(text.len() - same);
+    Change { bytes: bytes.start..bytes.end - same, text }
 }
 
 impl Project {
@@ -120,7 +132,7 @@ impl Project {
         self.files.iter().find(|file| file.name == name).map(|file| &*file.original)
     }
 
-    /// All that has been changed, as whole lines of the original files.
+    /// All that has been changed, as whole lines of the original modules.
     pub fn edits(&self) -> Vec<Edit> {
         self.files
             .iter()
