@@ -19,8 +19,7 @@ def build(root: str) -> list[Path]:
     cargo = shutil.which(os.environ.get("CARGO", "cargo"))
     if cargo is None:
         raise SystemExit("cargo is not on PATH: building vramscope needs Rust (https://rustup.rs)")
-    options = os.environ.get("VRAMSCOPE_CARGO_OPTIONS", "--release").split()
-    command = [cargo, "build", *options, "--workspace", "--locked"]
+    command = [cargo, "build", "--release", "--workspace", "--locked"]
     # The stable ABI is the same for every Python, so no interpreter has to be found or can cause a rebuild.
     done = subprocess.run(
         [*command, "--message-format", "json-render-diagnostics"],

@@ -30,9 +30,9 @@ jobs:
             3.11
       - name: Make room for PyTorch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
-      - name: Once a week, test a release build, and run the programs whose kept recordings otherwise stand in for them
+      - name: Once a week, run the programs whose kept recordings otherwise stand in for them
         if: github.event_name == 'schedule'
-        run: printf '%s\n' VRAMSCOPE_CARGO_OPTIONS=--release VRAMSCOPE_TEST_ALL=1 >>"$GITHUB_ENV"
+        run: echo VRAMSCOPE_TEST_ALL=1 >>"$GITHUB_ENV"
       - run: .ci/run
 
   wheel:
