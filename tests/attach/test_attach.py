@@ -101,7 +101,7 @@ def test_on_a_gpu_the_rows_add_up_and_the_cache_can_be_released(tmp_path):
         with watching(pid, tmp_path, env=environment) as watch:
             ask(job, 40)
         check_verdict(watch, "gpu:0", 400)
-        assert watch.alarms[0]["growth"]["seconds_until_full"] > 0
+        assert watch.alarms[0]["growth"]["steps_until_full"] > 0
         (use,) = [use for use in watch.report["processes"][0]["devices"] if use["device"] == "gpu:0"]
         totals = ask(job, "torch.cuda.memory_allocated(), torch.cuda.memory_reserved()")
         assert totals == str((use["allocated_bytes"], use["reserved_bytes"]))

@@ -151,7 +151,9 @@ def test_an_interrupt_during_a_trial_leaves_the_files(tmp_path):
         script = script.replace("PORT", str(server.getsockname()[1]))
         (tmp_path / "train.py").write_text(script)
         options = ["--memory", "3GiB", "--network", "allow", "--fix"]
-        fit = subprocess.Popen(["vramscope", "fit", *options, "--", sys.executable, "train.py"], cwd=tmp_path)
+        # A shell starts its background jobs with SIGINT ignored.
+        command = ["env", "--default-signal=INT", "vramscope", "fit", *options]
+        fit = subprocess.Popen([*command, "--", sys.executable, "train.py"], cwd=tmp_path)
         with server.accept()[0]:
             fit.send_signal(signal.SIGINT)
             assert fit.wait() == 128 + signal.SIGINT
