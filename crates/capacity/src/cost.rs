@@ -14,8 +14,9 @@ const PRODUCT_EFFICIENCY: f64 = 0.7;
 const MEMORY_EFFICIENCY: f64 = 0.8;
 const LINK_EFFICIENCY: f64 = 0.75;
 
-/// Python and the dispatcher take this many seconds for an operator, whatever its size.
-const LAUNCH: f64 = 10e-6;
+/// Python and the dispatcher take this many seconds for each tensor that they make, whatever its size. It includes the
+/// calls of modules and the operators that allocate nothing, such as views. benchmarks/overhead.py's Transformer gave it.
+const LAUNCH: f64 = 20e-6;
 /// A kernel leaves most of the card idle for about this long, as it starts and ends.
 const KERNEL_START: f64 = 4e-6;
 /// Python runs ahead of the card by no more than the driver's queue holds.
@@ -97,7 +98,8 @@ fn operators(speeds: Speeds, step: &Step) -> f64 {
 /// The card's time for all the runs of the operator that makes this tensor.
 fn kernel(speeds: Speeds, tensor: &Tensor) -> f64 {
     let (work, dtype) = (tensor.work, tensor.dtype.unwrap_or(Dtype::FLOAT32));
-    let bytes = tensor.bytes as f64 * (1.0 + READS) + (work.weights * dtype.size()) as f64;
+    let made = tensor.bytes as f64 * (1.0 + work.temporaries);
+    let bytes = made * (1.0 + READS) + (work.weights * dtype.size()) as f64;
     let mut each_run = KERNEL_START + bytes / (speeds.memory * MEMORY_EFFICIENCY);
     if tensor.operator.name == "group_norm" && !tensor.operator.is_cast && tensor.dims.len() > 2 {
         each_run += tensor.dims[1..].iter().product::<u64>() as f64 * GROUP_NORM_LATENCY;

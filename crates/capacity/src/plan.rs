@@ -21,6 +21,8 @@ const TIE: f64 = 1.02;
 const EFFORT_OF_CHECKING: u32 = 3;
 /// Such a change counts as this much slower if the job died before its loss. Checkpointing then comes before it.
 const PRICE_OF_DOUBT: f64 = 1.35;
+/// A smaller slowdown would be worded as none, or as a gain.
+const CLEARLY_SLOWER: f64 = 1.1;
 /// A search settles for the best set so far once it has replayed this many tensors.
 const MOST_TENSORS_REPLAYED: usize = 1_000_000;
 
@@ -40,6 +42,12 @@ impl Plan {
         let all = || self.changes.iter().map(|change| change.results());
         let doubtful = || all().find(|&results| results != Results::Kept);
         all().find(|results| results.are_changed()).or_else(doubtful).unwrap_or(Results::Kept)
+    }
+
+    /// The slowdown to tell the user. A lower bound cannot show that a change costs no time.
+    pub fn slowdown(&self) -> Option<f64> {
+        let is_lower_bound = self.changes.iter().any(|change| change.may_be_slower_than_replayed());
+        Some(self.cost?.slowdown).filter(|&ratio| ratio >= CLEARLY_SLOWER || !is_lower_bound)
     }
 
     pub fn mistake(&self) -> Option<&Change> {
@@ -437,6 +445,15 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn quantising_is_never_said_to_cost_no_time() {
+        let (job, steps) = Network { defined_in: "transformers.models.some", ..Network::default() }.build();
+        let is_qlora = |change: &Change| matches!(change, Change::Qlora(_));
+        let plan = Search::new(&job, &steps).lowest(&is_qlora).unwrap();
+        let stated = |slowdown| Plan { cost: Some(Cost { slowdown, host_bytes: 0 }), ..plan.clone() }.slowdown();
+        assert_eq!([0.5, 1.0, 1.6].map(stated), [None, None, Some(1.6)]);
     }
 
     #[test]

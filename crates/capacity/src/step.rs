@@ -138,7 +138,7 @@ impl<'a> Tensor<'a> {
 
     /// A copy, which takes none of the arithmetic that made this one.
     pub fn living(&self, life: Range<Time>) -> Tensor<'a> {
-        let work = Work { flops: 0.0, weights: 0, ..self.work };
+        let work = Work { flops: 0.0, weights: 0, temporaries: 0.0, ..self.work };
         Tensor { born: life.start, died: life.end, work, ..self.clone() }
     }
 

@@ -22,17 +22,19 @@ pub struct Work {
     pub flops: f64,
     /// The number of weights that each run reads.
     pub weights: u64,
+    /// How many more tensors of its size each run makes and drops at once, where the step does not list them.
+    pub temporaries: f64,
 }
 
 impl Default for Work {
     fn default() -> Work {
-        Work { runs: 1.0, launches: 1.0, flops: 0.0, weights: 0 }
+        Work { runs: 1.0, launches: 1.0, ..Work::NONE }
     }
 }
 
 impl Work {
     /// For memory that is only held, or whose cost is counted elsewhere.
-    pub const NONE: Work = Work { runs: 0.0, launches: 0.0, flops: 0.0, weights: 0 };
+    pub const NONE: Work = Work { runs: 0.0, launches: 0.0, flops: 0.0, weights: 0, temporaries: 0.0 };
 
     /// The job does all of it so many times.
     pub fn repeat(&mut self, times: f64) {

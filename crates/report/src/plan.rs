@@ -8,8 +8,8 @@ use crate::Edit;
 #[serde(default)]
 pub struct FitPlan {
     pub changes: Vec<PlannedChange>,
-    /// The estimated time with the changes, over the time without.
-    pub slowdown: f64,
+    /// The estimated time with the changes, over the time without. Absent where it cannot be estimated.
+    pub slowdown: Option<f64>,
     /// How much more of the host's memory the job takes.
     pub host_bytes: u64,
     pub changes_results: bool,

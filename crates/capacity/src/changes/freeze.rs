@@ -11,6 +11,8 @@ use crate::step::{Fraction, Label, Phase, Step};
 
 /// The size of an adapter, beside the weight that it adapts.
 const ADAPTER: Fraction = Fraction::one_in(100);
+/// peft's adapter adds this many operators to each pass through its layer: two casts, two products, a scaling and a sum.
+const ADAPTER_OPERATORS: f64 = 6.0;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Freeze {
@@ -20,7 +22,6 @@ pub struct Freeze {
 
 impl Replay for Freeze {
     fn find(job: &Job, _: &[Step]) -> Vec<Self> {
-        let is_adaptable = |module: &Module| module.block.is_some() && module.is_linear();
         let applies = job.trains && job.model.modules.iter().any(is_adaptable) && !job.is_mostly_frozen();
         applies.then(|| Freeze { heads: heads(&job.model) }).into_iter().collect()
     }
@@ -30,15 +31,22 @@ impl Replay for Freeze {
     }
 
     /// With an adapter on every linear layer, the same activations are saved as before.
-    fn replay<'a>(&self, _: &Job<'a>, step: &mut Step<'a>) {
+    fn replay<'a>(&self, job: &Job<'a>, step: &mut Step<'a>) {
         step.scale(ADAPTER, |tensor| {
             matches!(tensor.role, Role::Gradient | Role::OptimizerState)
                 || tensor.is(Label::Buckets)
                 || tensor.is_optimizers_temporary()
         });
-        // Half of a layer's backward pass was for its weight's gradient.
-        let gradients = step.tensors.iter_mut().filter(|t| t.phase == Phase::Backward && t.work.weights > 0);
-        gradients.for_each(|gradient| gradient.work.flops /= 2.0);
+        for product in step.tensors.iter_mut().filter(|tensor| tensor.work.weights > 0) {
+            // Half of a layer's backward pass was for its weight's gradient.
+            if product.phase == Phase::Backward {
+                product.work.flops /= 2.0;
+            }
+            if product.module.is_some_and(|id| is_adaptable(&job.model.modules[id])) {
+                product.work.launches += ADAPTER_OPERATORS;
+                product.work.temporaries += ADAPTER_OPERATORS;
+            }
+        }
     }
 
     fn results(&self) -> Results {
@@ -48,6 +56,10 @@ impl Replay for Freeze {
     fn effort(&self) -> Effort {
         Effort::DRASTIC
     }
+}
+
+fn is_adaptable(module: &Module) -> bool {
+    module.block.is_some() && module.is_linear()
 }
 
 /// The outermost modules that hold a linear layer and no block. A language model's output layer is pretrained.
@@ -69,12 +81,19 @@ mod tests {
     use vramscope_ledger::FoundModule;
 
     use super::*;
-    use crate::testing::{Network, ROOT, leak, only, peak_with};
+    use crate::testing::{Network, ROOT, leak, only, peak_with, slowdown_with};
 
     #[test]
     fn the_state_goes_and_the_activations_stay() {
         let (job, steps) = Network::default().build();
         assert_eq!(peak_with(&only::<Freeze>(&job, &steps), &job, &steps).round(), 44.0);
+    }
+
+    #[test]
+    fn adapters_slow_a_job_whose_pace_python_sets() {
+        let (job, mut steps) = Network::default().build();
+        steps[0].split(64, |tensor| tensor.per_sample);
+        assert!(slowdown_with(&only::<Freeze>(&job, &steps), &job, &steps) > 1.5);
     }
 
     #[test]

@@ -55,6 +55,11 @@ pub trait Replay {
         false
     }
 
+    /// Whether it runs a library's own kernels or loops, whose time the replay only knows a lower bound of.
+    fn may_be_slower_than_replayed(&self) -> bool {
+        false
+    }
+
     /// Whether it cannot be made together with `other`, or would then be pointless. Either of the two may say so.
     fn excludes(&self, _other: &Change) -> bool {
         false

@@ -45,6 +45,10 @@ impl Replay for Qlora {
         quantise(job, step, self.root, 4);
     }
 
+    fn may_be_slower_than_replayed(&self) -> bool {
+        true
+    }
+
     fn results(&self) -> Results {
         Results::Changed(if self.has_adapters {
             Difference::Precision

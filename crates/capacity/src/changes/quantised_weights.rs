@@ -43,6 +43,10 @@ impl Replay for QuantisedWeights {
         quantise(job, step, self.root, self.bits);
     }
 
+    fn may_be_slower_than_replayed(&self) -> bool {
+        true
+    }
+
     fn results(&self) -> Results {
         Results::Changed(Difference::Precision)
     }

@@ -31,7 +31,7 @@ fn remedy(assessment: &Assessment, plan: &Plan) -> Remedy {
         name: plan.changes.iter().map(|change| change.name()).collect::<Vec<_>>().join("+"),
         need: assessment.need_with(plan),
         peak_allocated_bytes: plan.peak,
-        slowdown: plan.cost.map(|cost| (cost.slowdown * 100.0).round() / 100.0),
+        slowdown: plan.slowdown().map(|ratio| (ratio * 100.0).round() / 100.0),
         host_bytes: plan.cost.map(|cost| cost.host_bytes),
         how: plan.changes.iter().map(changes::how).collect::<Vec<_>>().join("; and "),
         changes_results: plan.results() != Results::Kept,

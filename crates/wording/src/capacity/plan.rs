@@ -36,7 +36,7 @@ pub fn plan(earlier: &FitPlan, added: &Plan) -> FitPlan {
         added.changes.iter().map(|it| PlannedChange { name: it.name().into(), how: changes::how(it) });
     FitPlan {
         changes: earlier.changes.iter().cloned().chain(changes).collect(),
-        slowdown: added.cost.map_or(1.0, |cost| cost.slowdown),
+        slowdown: added.slowdown(),
         host_bytes: added.cost.map_or(0, |cost| cost.host_bytes),
         changes_results: earlier.changes_results || added.results().are_changed(),
         ..FitPlan::default()
@@ -92,8 +92,9 @@ pub fn outcome(fit: &Fit, plan: &FitPlan, edited: Option<&Vec<String>>) -> Strin
     let need = unit.show(fit.fullest().map_or(0, |gpu| fit.need_on(gpu)));
     let room = format!("{} of {}", need.split(' ').next().unwrap_or_default(), unit.show(fit.total_bytes));
     let speed = match plan.slowdown {
-        slowdown if slowdown < LEAST_SLOWDOWN => "about as fast".into(),
-        slowdown => format!("about {slowdown:.1} times slower"),
+        None => "its speed is not known".into(),
+        Some(slowdown) if slowdown < LEAST_SLOWDOWN => "is about as fast".into(),
+        Some(slowdown) => format!("is about {slowdown:.1} times slower"),
     };
     let host = match plan.host_bytes {
         0 => String::new(),
@@ -109,7 +110,7 @@ pub fn outcome(fit: &Fit, plan: &FitPlan, edited: Option<&Vec<String>>) -> Strin
         Some(names) if names.is_empty() => "no file has to change. With the command below, the job".into(),
         Some(names) => format!("edited {}. The job now", listed(names.iter().cloned())),
     };
-    format!("{start} fits in {room}, and is {speed}{host}{results}")
+    format!("{start} fits in {room}, and {speed}{host}{results}")
 }
 
 pub fn new_command(words: &[String]) -> String {

@@ -56,7 +56,7 @@ pub fn run(
     project.has_short_batch = original.trial.audit().has_short_batch();
     project.missing_packages = original.trial.audit().missing_packages.clone();
     let unchanged =
-        Version { answer: original, project, plan: FitPlan { slowdown: 1.0, ..FitPlan::default() } };
+        Version { answer: original, project, plan: FitPlan { slowdown: Some(1.0), ..FitPlan::default() } };
     let mended = mend_findings(options, &mut trials, &unchanged)?;
     let found = match mended {
         Some(mended) if mended.answer.fit.verdict.has_room() => Ok(mended),

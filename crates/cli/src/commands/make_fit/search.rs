@@ -150,8 +150,9 @@ impl Search<'_, '_> {
             let found = limits.find_map(|limit| self.planner.fastest(&project, limit, &admit));
             let Some(Edited { plan: replayed, project }) = found else { break };
             let mut plan = words::plan(&self.base.plan, &replayed);
+            let slowdown = replayed.cost.map_or(1.0, |cost| cost.slowdown);
             if best.as_ref().is_some_and(|best| {
-                best.changes == replayed.changes || best.time < plan.slowdown * LEAST_GAIN
+                best.changes == replayed.changes || best.time < slowdown * LEAST_GAIN
             }) {
                 break;
             }
@@ -174,7 +175,7 @@ impl Search<'_, '_> {
             limit = (peak as f64 * self.most_tensors() as f64 / (measured + workspace) as f64) as u64;
             if answer.fit.verdict.has_room() && measured <= self.most_tensors() {
                 self.trials_left = self.trials_left.min(MOST_REFINEMENTS);
-                let time = plan.slowdown * if workspace > 0 { WITHOUT_WORKSPACES } else { 1.0 };
+                let time = slowdown * if workspace > 0 { WITHOUT_WORKSPACES } else { 1.0 };
                 let is_proven = answer.fit.fits;
                 if best
                     .as_ref()
