@@ -3,16 +3,15 @@
 use std::collections::BTreeMap;
 
 use vramscope_libraries::{Flag, Purpose};
-use vramscope_report::Role;
+use vramscope_report::{Percent, Role};
 
 use crate::job::Job;
 use crate::labels;
 use crate::model::ModuleId;
-use crate::percent::percent_of;
 use crate::step::{Label, Phase, Step, Tensor, tensors};
 
 /// A mask or a table of positions has a leading 1, but such tensors are less than this share of the activations.
-const LEAST_PERCENT_WITH_BATCH: u64 = 10;
+const LEAST_WITH_BATCH: Percent = Percent(10.0);
 
 /// The batch is the first dimension of the activations. Matrix products fold other dimensions into it, so it is
 /// the smallest common first dimension that divides the commonest one.
@@ -36,7 +35,7 @@ pub fn size(step: &Step, wanted: impl Fn(&Tensor) -> bool) -> Option<u64> {
         let all: u64 = by_leading.values().sum();
         let (&commonest, _) = by_leading.iter().max_by_key(|&(_, bytes)| bytes)?;
         let is_batch = |&(leading, bytes): &(u64, u64)| {
-            bytes >= percent_of(all, LEAST_PERCENT_WITH_BATCH) && commonest.is_multiple_of(leading)
+            bytes >= LEAST_WITH_BATCH.of(all) && commonest.is_multiple_of(leading)
         };
         by_leading.into_iter().find(is_batch).map(|(leading, _)| leading)
     })

@@ -3,16 +3,17 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use vramscope_report::Percent;
+
 use crate::job::Job;
 use crate::model::ModuleId;
-use crate::percent::percent_of;
 use crate::step::{Step, Tensor};
 use crate::time::Time;
 
 /// A workspace, or the result of a module that all the blocks share, may come between the tensors of one call.
 const MOST_FOREIGN_TENSORS: usize = 2;
 /// A class of blocks that makes less of what all blocks make is not worth naming.
-const LEAST_PERCENT_NAMED: u64 = 2;
+const LEAST_NAMED: Percent = Percent(2.0);
 
 /// One forward call of a repeated block.
 pub struct BlockCall {
@@ -52,6 +53,6 @@ pub fn classes(job: &Job, steps: &[Step]) -> Vec<String> {
         }
     }
     let all: u64 = made.values().sum();
-    made.retain(|_, bytes| *bytes >= percent_of(all, LEAST_PERCENT_NAMED));
+    made.retain(|_, bytes| *bytes >= LEAST_NAMED.of(all));
     made.into_keys().map(str::to_owned).collect()
 }

@@ -15,7 +15,6 @@ mod model;
 mod operators;
 mod owners;
 mod parts;
-mod percent;
 mod plan;
 mod precision;
 mod projection;

@@ -6,8 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use vramscope_ledger::{FoundModule, Process, Stack};
 use vramscope_libraries::torch::WRAPPERS;
 use vramscope_libraries::{Flag, Library, Setting};
-
-use crate::percent::percent_of;
+use vramscope_report::Percent;
 
 pub type ModuleId = usize;
 
@@ -15,7 +14,7 @@ pub type ModuleId = usize;
 const DEEPEST: usize = 64;
 
 /// A copy of a network, such as its moving average, has more than this share of the whole model's weights.
-const LEAST_PERCENT_IN_COPY: u64 = 33;
+const LEAST_IN_COPY: Percent = Percent(33.0);
 
 pub struct Module<'a> {
     pub class: &'a str,
@@ -277,7 +276,7 @@ impl<'a> Model<'a> {
             let module = &self.modules[outer];
             let is_original =
                 |twin: ModuleId| self.modules[twin].call.is_some() && self.modules[twin].size == module.size;
-            let is_most = module.size > percent_of(self.modules[root].size, LEAST_PERCENT_IN_COPY);
+            let is_most = module.size > LEAST_IN_COPY.of(self.modules[root].size);
             is_most
                 && module.call.is_none()
                 && module.block.is_none()

@@ -452,7 +452,8 @@ mod tests {
         let (job, steps) = Network { defined_in: "transformers.models.some", ..Network::default() }.build();
         let is_qlora = |change: &Change| matches!(change, Change::Qlora(_));
         let plan = Search::new(&job, &steps).lowest(&is_qlora).unwrap();
-        let stated = |slowdown| Plan { cost: Some(Cost { slowdown, host_bytes: 0 }), ..plan.clone() }.slowdown();
+        let stated =
+            |slowdown| Plan { cost: Some(Cost { slowdown, host_bytes: 0 }), ..plan.clone() }.slowdown();
         assert_eq!([0.5, 1.0, 1.6].map(stated), [None, None, Some(1.6)]);
     }
 

@@ -3,17 +3,16 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use vramscope_report::Role;
+use vramscope_report::{Percent, Role};
 
 use crate::job::Job;
 use crate::model::ModuleId;
-use crate::percent::percent_of;
 use crate::step::{Step, Tensor};
 use crate::time::Time;
 use crate::turns;
 use crate::work::Work;
 
-const LEAST_PERCENT_OF_WEIGHTS: u64 = 10;
+const LEAST_OF_WEIGHTS: Percent = Percent(10.0);
 
 /// The model that this tensor is a weight of.
 pub fn root_of(job: &Job, tensor: &Tensor) -> Option<ModuleId> {
@@ -84,6 +83,6 @@ pub fn count(job: &Job, root: ModuleId, is_chosen: impl Fn(ModuleId) -> bool) ->
 /// In a job that does not train: the models that have a good share of its weights.
 pub fn large_for_inference(job: &Job, steps: &[Step]) -> Vec<ModuleId> {
     let sizes = by_root(job, steps);
-    let least = percent_of(sizes.values().sum(), LEAST_PERCENT_OF_WEIGHTS);
+    let least = LEAST_OF_WEIGHTS.of(sizes.values().sum());
     sizes.into_iter().filter(|&(_, bytes)| !job.trains && bytes >= least).map(|(root, _)| root).collect()
 }

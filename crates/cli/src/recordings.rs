@@ -60,12 +60,17 @@ impl Recording {
             return Err(errors.pop().map_or_else(empty, Into::into));
         }
         vramscope_ledger::nodes::sort(&mut nodes, |(_, ledger)| ledger);
-        let (parts, mut ledgers): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
-        ledgers.iter_mut().for_each(crate::settings::read_into);
+        let (parts, ledgers): (Vec<_>, Vec<_>) = nodes.into_iter().unzip();
         notices.extend(vramscope_ledger::nodes::check(&ledgers)?);
         notices.extend(errors.iter().map(ToString::to_string));
         notices.extend(vramscope_wording::summary::gaps(&ledgers));
         Ok(Recording { parts, ledgers, notices, is_damaged: !errors.is_empty() })
+    }
+
+    /// Adds the files of settings, for a report whose edits may change them.
+    pub fn with_settings(mut self) -> Recording {
+        self.ledgers.iter_mut().for_each(crate::settings::read_into);
+        self
     }
 
     pub fn report(&self) -> Report {

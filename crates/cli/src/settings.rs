@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use vramscope_capacity::edits::Project;
+use vramscope_capacity::edits::settings_to_read;
 use vramscope_ledger::Ledger;
 use vramscope_source::Source;
 
@@ -13,10 +13,7 @@ const MOST_BYTES: u64 = 1 << 20;
 pub fn read_into(ledger: &mut Ledger) {
     let has_failed = ledger.processes.iter().any(|process| !process.failures.is_empty());
     let Some(job) = ledger.job.as_ref().filter(|job| job.is_simulated || has_failed) else { return };
-    let project = Project::new(&ledger.code, job.command.clone());
-    let modules = ledger.code.users_files().map(|(name, _)| name.to_owned());
-    let left_out: Vec<String> = modules.filter(|name| project.original(name).is_none()).collect();
-    for name in left_out.into_iter().chain(project.settings_named()) {
+    for name in settings_to_read(&ledger.code, &job.command) {
         if let Ok(path) = fs::canonicalize(name)
             && fs::metadata(&path).is_ok_and(|it| it.is_file() && it.len() <= MOST_BYTES)
             && let Ok(bytes) = fs::read(&path)

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use vramscope_report::{Device, Kind, Severity};
+use vramscope_report::{Device, Kind, Percent, Severity};
 use vramscope_wire::Space;
 
 use crate::case::Case;
@@ -12,7 +12,6 @@ use crate::kinds::*;
 use crate::lines;
 use crate::occupancy::Cause;
 use crate::scene::Scene;
-use crate::thresholds::Percent;
 
 /// A note can be a failure's cause if it is this much of what was live.
 const LARGE_PART: Percent = Percent(25.0);

@@ -48,10 +48,9 @@ pub struct Plan {
     pub is_quiet: bool,
     /// Whether the job's first step is recorded for [`Trial::audit`].
     pub is_audited: bool,
-    /// Whether the job or its command has been edited, so that its failure is no news to the user.
-    pub is_edited: bool,
-    /// Files that the job sees with other contents. The files themselves do not change.
-    pub edited: Vec<(PathBuf, Vec<u8>)>,
+    /// If the job or its command has been edited: the files that it sees with other contents. The files themselves
+    /// do not change.
+    pub edited: Option<Vec<(PathBuf, Vec<u8>)>>,
     /// Where the stand-ins are.
     pub libraries: PathBuf,
 }
@@ -203,7 +202,7 @@ impl Trial {
         let machine =
             Machine::open(&shared.join(setup::MACHINE_FILE)).context("cannot open the simulated machine")?;
         let mut reader = Reader::create(&shared.join(notes::FILE))?;
-        crate::containment::stage_edits(&self.scratch, &plan.edited)?;
+        crate::containment::stage_edits(&self.scratch, plan.edited.as_deref().unwrap_or_default())?;
         setup::connect(&mut command, &shared);
         environment::prepare(&mut command, &shared, plan)?;
         if plan.is_quiet {

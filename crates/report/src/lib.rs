@@ -6,6 +6,7 @@ pub mod diff;
 mod engine;
 mod finding;
 mod fit;
+mod percent;
 mod plan;
 pub mod render;
 mod text;
@@ -15,6 +16,7 @@ pub use capacity::{Basis, Capacity, Need, Outcome, Part, PartGroup, PartKind, Re
 pub use engine::{Engine, EnginePhase};
 pub use finding::{Affected, Applicability, Edit, Figures, Finding, Growth, Kind, Position, Severity, Table};
 pub use fit::{CardVerdict, Ending, Fit, GpuNeed, Guess, SearchTrial, Unreached, Verdict, real_name};
+pub use percent::Percent;
 pub use plan::{FitPlan, Mismatch, PlannedChange};
 pub use text::{Bytes, Count, GIB, KIB, MIB, Numbered, Unit, printable};
 pub use usage::{

@@ -37,15 +37,18 @@ impl Source {
     }
 
     /// The same change, without the text at its start that it leaves as it is.
-    pub fn narrowed(&self, Change { bytes, text }: Change) -> Change {
+    pub fn without_common_start(&self, Change { bytes, text }: Change) -> Change {
         let old = self.text().get(bytes.clone()).unwrap_or_default();
-        let same: usize = old
-            .chars()
-            .zip(text.chars())
-            .take_while(|(old, new)| old == new)
-            .map(|(old, _)| old.len_utf8())
-            .sum();
+        let same = common_bytes(old.chars(), text.chars());
         Change { bytes: bytes.start + same..bytes.end, text: text[same..].into() }
+    }
+
+    /// The same change, without the text at either end that it leaves as it is.
+    pub fn narrowed(&self, change: Change) -> Change {
+        let Change { bytes, text } = self.without_common_start(change);
+        let old = self.text().get(bytes.clone()).unwrap_or_default();
+        let same = common_bytes(old.chars().rev(), text.chars().rev());
+        Change { bytes: bytes.start..bytes.end - same, text: text[..text.len() - same].into() }
     }
 
     /// The text without its comments and the contents of its strings, but for keys. Its lines keep their numbers.
@@ -204,6 +207,10 @@ impl Call<'_> {
         };
         Some(Change { bytes, text: String::new() })
     }
+}
+
+fn common_bytes(old: impl Iterator<Item = char>, new: impl Iterator<Item = char>) -> usize {
+    old.zip(new).take_while(|(old, new)| old == new).map(|(old, _)| old.len_utf8()).sum()
 }
 
 #[cfg(test)]

@@ -104,6 +104,25 @@ impl<'a> Node<'a> {
         Some((node.field("left")?, node.field("operator")?.text(), node.field("right")?))
     }
 
+    /// What stands between the brackets of `object[a, b]`. Empty for any other expression.
+    pub fn indices(self) -> Vec<Node<'a>> {
+        let subscript = Some(self.unbracketed()).filter(|node| node.is("subscript"));
+        subscript.into_iter().flat_map(Node::children).skip(1).collect()
+    }
+
+    /// The start and the stop of the slices `start:` and `:stop`.
+    pub fn bounds(self) -> Option<(Option<Node<'a>>, Option<Node<'a>>)> {
+        let slice = Some(self).filter(|index| index.is("slice"))?;
+        let text = slice.text().trim();
+        match slice.children()[..] {
+            [stop] if text.strip_suffix(stop.text()).is_some_and(|rest| rest.trim() == ":") => {
+                Some((None, Some(stop)))
+            }
+            [start] if text.ends_with(':') => Some((Some(start), None)),
+            _ => None,
+        }
+    }
+
     /// The `self.name` or `self[index]` that it is the object of.
     pub fn selection(self) -> Option<Node<'a>> {
         self.parent().filter(|_| self.is_field("attribute", "object") || self.is_field("subscript", "value"))

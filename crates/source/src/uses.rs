@@ -197,15 +197,7 @@ impl<'a> Node<'a> {
 
     /// The start and stop of `x[start:stop]`, if it has no stride.
     fn slice_bounds(self) -> Option<(Option<Node<'a>>, Option<Node<'a>>)> {
-        let slice = self.field("subscript").filter(|index| index.is("slice"))?;
-        let text = slice.text().trim();
-        match slice.children()[..] {
-            [stop] if text.strip_suffix(stop.text()).is_some_and(|rest| rest.trim() == ":") => {
-                Some((None, Some(stop)))
-            }
-            [start] if text.ends_with(':') => Some((Some(start), None)),
-            _ => None,
-        }
+        self.field("subscript")?.bounds()
     }
 
     fn is_negated(self) -> bool {

@@ -1,10 +1,9 @@
 //! A process's phases, and what lay unused through each.
 
 use vramscope_diagnose::scene::Scene;
-use vramscope_diagnose::thresholds::Percent;
 use vramscope_diagnose::{Case, idle};
 use vramscope_ledger::Process;
-use vramscope_report::{Bytes, Phase};
+use vramscope_report::{Bytes, Percent, Phase};
 
 use crate::phrases::listed;
 

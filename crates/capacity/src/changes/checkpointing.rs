@@ -4,18 +4,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use vramscope_libraries::{Flag, Library, Purpose, Setting};
+use vramscope_report::Percent;
 
 use super::{Effort, Replay, Results};
 use crate::batch;
 use crate::blocks::{self, BlockCall};
 use crate::job::Job;
 use crate::model::{Module, ModuleId};
-use crate::percent::percent_of;
 use crate::step::{Label, Phase, Step, Tensor, highest, tensors};
 use crate::time::Time;
 
 /// Where the blocks cannot be seen, it is offered if activations are this much of the peak, in this many tensors.
-const LEAST_PERCENT_SAVED_FOR_BACKWARD: u64 = 25;
+const LEAST_SAVED_FOR_BACKWARD: Percent = Percent(25.0);
 const FEWEST_ACTIVATIONS: usize = 20;
 /// A compiled model shows only its wrapper and its root.
 const MOST_MODULES_WHEN_HIDDEN: usize = 2;
@@ -178,8 +178,7 @@ fn may_have_hidden_blocks(job: &Job, steps: &[Step]) -> bool {
     let ran = job.model.modules.iter().filter(|module| module.call.is_some()).count();
     let is_worthwhile = |step: &Step| {
         let saved = step.live_at(step.peak().at).filter(|tensor| tensor.is_saved() && tensor.label.is_none());
-        saved.map(|tensor| tensor.bytes).sum::<u64>()
-            > percent_of(highest(steps), LEAST_PERCENT_SAVED_FOR_BACKWARD)
+        saved.map(|tensor| tensor.bytes).sum::<u64>() > LEAST_SAVED_FOR_BACKWARD.of(highest(steps))
             && step.tensors.iter().filter(|tensor| tensor.is_saved()).count() > FEWEST_ACTIVATIONS
     };
     (job.uses(Purpose::CompiledTraining) || ran <= MOST_MODULES_WHEN_HIDDEN)

@@ -2,18 +2,17 @@
 
 use rustc_hash::FxHashSet;
 use vramscope_libraries::{Library, Purpose};
-use vramscope_report::{Location, Role};
+use vramscope_report::{Location, Percent, Role};
 use vramscope_wire::operation::Dtype;
 
 use super::{Difference, Effort, Replay, Results};
 use crate::job::Job;
-use crate::percent::percent_of;
 use crate::precision::{self, is_float32};
 use crate::route::Route;
 use crate::step::{Label, Phase, Save, Step, Tensor};
 
 /// Upcasting less of the weights than this is usual, as for norms and adapters.
-const LEAST_PERCENT_UPCAST: u64 = 25;
+const LEAST_UPCAST: Percent = Percent(25.0);
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct HalfPrecision {
@@ -103,7 +102,7 @@ fn upcast(job: &Job, step: &Step) -> Option<Upcast> {
     let (bytes, stack) = (step.bytes(is_upcast), step.tensors.iter().find(|t| is_upcast(t))?.stack);
     let preparation = job.code.places(stack).find(|place| place.class.is_for(Purpose::QuantisedPreparation));
     let line = job.code.location(job.code.blame(stack)?);
-    (bytes > percent_of(step.bytes(Tensor::is_weight), LEAST_PERCENT_UPCAST)).then(|| Upcast {
+    (bytes > LEAST_UPCAST.of(step.bytes(Tensor::is_weight))).then(|| Upcast {
         bytes,
         line,
         function: preparation.map(|place| place.function.into()),

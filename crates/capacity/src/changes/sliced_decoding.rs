@@ -42,7 +42,8 @@ impl Replay for SlicedDecoding {
             };
             let is_off = |flag| modules[module].flag(flag) == Some(false);
             let slices = batch > 1 && is_off(Flag::DecodesInSlices);
-            let whole = SlicedDecoding { module, tiles: false, slices, tile: Fraction::one_in(1), blending: 0.0 };
+            let whole =
+                SlicedDecoding { module, tiles: false, slices, tile: Fraction::one_in(1), blending: 0.0 };
             degrees.extend(slices.then(|| whole.clone()));
             if let Some(side) = modules[module].tile_side().filter(|_| is_off(Flag::DecodesInTiles)) {
                 let tile = Fraction { times: side.min(height) * side.min(width), over: height * width };
@@ -152,7 +153,10 @@ mod tests {
     fn tiles_do_not_make_group_norm_faster() {
         let (job, mut steps) = Pipeline { is_librarys: true, ..Pipeline::default() }.build();
         let convolutions = steps[0].tensors.iter().filter(|tensor| tensor.operator.is_convolution());
-        let norm = |it: &Tensor<'static>| Tensor { operator: Operator::named("group_norm"), ..it.living(it.born..it.died) };
+        let norm = |it: &Tensor<'static>| Tensor {
+            operator: Operator::named("group_norm"),
+            ..it.living(it.born..it.died)
+        };
         let norms: Vec<Tensor> = convolutions.flat_map(|it| vec![norm(it); 100]).collect();
         steps[0].add(norms);
         let tiled = SlicedDecoding::find(&job, &steps).pop().unwrap();

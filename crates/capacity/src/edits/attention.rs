@@ -1,5 +1,6 @@
 //! Attention that never writes out its matrix: by a library's switch, or in place of the usual hand-written form.
 
+use vramscope_libraries::transformers;
 use vramscope_source::{Call, Form, Node};
 
 use super::{Editor, only};
@@ -13,10 +14,9 @@ pub fn edit(editor: &mut Editor, why: &EfficientAttention) -> Option<()> {
         EfficientAttention::NoKernelFits => None,
         EfficientAttention::SwitchIsOff(_) => {
             let eager = editor.project.modules().flat_map(|source| source.strings_with("eager"));
-            let site =
-                only(eager.filter(|it| {
-                    it.statement().is_some_and(|it| it.text().contains("attn_implementation"))
-                }))?;
+            let site = only(eager.filter(|it| {
+                it.statement().is_some_and(|it| it.text().contains(transformers::names::ATTENTION))
+            }))?;
             editor.replace(site, "\"sdpa\"")
         }
         EfficientAttention::WeightsAreReturned => {

@@ -1,6 +1,6 @@
 //! A smaller batch: in a trainer's arguments, in a loader, in a loop over slices, or around one call.
 
-use vramscope_libraries::{Purpose, Setting};
+use vramscope_libraries::{Purpose, Setting, lightning, transformers};
 use vramscope_source::{Access, Call, Form, Node};
 
 use super::inputs::{Input, by_name};
@@ -10,11 +10,6 @@ use super::{Editor, only, split};
 use crate::changes::smaller_batch::SmallerBatch;
 
 const BATCH_SIZE: &str = "batch_size";
-/// Arguments of Lightning's `Trainer` that count batches, where they are whole numbers.
-const COUNTING_BATCHES: [&str; 2] = ["limit_train_batches", "val_check_interval"];
-/// The keywords under which a model takes a batch.
-const BATCHED: [&str; 6] =
-    ["input_ids", "inputs", "attention_mask", "inputs_embeds", "pixel_values", "input_features"];
 /// What is added to a total with one of these in it grows with the batch, as a list of its results does.
 const SIZES_AND_SUMS: [&str; 8] = ["len", "size", "shape", "numel", "sum", "tolist", "list", "batch_decode"];
 /// PyTorch's layers whose first dimension is the time, unless they are given `batch_first`.
@@ -54,7 +49,7 @@ fn size_in(call: Call) -> Option<Node> {
 
 fn divide_lightnings_loader(editor: &mut Editor, change: &SmallerBatch) -> Option<()> {
     let loaders = editor.calls("DataLoader");
-    let given = only(editor.calls("fit")).and_then(|fit| fit.argument(1, "train_dataloaders"));
+    let given = only(editor.calls("fit")).and_then(|fit| fit.argument(1, lightning::names::TRAINING_LOADER));
     let site = (given.and_then(|loader| size_behind(editor, loader)))
         .or_else(|| {
             size_in(only(loaders.iter().copied().filter(|it| it.node.function() == "train_dataloader"))?)
@@ -62,7 +57,7 @@ fn divide_lightnings_loader(editor: &mut Editor, change: &SmallerBatch) -> Optio
         .or_else(|| size_in(only(loaders)?))?;
     editor.scale(site, change.batch, Scale::Down(change.parts))?;
     let trainer = editor.trainer_call()?;
-    for count in COUNTING_BATCHES.iter().filter_map(|name| trainer.keyword(name)) {
+    for count in lightning::names::COUNTING_BATCHES.iter().filter_map(|name| trainer.keyword(name)) {
         match count.integer() {
             Some(batches) => editor.replace(count, (batches * change.parts).to_string())?,
             // A float is a share of the epoch, and a name could be either.
@@ -220,7 +215,7 @@ fn call_in_parts<'e>(
     let is_batched = |name: &Node| {
         let keyword = call.keywords().into_iter().find(|(_, value)| value.contains(*name));
         !call.callee().is_some_and(|callee| callee.contains(*name))
-            && keyword.is_none_or(|(keyword, _)| BATCHED.contains(&keyword))
+            && keyword.is_none_or(|(keyword, _)| transformers::names::BATCHED.contains(&keyword))
     };
     let inputs: Vec<Input> =
         by_name(call.node.names().filter(is_batched)).into_iter().filter_map(Input::new).collect();

@@ -36,9 +36,10 @@ pub fn edit(editor: &mut Editor, change: &Checkpointing) -> Option<()> {
     match &change.switch {
         Switch::LeaveEvalMode(..) => None,
         Switch::Trainer(_) if has_switch => {
-            editor.set_argument("gradient_checkpointing", Value::On)?;
+            editor.set_argument(transformers::names::CHECKPOINTING, Value::On)?;
             let call = editor.trainer_call().filter(|it| {
-                change.must_not_be_reentrant && it.keyword("gradient_checkpointing_kwargs").is_none()
+                change.must_not_be_reentrant
+                    && it.keyword(transformers::names::CHECKPOINTING_OPTIONS).is_none()
             });
             call.map_or(Some(()), |call| editor.take(call.node, call.add_arguments(None, NOT_REENTRANT)))
         }

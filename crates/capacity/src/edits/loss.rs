@@ -1,5 +1,6 @@
 //! A loss that never has all the logits at once: by Liger's switch, or by a function that goes through them in chunks.
 
+use vramscope_libraries::transformers;
 use vramscope_source::{Call, Form, Node};
 
 use super::trainer::Value;
@@ -24,7 +25,7 @@ pub fn edit(editor: &mut Editor, change: &ChunkedLoss) -> Option<()> {
         editor
             .requires("liger_kernel")
             .filter(|()| change.has_librarys_loss && editor.is_under_transformers())?;
-        editor.set_argument("use_liger_kernel", Value::On)
+        editor.set_argument(transformers::names::FUSED_LOSS, Value::On)
     })
 }
 

@@ -6,6 +6,7 @@
 mod attention;
 mod batch;
 mod checkpointing;
+mod clearing;
 mod inputs;
 mod loss;
 mod models;
@@ -27,8 +28,9 @@ mod variables;
 use vramscope_ledger::Stack;
 use vramscope_source::{self as source, Call, Node};
 
+pub use self::clearing::LateClearing;
 pub use self::planner::{Edited, Patch, Planner};
-pub use self::project::{Project, is_settings};
+pub use self::project::{Project, is_settings, settings_to_read};
 pub use self::share::Weighting;
 use crate::changes::Change;
 use crate::job::Job;

@@ -1,6 +1,6 @@
 //! Edits that keep weights, activations or the KV cache in the host's memory, by the libraries' own switches.
 
-use vramscope_libraries::diffusers;
+use vramscope_libraries::{diffusers, transformers, trl};
 use vramscope_source::{Change, Node};
 
 use super::models::Named;
@@ -78,8 +78,8 @@ pub fn device_map(editor: &mut Editor, DeviceMap { root, max_memory, .. }: &Devi
     editor.requires("accelerate")?;
     let limits = format!("{{0: \"{}MiB\", \"cpu\": \"{HOST_LIMIT}\"}}", max_memory >> 20);
     if let Some(loader) = editor.loader(*root) {
-        editor.set_keyword(loader, "device_map", "\"auto\"")?;
-        editor.set_keyword(loader, "max_memory", &limits)?;
+        editor.set_keyword(loader, transformers::names::DEVICE_MAP, "\"auto\"")?;
+        editor.set_keyword(loader, transformers::names::MEMORY_LIMITS, &limits)?;
         return editor.leave_on_host(&[loader.node.statement()?.assignment()?.0]).map(drop);
     }
     // A part of a pipeline is offloaded by the pipeline's own switches.
@@ -96,13 +96,13 @@ pub fn cache(editor: &mut Editor) -> Option<()> {
     let statements =
         editor.statements(editor.largest(|tensor| tensor.is(crate::step::Label::KvCache))?.stack);
     let call = only(statements.first()?.calls().filter(|call| call.name() == Some("generate")))?;
-    editor.set_keyword(call, "cache_implementation", "\"offloaded\"")
+    editor.set_keyword(call, transformers::names::CACHE, "\"offloaded\"")
 }
 
 pub fn activations(editor: &mut Editor) -> Option<()> {
     if editor.job.trainer.is_some() {
         editor.trainer_call().filter(|&call| editor.is_trls(call))?;
-        return editor.set_argument("activation_offloading", Value::On);
+        return editor.set_argument(trl::names::OFFLOAD_ACTIVATIONS, Value::On);
     }
     let forward = editor.forward_statements()?;
     let torch = editor.package(forward[0], "torch")?;

@@ -1,10 +1,11 @@
 //! Edits to the optimizer, to its gradients, and to DDP's buckets for them.
 
 use vramscope_libraries::optimizers::ADAMW;
+use vramscope_libraries::transformers;
 use vramscope_source::{Call, Change, Node};
 
 use super::trainer::Value;
-use super::{Editor, only};
+use super::{Editor, LateClearing, only};
 use crate::changes::bucket_view::BucketView;
 use crate::changes::clear_gradients::ClearGradients;
 use crate::changes::fused_optimizer::FusedOptimizer;
@@ -23,7 +24,7 @@ impl<'e> Editor<'e, '_> {
         let is_trainers = self.is_under_transformers()
             && self.job.optimizer?.class == ADAMW
             && self.calls(ADAMW).is_empty();
-        is_trainers.then(|| self.set_argument("optim", Value::Text(name)))?
+        is_trainers.then(|| self.set_argument(transformers::names::OPTIMIZER, Value::Text(name)))?
     }
 
     /// Puts one of bitsandbytes' classes in the place of the optimizer. `{}` stands for the optimizer's own class.
@@ -41,7 +42,7 @@ impl<'e> Editor<'e, '_> {
 
 pub fn fuse(editor: &mut Editor, change: &FusedOptimizer) -> Option<()> {
     match editor.optimizer_call() {
-        None => editor.name_optimizer("adamw_torch_fused"),
+        None => editor.name_optimizer(transformers::names::FUSED_ADAMW),
         // Lightning cannot clip the gradients of a fused optimizer under mixed precision.
         Some(call) if !change.has_fused_kernel || editor.is_under_lightning() => {
             editor.set_keyword(call, "foreach", "False")
@@ -56,7 +57,7 @@ pub fn fuse(editor: &mut Editor, change: &FusedOptimizer) -> Option<()> {
 }
 
 pub fn shrink(editor: &mut Editor) -> Option<()> {
-    editor.use_bitsandbytes("{}8bit", "adamw_bnb_8bit")
+    editor.use_bitsandbytes("{}8bit", transformers::names::EIGHT_BIT_ADAMW)
 }
 
 pub fn page(editor: &mut Editor, change: &OffloadOptimizer) -> Option<()> {
@@ -66,7 +67,7 @@ pub fn page(editor: &mut Editor, change: &OffloadOptimizer) -> Option<()> {
     };
     let is_same = editor.job.optimizer?.class == ADAMW || editor.optimizer_call().is_some_and(has_no_decay);
     (change.by == Offloader::Paging && is_same)
-        .then(|| editor.use_bitsandbytes("Paged{}32bit", "paged_adamw_32bit"))?
+        .then(|| editor.use_bitsandbytes("Paged{}32bit", transformers::names::PAGED_ADAMW))?
 }
 
 pub fn shard(editor: &mut Editor) -> Option<()> {
@@ -101,11 +102,9 @@ pub fn clear_gradients(editor: &mut Editor, change: &ClearGradients) -> Option<(
     let scope = backward.scope();
     let here = |name| editor.calls(name).into_iter().filter(move |call| call.node.scope() == scope);
     only(here("backward"))?;
-    let clearing = only(here("zero_grad"))?;
-    let (statement, optimizer) = (clearing.node.statement()?, clearing.receiver()?.text());
-    let steps_it =
-        |call: &Call| call.receiver().into_iter().chain(call.arguments()).any(|it| it.text() == optimizer);
-    let step = only(here("step").filter(steps_it))?.node.statement()?;
+    only(here("zero_grad"))?;
+    let clearing = LateClearing::around(backward).filter(|it| it.steps_owner)?;
+    let (statement, step) = (clearing.zero_grad.node.statement()?, clearing.step);
     let is_read = editor.project.modules().any(|source| !source.references("grad").is_empty());
     // A step that is skipped would leave its gradients to the next one.
     let may_skip_step = step
@@ -118,5 +117,5 @@ pub fn clear_gradients(editor: &mut Editor, change: &ClearGradients) -> Option<(
         return None;
     }
     editor.take(statement, statement.remove())?;
-    editor.insert_after(step, &format!("{optimizer}.zero_grad(set_to_none=True)"))
+    editor.take(step, clearing.clear_after_step())
 }

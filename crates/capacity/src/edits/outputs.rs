@@ -1,5 +1,6 @@
 //! Edits that make less of a model's output at a time.
 
+use vramscope_libraries::{diffusers, transformers};
 use vramscope_source::{Access, Node};
 
 use super::Editor;
@@ -13,8 +14,12 @@ pub fn slice_decoding(
     let invocation = editor.invocation(*module)?;
     let named = editor.end_of_setup(invocation)?;
     let attribute = editor.attribute_for(invocation, *module);
-    let switches =
-        [slices.then_some("enable_slicing"), tiles.then_some("enable_tiling")].into_iter().flatten();
+    let switches = [
+        slices.then_some(diffusers::names::ENABLE_SLICING),
+        tiles.then_some(diffusers::names::ENABLE_TILING),
+    ]
+    .into_iter()
+    .flatten();
     let lines: Vec<String> =
         switches.map(|method| format!("{}{attribute}.{method}()", named.expression)).collect();
     editor.insert_after(named.after, &lines.join("\n"))
@@ -23,7 +28,8 @@ pub fn slice_decoding(
 /// Only where every use of the logits takes the last position.
 pub fn keep_used_logits(editor: &mut Editor, change: &UsedLogits) -> Option<()> {
     let call = editor.invocation(change.head)?.call;
-    takes_last_position(call.node, false).then(|| editor.set_keyword(call, "logits_to_keep", "1"))?
+    takes_last_position(call.node, false)
+        .then(|| editor.set_keyword(call, transformers::names::LOGITS_KEPT, "1"))?
 }
 
 /// `value` is the model's output, or its logits.
@@ -34,8 +40,8 @@ fn takes_last_position(value: Node, is_logits: bool) -> bool {
         }
         Access::Attribute("past_key_values" | "hidden_states", None) => !is_logits,
         Access::Index(_) if is_logits => {
-            let indices = value.selection().map(|it| it.text()[value.text().len()..].replace(' ', ""));
-            indices.is_some_and(|it| it.split([',', ']']).nth(1) == Some("-1") && !it.contains("..."))
+            let indices = value.selection().map_or(Vec::new(), Node::indices);
+            matches!(indices[..], [rows, position, ..] if rows.text() != "..." && position.text() == "-1")
         }
         Access::Whole => {
             let assignment =

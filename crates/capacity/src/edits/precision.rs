@@ -1,6 +1,6 @@
 //! Edits that store or compute in fewer bits.
 
-use vramscope_libraries::Library;
+use vramscope_libraries::{Library, lightning, transformers};
 use vramscope_wire::operation::Dtype;
 
 use super::Editor;
@@ -14,11 +14,20 @@ use crate::model::ModuleId;
 pub fn mixed(editor: &mut Editor, MixedPrecision { dtype, .. }: &MixedPrecision) -> Option<()> {
     let is_bfloat = *dtype == Dtype::BFLOAT16;
     if editor.is_under_transformers() {
-        return editor.set_argument(if is_bfloat { "bf16" } else { "fp16" }, Value::On);
+        return editor.set_argument(
+            if is_bfloat { transformers::names::BFLOAT16 } else { transformers::names::FLOAT16 },
+            Value::On,
+        );
     }
     if editor.is_under_lightning() {
-        return editor
-            .set_argument("precision", Value::Text(if is_bfloat { "bf16-mixed" } else { "16-mixed" }));
+        return editor.set_argument(
+            lightning::names::PRECISION,
+            Value::Text(if is_bfloat {
+                lightning::names::BFLOAT16_AUTOCAST
+            } else {
+                lightning::names::FLOAT16_AUTOCAST
+            }),
+        );
     }
     // float16 needs a gradient scaler too, around the whole step.
     let forward = editor.forward_statements().filter(|_| is_bfloat)?;
@@ -30,8 +39,12 @@ pub fn half(editor: &mut Editor, change: &HalfPrecision) -> Option<()> {
     let name = change.upcast.is_none().then(|| change.dtype.name())?;
     if editor.is_under_lightning() {
         return editor.set_argument(
-            "precision",
-            Value::Text(if change.dtype == Dtype::BFLOAT16 { "bf16-true" } else { "16-true" }),
+            lightning::names::PRECISION,
+            Value::Text(if change.dtype == Dtype::BFLOAT16 {
+                lightning::names::BFLOAT16_WEIGHTS
+            } else {
+                lightning::names::FLOAT16_WEIGHTS
+            }),
         );
     }
     let root = editor.largest_model()?;
@@ -45,14 +58,15 @@ pub fn half(editor: &mut Editor, change: &HalfPrecision) -> Option<()> {
     let dtype = format!("{}.{name}", editor.package(loader.node, "torch")?);
     editor.set_keyword(
         loader,
-        if loader.keyword("dtype").is_some() { "dtype" } else { "torch_dtype" },
+        if loader.keyword("dtype").is_some() { "dtype" } else { transformers::names::DTYPE_BEFORE_4_56 },
         &dtype,
     )
 }
 
 pub fn quantise(editor: &mut Editor, root: ModuleId, library: &'static Library, bits: u8) -> Option<()> {
     editor.requires("bitsandbytes")?;
-    let loader = editor.loader(root).filter(|call| call.keyword("quantization_config").is_none())?;
+    let loader =
+        editor.loader(root).filter(|call| call.keyword(transformers::names::QUANTISATION).is_none())?;
     let settings = match bits {
         8 => "load_in_8bit=True".into(),
         _ => {
@@ -66,7 +80,7 @@ pub fn quantise(editor: &mut Editor, root: ModuleId, library: &'static Library, 
     let package = editor.package(loader.node, library.packages.first()?)?;
     editor.set_keyword(
         loader,
-        "quantization_config",
+        transformers::names::QUANTISATION,
         &format!("{package}.BitsAndBytesConfig({settings})"),
     )?;
     // Quantised weights go to the GPU as they are loaded, and may not be moved afterwards.

@@ -17,6 +17,30 @@ pub fn is_settings(file: &str) -> bool {
     SETTINGS_EXTENSIONS.iter().any(|extension| file.ends_with(extension))
 }
 
+/// A module that only holds settings is recorded without its strings.
+fn is_recorded_whole(code: &Code, name: &str, text: &str) -> bool {
+    text.contains("def ") || code.has_frames_in(name)
+}
+
+/// The files that `code.settings` should have: such modules, and the files of settings that the command or a module
+/// names. A module's may be relative to its own folder.
+pub fn settings_to_read(code: &Code, command: &[String]) -> Vec<String> {
+    let words = command.iter().filter_map(|word| word.rsplit('=').next());
+    let mut names: Vec<String> = words.filter(|word| is_settings(word)).map(str::to_owned).collect();
+    for (module, text) in code.users_files() {
+        if !is_recorded_whole(code, module, text) {
+            names.push(module.into());
+        } else if SETTINGS_EXTENSIONS.iter().any(|extension| text.contains(extension)) {
+            let source = Source::parse(text);
+            let strings = SETTINGS_EXTENSIONS.iter().flat_map(|extension| source.strings_with(extension));
+            for name in strings.filter_map(Node::string).filter(|name| is_settings(name)) {
+                names.extend([name.into(), Path::new(module).with_file_name(name).display().to_string()]);
+            }
+        }
+    }
+    names
+}
+
 #[derive(Clone, Default)]
 pub struct Project {
     files: Vec<Rc<File>>,
@@ -73,29 +97,17 @@ impl File {
             let (lines, text) = (operation.old_range(), diff.new_slices()[operation.new_range()].concat());
             let whole = Change { bytes: start(lines.start)..start(lines.end), text };
             // The rest of a line of settings may be a secret, and edits go into the JSON.
-            let Change { bytes, text } = if is_settings(&self.name) {
-                without_common_end(before.text(), before.narrowed(whole))
-            } else {
-                whole
-            };
+            let Change { bytes, text } = if is_settings(&self.name) { before.narrowed(whole) } else { whole };
             Edit { file: self.name.clone(), start: position(bytes.start), end: position(bytes.end), text }
         };
         diff.ops().iter().filter(|operation| operation.tag() != DiffTag::Equal).map(edit).collect()
     }
 }
 
-fn without_common_end(old: &str, Change { bytes, mut text }: Change) -> Change {
-    let pairs = old[bytes.clone()].chars().rev().zip(text.chars().rev());
-    let same: usize = pairs.take_while(|(old, new)| old == new).map(|(old, _)| old.len_utf8()).sum();
-    text.truncate(text.len() - same);
-    Change { bytes: bytes.start..bytes.end - same, text }
-}
-
 impl Project {
-    /// A module that only holds settings is recorded without its strings, so it is taken from `code.settings`.
     pub fn new(code: &Code, command: Vec<String>) -> Project {
-        let is_whole = |&(name, text): &(&str, &str)| text.contains("def ") || code.has_frames_in(name);
-        let mut project = Project::of(code.users_files().filter(is_whole), command);
+        let modules = code.users_files().filter(|(name, text)| is_recorded_whole(code, name, text));
+        let mut project = Project::of(modules, command);
         code.settings.iter().for_each(|(name, text)| project.add_settings(name, text));
         project
     }
@@ -103,21 +115,6 @@ impl Project {
     pub(super) fn of<'t>(modules: impl Iterator<Item = (&'t str, &'t str)>, command: Vec<String>) -> Project {
         let files = modules.map(|(name, text)| Rc::new(File::new(name, true, text.into(), text))).collect();
         Project { files, command, ..Project::default() }
-    }
-
-    /// The files of settings that the command or a module names. A module's may be relative to its own folder.
-    pub fn settings_named(&self) -> Vec<String> {
-        let is_settings = |name: &&str| is_settings(name);
-        let words = self.command.iter().filter_map(|word| word.rsplit('=').next());
-        let mut names: Vec<String> = words.filter(is_settings).map(str::to_owned).collect();
-        for file in self.files.iter().filter(|file| file.is_module) {
-            let strings =
-                SETTINGS_EXTENSIONS.iter().flat_map(|extension| file.source.strings_with(extension));
-            for name in strings.filter_map(Node::string).filter(is_settings) {
-                names.extend([name.into(), Path::new(&file.name).with_file_name(name).display().to_string()]);
-            }
-        }
-        names
     }
 
     /// Adds a file of settings, which may be a module.

@@ -44,7 +44,7 @@ pub fn share(editor: &Editor, inputs: &[Input], kept: &[Node]) -> Option<Option<
     let may_be_padded = inputs.len() > 1 || first.holds != Holds::Tensor;
     // The first step's counts can agree with a shift by chance, so something must be seen to shift the labels.
     let may_shift = editor.job.model.library().is_some()
-        || editor.project.modules().any(|source| source.text().contains("1:]"));
+        || editor.project.modules().any(|source| source.root().inwards().any(drops_first));
     let (ignored, slice) = match (weighting(editor), calls().find_map(|call| call.keyword("ignore_index"))) {
         (Weighting::Sum, _) => return Some(None),
         (Weighting::Labels { ignored, is_seen, skips_first }, _)
@@ -74,6 +74,12 @@ pub fn share(editor: &Editor, inputs: &[Input], kept: &[Node]) -> Option<Option<
     Some(Some(Share { expression, counts_labels: true }))
 }
 
+/// As `labels[:, 1:]` and `labels[..., 1:]` do.
+fn drops_first(node: Node) -> bool {
+    let bounds = node.indices().last().and_then(|index| index.bounds());
+    matches!(bounds, Some((Some(start), None)) if start.integer() == Some(1))
+}
+
 /// How the parts' values of a number in the loss make up the whole batch's.
 #[derive(Clone, Copy)]
 pub enum Term {
@@ -100,11 +106,10 @@ pub fn term_of_loss(
         Form::Arithmetic(operands) => {
             let term =
                 operands.iter().find_map(|&operand| term_of_loss(name, operand, statements, varies))?;
-            let divides_by_count = |pair: &[Node]| {
-                let operator = &expression.source.text()[pair[0].bytes().end..pair[1].bytes().start];
-                operator.contains('/') && pair[1].names().any(varies)
-            };
-            Some(if operands.windows(2).any(divides_by_count) { Term::Sum } else { term })
+            let divides_by_count = expression.operation().is_some_and(|(_, operator, divisor)| {
+                matches!(operator, "/" | "//") && divisor.names().any(varies)
+            });
+            Some(if divides_by_count { Term::Sum } else { term })
         }
         _ => None,
     }

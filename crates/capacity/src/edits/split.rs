@@ -14,6 +14,22 @@ pub struct Passes<'e> {
     pub backward: Call<'e>,
 }
 
+/// Passes that can run once for each part of a batch.
+pub struct Split<'e> {
+    backward: Call<'e>,
+    /// The statements that run for each part, and those that must still run once.
+    kept: Vec<Node<'e>>,
+    others: Vec<Node<'e>>,
+    variables: Variables<'e>,
+}
+
+impl<'e> Split<'e> {
+    pub fn of(Passes { statements, backward }: Passes<'e>) -> Option<Split<'e>> {
+        let (kept, others) = what_loss_needs(&statements, backward)?;
+        Some(Split { backward, variables: Variables::of(&kept)?, kept, others })
+    }
+}
+
 impl<'e> Editor<'e, '_> {
     pub(super) fn passes(&self) -> Option<Passes<'e>> {
         self.passes_from(|tensor| tensor.with_grad)
@@ -21,7 +37,7 @@ impl<'e> Editor<'e, '_> {
 
     /// A model that runs first and without gradients, as an encoder or a teacher does, is part of the passes if it
     /// would otherwise set the peak.
-    pub(super) fn passes_to_split(&self, parts: u64) -> Option<Passes<'e>> {
+    pub(super) fn passes_to_split(&self, parts: u64) -> Option<Split<'e>> {
         let is_frozen =
             |it: &Tensor| !it.with_grad && !it.is_evaluation && !it.route.passes(Purpose::Generation);
         let peak = |is_wanted: &dyn Fn(&Tensor) -> bool| {
@@ -34,11 +50,7 @@ impl<'e> Editor<'e, '_> {
         };
         let sets_peak = peak(&is_frozen) > peak(&|tensor| tensor.with_grad) / parts;
         let wider = sets_peak.then(|| self.passes_from(|it| it.with_grad || is_frozen(it))).flatten();
-        let can_split = |it: &Passes<'e>| {
-            what_loss_needs(&it.statements, it.backward)
-                .is_some_and(|(kept, _)| Variables::of(&kept).is_some())
-        };
-        wider.filter(can_split).or_else(|| self.passes())
+        wider.and_then(Split::of).or_else(|| Split::of(self.passes()?))
     }
 
     fn passes_from(&self, is_first: impl Fn(&Tensor) -> bool) -> Option<Passes<'e>> {
@@ -93,15 +105,10 @@ fn is_definition(statement: Node, inner: Node) -> bool {
     inner.scope() != statement.scope()
 }
 
-pub fn edit<'e>(
-    editor: &mut Editor<'e, '_>,
-    Passes { statements, backward }: Passes<'e>,
-    parts: u64,
-) -> Option<()> {
-    let loss = loss_of(backward)?;
-    let (kept, others) = what_loss_needs(&statements, backward)?;
-    let (first, last) = (*kept.first()?, *kept.last()?);
-    let Variables { inputs, sizes, results } = Variables::of(&kept)?;
+pub fn edit<'e>(editor: &mut Editor<'e, '_>, split: Split<'e>, parts: u64) -> Option<()> {
+    let Split { backward, kept, others, variables } = split;
+    let Variables { inputs, sizes, results } = variables;
+    let (loss, first, last) = (loss_of(backward)?, *kept.first()?, *kept.last()?);
     let share = share(editor, &inputs, &kept)?;
     let share_name = first.source.unused_name("share");
     let varies = |name: Node| {

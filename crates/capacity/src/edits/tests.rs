@@ -47,7 +47,7 @@ fn split(script: &str) -> Option<String> {
         let (backward, first) = (editor.calls("backward")[0], editor.project.statement(SCRIPT, line)?);
         let is_of_passes = |it: &Node| !it.precedes(first) && !backward.node.precedes(*it);
         let statements = first.siblings().into_iter().filter(is_of_passes).collect();
-        split::edit(editor, Passes { statements, backward }, 4)
+        split::edit(editor, split::Split::of(Passes { statements, backward })?, 4)
     });
     Some(texts?.remove(0))
 }

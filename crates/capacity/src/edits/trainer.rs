@@ -6,9 +6,6 @@ use vramscope_source::{Call, Change, Form};
 use super::setting::{Origin, Scale};
 use super::{Editor, only};
 
-/// An argument that every job under transformers' `Trainer` has, so that new ones can go beside it.
-const OUTPUT_FOLDER: &str = "output_dir";
-
 #[derive(Clone, Copy)]
 pub enum Value<'v> {
     Number(u64),
@@ -106,7 +103,8 @@ impl<'e> Editor<'e, '_> {
     }
 
     fn add_where_others_are(&mut self, name: &str, value: Value) -> Option<()> {
-        let neighbours = [self.job.trainer?.setting(Setting::TrainBatch)?, OUTPUT_FOLDER];
+        let neighbours =
+            [self.job.trainer?.setting(Setting::TrainBatch)?, transformers::names::OUTPUT_FOLDER];
         if neighbours.iter().any(|key| self.flag(key).is_some()) {
             self.command.extend([format!("--{name}"), value.in_command()]);
             return Some(());

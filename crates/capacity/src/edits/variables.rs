@@ -101,9 +101,18 @@ fn is_drawn_afresh(name: Node, first: Node) -> bool {
 /// `x`, for a variable that is set to `len(x)`, `x.size(0)` or `x.shape[0]`.
 fn measured_by(name: Node) -> Option<Node> {
     let value = only(name.variable()?.values()?)?;
-    let measured = value.names().last()?;
-    let forms = ["len({})", "{}.size(0)", "{}.shape[0]", "{}.size()[0]"];
-    forms.iter().any(|form| form.replace("{}", measured.text()) == value.text()).then_some(measured)
+    let is_zero = |indices: &[Node]| matches!(indices, [index] if index.integer() == Some(0));
+    let measured = match value.form() {
+        Form::Call(call) if call.name() == Some("len") => only(call.arguments()),
+        Form::Call(call) if call.name() == Some("size") && is_zero(&call.arguments()) => call.receiver(),
+        Form::Subscript(shape) if is_zero(&value.indices()) => match shape.form() {
+            Form::Attribute(tensor, "shape") => Some(tensor),
+            Form::Call(call) if call.name() == Some("size") => call.receiver(),
+            _ => None,
+        },
+        _ => None,
+    };
+    measured.filter(|it| matches!(it.form(), Form::Name(_)))
 }
 
 /// Whether a variable gets a new value in each step, and is not the loop's own counter.

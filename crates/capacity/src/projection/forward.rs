@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 use vramscope_libraries::{Flag, Purpose};
-use vramscope_report::Role;
+use vramscope_report::{Percent, Role};
 use vramscope_wire::operation::Dtype;
 
 use super::{Added, Missing, Projection};
@@ -10,12 +10,11 @@ use crate::blocks;
 use crate::job::Job;
 use crate::model::ModuleId;
 use crate::operators::Operator;
-use crate::percent::percent_of;
 use crate::step::{Label, Phase, Save, Step, Tensor};
 use crate::time::{Events, Time};
 
 /// A network is convolutional if convolutions make more than this share of what its products make.
-const LEAST_PERCENT_CONVOLVED: u64 = 50;
+const LEAST_CONVOLVED: Percent = Percent(50.0);
 /// A block belongs to a wider stage if it has more than this many times the weights.
 const WIDER_STAGE: f64 = 2.0;
 /// In choosing the most alike convolution, another kernel size counts this much beside another width, and
@@ -54,7 +53,7 @@ pub fn complete<'a>(job: &Job<'a>, step: &mut Step<'a>, trains: bool, projection
 
 fn is_convolutional(step: &Step) -> bool {
     let convolved = step.bytes(|t| t.is_forward() && t.operator.is_convolution());
-    convolved > percent_of(step.bytes(|t| t.is_forward() && t.operator.is_product()), LEAST_PERCENT_CONVOLVED)
+    convolved > LEAST_CONVOLVED.of(step.bytes(|t| t.is_forward() && t.operator.is_product()))
 }
 
 /// A copy of `template` that begins at `start`.

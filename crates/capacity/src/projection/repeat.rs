@@ -1,17 +1,16 @@
 //! The rest of a failed step, as an earlier step ran.
 
 use rustc_hash::FxHashMap;
-use vramscope_report::Role;
+use vramscope_report::{Percent, Role};
 
-use crate::percent::percent_of;
 use crate::step::{Phase, Step, Tensor};
 use crate::time::Time;
 
 /// A block may be a little larger or smaller than its tensor from one step to the next. It is the same tensor as
 /// before if its line then held this much of its size.
-const LEAST_PERCENT_MATCHED: u64 = 50;
+const LEAST_MATCHED: Percent = Percent(50.0);
 /// The last step's gradients count as kept if they are this much of what the backward pass makes.
-const LEAST_PERCENT_OF_GRADIENTS: u64 = 50;
+const LEAST_OF_GRADIENTS: Percent = Percent(50.0);
 
 /// The earlier step, if it made the very tensor that was now refused, with what has been kept or let go since.
 pub fn of<'a>(earlier: &Step<'a>, failed: &Step<'a>, refused: &Tensor) -> Option<Step<'a>> {
@@ -32,7 +31,7 @@ pub fn of<'a>(earlier: &Step<'a>, failed: &Step<'a>, refused: &Tensor) -> Option
     let mut kept_since = Vec::new();
     for tensor in failed.tensors.iter().rev().filter(|tensor| tensor.outlives_step()) {
         let unmatched = unmatched.entry((tensor.stack, tensor.phase)).or_default();
-        if *unmatched < percent_of(tensor.bytes, LEAST_PERCENT_MATCHED) {
+        if *unmatched < LEAST_MATCHED.of(tensor.bytes) {
             kept_since.push(tensor.living(Time::BEFORE..Time::NEVER));
         }
         *unmatched = unmatched.saturating_sub(tensor.bytes);
@@ -55,7 +54,7 @@ pub fn of<'a>(earlier: &Step<'a>, failed: &Step<'a>, refused: &Tensor) -> Option
     if refused.phase == Phase::Forward && failed.has_optimized_by(refused.born) {
         // The optimizer has used them, so the job was going to drop them before its backward pass.
         gradients.into_iter().for_each(|gradient| gradient.died = backward.just_before());
-    } else if kept > percent_of(step.bytes(Tensor::is_new_gradient), LEAST_PERCENT_OF_GRADIENTS) {
+    } else if kept > LEAST_OF_GRADIENTS.of(step.bytes(Tensor::is_new_gradient)) {
         step.add_gradients_in_place();
     }
     step.add(kept_since);

@@ -125,8 +125,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         downloads: args.download,
         is_quiet: args.search.is_some() || cards.len() > 1 || args.fix.fix,
         is_audited: args.fix.fix,
-        is_edited: false,
-        edited: Vec::new(),
+        edited: None,
         libraries: vramscope_supervisor::library_folder()?,
     };
     anyhow::ensure!(
@@ -194,6 +193,9 @@ fn simulate_once(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::
     let judged =
         Recording::open(&[trial.scratch.recording()]).ok().context("no answer: the job did not start");
     let judged = judged.and_then(|mut recording| {
+        if plan.edited.is_none() && plan.worst_case.is_none() {
+            recording = recording.with_settings();
+        }
         recording.ledgers.iter_mut().for_each(|ledger| excuse_stops(ledger, &trial));
         // The ranks that did not run would be said to be missing.
         let folded =
@@ -220,7 +222,8 @@ fn simulate_once(args: &Args, plan: &mut Plan, command: &[OsString]) -> anyhow::
         return simulate_once(args, plan, command);
     }
     let (report, fit, recording) = judged.map_err(|error| {
-        if plan.is_edited {
+        if plan.edited.is_some() {
+            // The failure of an edited job is no news to the user.
             return trial.error().map_or(error, anyhow::Error::msg);
         }
         _ = io::stderr().write_all(&trial.output());

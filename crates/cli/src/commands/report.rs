@@ -20,6 +20,6 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     args.verdict.check_destinations(None)?;
-    let recording = Recording::open_run(&args.folders, args.run)?;
+    let recording = Recording::open_run(&args.folders, args.run)?.with_settings();
     args.verdict.emit(recording.report(), || recording.machines(), std::io::stdout())
 }

@@ -46,7 +46,7 @@ impl File {
         for Edit { start, end, text, .. } in edits {
             let bytes =
                 self.source.offset(start.line, start.column)?..self.source.offset(end.line, end.column)?;
-            let change = self.source.narrowed(Change { bytes, text: text.clone() });
+            let change = self.source.without_common_start(Change { bytes, text: text.clone() });
             changes.push(Some(change).filter(|change| !change.text.contains(char::REPLACEMENT_CHARACTER))?);
         }
         let is_valid = Source::parse(&self.source.changed(&changes)?).is_valid();

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use vramscope_ledger::{Heap, Holder, Process, Site};
 use vramscope_libraries::{Container, Sighting};
-use vramscope_report::{Device, KIB, Severity};
+use vramscope_report::{Device, KIB, Percent, Severity};
 use vramscope_wire::census::{Path, Root};
 
 use super::rate;
@@ -17,7 +17,7 @@ use crate::kinds::Evidence;
 use crate::lines::{Label, Line, in_order};
 use crate::paths::{first_container, has_graph, starts_in_passing};
 use crate::retainer::Retainer;
-use crate::thresholds::{Percent, is_most};
+use crate::thresholds::is_most;
 
 /// The latest block or two are usually still in a loop variable, which is not the holder.
 pub const IN_LOOP_VARIABLES: u64 = 2;

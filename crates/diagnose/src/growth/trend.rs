@@ -4,9 +4,7 @@
 //! growing when the loop around it ended.
 
 use vramscope_ledger::{Observation, Process, Retention, Run, Stack};
-use vramscope_report::KIB;
-
-use crate::thresholds::Percent;
+use vramscope_report::{KIB, Percent};
 
 /// Fewer rises than this are no trend.
 pub const RISES_TO_MENTION: u64 = 3;

@@ -8,7 +8,7 @@ use std::rc::Rc;
 use vramscope_ledger::{Account, Holder, Routine};
 use vramscope_libraries::Purpose;
 use vramscope_libraries::torch;
-use vramscope_report::Role;
+use vramscope_report::{Percent, Role};
 use vramscope_source::{Future, Node, Use};
 use vramscope_wire::Space;
 
@@ -19,7 +19,6 @@ use crate::holders::{Held, shortened};
 use crate::kinds::Evidence;
 use crate::lines::{self, Label, Line};
 use crate::scene::Scene;
-use crate::thresholds::Percent;
 use crate::unused::{self, Unused};
 
 /// Less than this much of what was live is not worth the user's first look.

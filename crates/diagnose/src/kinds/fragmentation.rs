@@ -21,7 +21,7 @@
 use std::rc::Rc;
 
 use vramscope_ledger::{Account, Heap, HeapKind, Process};
-use vramscope_report::{MIB, Severity};
+use vramscope_report::{MIB, Percent, Severity};
 use vramscope_wire::Space;
 
 use super::Evidence;
@@ -29,7 +29,7 @@ use crate::case::{Case, alarm_if};
 use crate::finding::Finding;
 use crate::lines::{Label, Line, in_order};
 use crate::scene::Scene;
-use crate::thresholds::{Percent, is_half_or_more};
+use crate::thresholds::is_half_or_more;
 
 const WORTH_MENTIONING: u64 = 128 * MIB;
 /// Reserved memory, in times the peak of live memory.

@@ -17,7 +17,7 @@
 use std::rc::Rc;
 
 use vramscope_ledger::{Heap, Process, Site};
-use vramscope_report::{Role, Severity};
+use vramscope_report::{Percent, Role, Severity};
 use vramscope_wire::census::Module;
 
 use super::Evidence;
@@ -26,7 +26,7 @@ use crate::edits::no_grad;
 use crate::finding::Finding;
 use crate::lines::{Label, Line, in_order};
 use crate::scene::Scene;
-use crate::thresholds::{Percent, WORTH_AN_ALARM, is_most};
+use crate::thresholds::{WORTH_AN_ALARM, is_most};
 
 /// The graph sets the peak if what was live with it is this share of the peak. Less will do if it is above training's.
 const AT_THE_PEAK: f64 = 0.9;

@@ -13,14 +13,13 @@
 use std::rc::Rc;
 
 use vramscope_capacity::Assessment;
-use vramscope_report::Role;
+use vramscope_report::{Percent, Role};
 
 use super::Evidence;
 use crate::case::Case;
 use crate::finding::Finding;
 use crate::in_the_way::{self, Needless};
 use crate::scene::Scene;
-use crate::thresholds::Percent;
 
 /// Less optimizer state than this share of what was live explains nothing.
 const LEAST_STATE: Percent = Percent(2.0);

@@ -14,6 +14,7 @@
 use std::rc::Rc;
 
 use vramscope_ledger::{Neighbour, Process};
+use vramscope_report::Percent;
 
 use super::Evidence;
 use crate::case::Case;
@@ -22,7 +23,6 @@ use crate::finding::Finding;
 use crate::lines::{Label, Line, in_order};
 use crate::placement;
 use crate::scene::Scene;
-use crate::thresholds::Percent;
 
 /// A neighbour is asked to empty its cache if this much of its memory is idle.
 const MUCH_IDLE: Percent = Percent(25.0);

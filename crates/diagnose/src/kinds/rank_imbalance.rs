@@ -17,14 +17,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use vramscope_ledger::{Heap, Place, Process, Routine};
 use vramscope_libraries::Purpose;
-use vramscope_report::{Kind, Role, Severity};
+use vramscope_report::{Kind, Percent, Role, Severity};
 
 use super::Evidence;
 use crate::case::{Case, alarm_if};
 use crate::finding::Finding;
 use crate::holders::held_by;
 use crate::lines::{Label, Line, in_order};
-use crate::thresholds::{Percent, WORTH_AN_ALARM};
+use crate::thresholds::WORTH_AN_ALARM;
 
 /// The heavy rank's peak, and its usual level, are at least this many times a typical peer's.
 const HEAVIER: f64 = 1.5;

@@ -16,7 +16,7 @@
 //! bound, or is deleted again later.
 
 use vramscope_ledger::{Holder, Owned, Process, Routine, Site};
-use vramscope_report::{Device, Role, Severity};
+use vramscope_report::{Device, Percent, Role, Severity};
 use vramscope_source::{Future, Node, Use};
 use vramscope_wire::census::Step;
 
@@ -28,7 +28,7 @@ use crate::growth::leak::{self, Extent, Leak};
 use crate::idioms::Cut;
 use crate::lines::{Label, Line, in_order};
 use crate::paths::{first_container, has_graph};
-use crate::thresholds::{CENSUSES_TO_LAST, Percent, WORTH_AN_ALARM, is_half_or_more};
+use crate::thresholds::{CENSUSES_TO_LAST, WORTH_AN_ALARM, is_half_or_more};
 use crate::unused::{self, Unused};
 
 /// It must stay for this much of the run, and be this much of the peak.

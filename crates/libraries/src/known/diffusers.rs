@@ -47,3 +47,9 @@ pub static LIBRARY: Library = Library {
 
 /// An autoencoder's attributes for the side of a tile, in pixels. Each class has one of them.
 pub const TILE_SIDES: [&str; 2] = ["tile_sample_min_size", "tile_sample_min_height"];
+
+/// The methods that edits call.
+pub mod names {
+    pub const ENABLE_SLICING: &str = "enable_slicing";
+    pub const ENABLE_TILING: &str = "enable_tiling";
+}

@@ -74,3 +74,15 @@ const CONTAINERS: &[Container] = &[Container {
         ..Cure::PLAIN
     }),
 }];
+
+/// The arguments and values that edits write or look for.
+pub mod names {
+    pub const PRECISION: &str = "precision";
+    pub const BFLOAT16_AUTOCAST: &str = "bf16-mixed";
+    pub const FLOAT16_AUTOCAST: &str = "16-mixed";
+    pub const BFLOAT16_WEIGHTS: &str = "bf16-true";
+    pub const FLOAT16_WEIGHTS: &str = "16-true";
+    pub const TRAINING_LOADER: &str = "train_dataloaders";
+/// Arguments of Lightning's `Trainer` that count batches, where they are whole numbers.
+pub const COUNTING_BATCHES: [&str; 2] = ["limit_train_batches", "val_check_interval"];
+}

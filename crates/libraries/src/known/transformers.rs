@@ -182,3 +182,28 @@ const CONTAINERS: &[Container] = &[
     // What one call of `generate` collects ends with the sequence.
     Container { signs: &[Sign::Variable("transformers/generation/", "")], cure: None },
 ];
+
+/// The arguments and values that edits write or look for.
+pub mod names {
+    /// Every job under `Trainer` has it, so new arguments can go beside it.
+    pub const OUTPUT_FOLDER: &str = "output_dir";
+    pub const BFLOAT16: &str = "bf16";
+    pub const FLOAT16: &str = "fp16";
+    pub const CHECKPOINTING: &str = "gradient_checkpointing";
+    pub const CHECKPOINTING_OPTIONS: &str = "gradient_checkpointing_kwargs";
+    pub const FUSED_LOSS: &str = "use_liger_kernel";
+    pub const OPTIMIZER: &str = "optim";
+    pub const FUSED_ADAMW: &str = "adamw_torch_fused";
+    pub const EIGHT_BIT_ADAMW: &str = "adamw_bnb_8bit";
+    pub const PAGED_ADAMW: &str = "paged_adamw_32bit";
+    pub const ATTENTION: &str = "attn_implementation";
+    pub const QUANTISATION: &str = "quantization_config";
+    pub const DTYPE_BEFORE_4_56: &str = "torch_dtype";
+    pub const DEVICE_MAP: &str = "device_map";
+    pub const MEMORY_LIMITS: &str = "max_memory";
+    pub const CACHE: &str = "cache_implementation";
+    pub const LOGITS_KEPT: &str = "logits_to_keep";
+/// The keywords under which a model takes a batch.
+pub const BATCHED: [&str; 6] =
+    ["input_ids", "inputs", "attention_mask", "inputs_embeds", "pixel_values", "input_features"];
+}

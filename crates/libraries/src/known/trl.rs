@@ -12,3 +12,8 @@ pub static LIBRARY: Library = Library {
     settings: &[(Setting::OffloadActivations, "set `activation_offloading=True` in the trainer's config")],
     ..Library::EMPTY
 };
+
+/// The arguments and values that edits write or look for.
+pub mod names {
+    pub const OFFLOAD_ACTIVATIONS: &str = "activation_offloading";
+}

@@ -39,7 +39,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let recording = Recording::open(&args.folders)?;
+    let recording = Recording::open(&args.folders)?.with_settings();
     let (report, style) = (recording.report(), style_for(&io::stderr()));
     let mut plan = Plan::default();
     for finding in report.findings.iter().filter(|finding| finding.is_alarm()) {

@@ -151,9 +151,10 @@ impl Search<'_, '_> {
             let Some(Edited { plan: replayed, project }) = found else { break };
             let mut plan = words::plan(&self.base.plan, &replayed);
             let slowdown = replayed.cost.map_or(1.0, |cost| cost.slowdown);
-            if best.as_ref().is_some_and(|best| {
-                best.changes == replayed.changes || best.time < slowdown * LEAST_GAIN
-            }) {
+            if best
+                .as_ref()
+                .is_some_and(|best| best.changes == replayed.changes || best.time < slowdown * LEAST_GAIN)
+            {
                 break;
             }
             self.trials_left -= 1;

@@ -44,7 +44,7 @@ impl<'t> Trials<'t> {
     pub fn run(&mut self, project: &Project, plan: &FitPlan) -> anyhow::Result<Result<Tried, Failure>> {
         let tried = match Trials::files(project) {
             Ok(Some(files)) => {
-                let mut edited = Plan { edited: files.contents(), is_edited: true, ..self.plan.clone() };
+                let mut edited = Plan { edited: Some(files.contents()), ..self.plan.clone() };
                 let answer = (self.simulate)(
                     &mut edited,
                     &with_changed_words(self.command, &self.words, &project.command),
