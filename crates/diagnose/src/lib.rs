@@ -39,6 +39,7 @@ pub mod scene;
 pub mod thresholds;
 mod unused;
 mod verdict;
+mod workers;
 
 pub use case::Case;
 pub use finding::{Doubt, Failed, Finding};

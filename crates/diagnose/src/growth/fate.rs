@@ -146,6 +146,22 @@ fn collecting_expression<'a>(
     is_its_result.then_some(collection)
 }
 
+/// Whether the line is in a comprehension with a written number of turns, which has run only once.
+pub fn is_filled_once(case: &Case, site: &Site) -> bool {
+    let Some(statement) = case.statement(site.stack) else { return false };
+    let turns = |over: Node| match over.form() {
+        Form::Sequence(items) => Some(items.len() as u64),
+        Form::Call(call) if call.name() == Some("range") => match call.arguments()[..] {
+            [count] => count.integer(),
+            _ => None,
+        },
+        _ => None,
+    };
+    let line = case.ledger.code.blame(site.stack).map_or(statement.line(), |place| place.line);
+    let loops = statement.source.loops_at(line);
+    loops.iter().any(|around| around.collects() && around.over.and_then(turns) == Some(site.allocations))
+}
+
 /// In `rows = gather()`, each call fills a container of its own, and the next call's result replaces it.
 fn read_of_a_result<'a>(
     case: &Case,

@@ -5,8 +5,8 @@ pub mod leak;
 pub(crate) mod rate;
 pub(crate) mod trend;
 
-use vramscope_ledger::{HeapKind, Holder, Place, Routine, Site, Stack};
-use vramscope_libraries::Intent;
+use vramscope_ledger::{HeapKind, Holder, Place, Process, Routine, Site, Stack};
+use vramscope_libraries::{Intent, Purpose};
 use vramscope_report::Role;
 use vramscope_source::{How, Loop, Node, Use};
 use vramscope_wire::Space;
@@ -32,7 +32,7 @@ pub(crate) fn find<'a>(case: &'a Case<'a>) -> Vec<Leak<'a>> {
         let heaps =
             process.heaps.iter().filter(|heap| matches!(heap.kind, HeapKind::Tensors(_) | HeapKind::Pinned));
         for (heap, site) in heaps.flat_map(|heap| heap.sites.iter().map(move |site| (heap, site))) {
-            let Some(trend) = Trend::of(&site.retention, site.series.highest(), process) else { continue };
+            let Some(trend) = trend_of(case, process, site) else { continue };
             let part =
                 Part { process, heap, site, holder: holder(site), bytes: trend.bytes, trend: Some(trend) };
             let is_growth =
@@ -41,6 +41,12 @@ pub(crate) fn find<'a>(case: &'a Case<'a>) -> Vec<Leak<'a>> {
         }
     }
     leak::group(case, parts)
+}
+
+/// An engine makes its KV cache piece by piece, up to a size that it has chosen beforehand. That is no growth.
+pub(crate) fn trend_of<'a>(case: &Case, process: &Process, site: &'a Site) -> Option<Trend<'a>> {
+    Trend::of(&site.retention, site.series.highest(), process)
+        .filter(|_| !case.ledger.code.passes_through(site.stack, Purpose::MakesKvCache))
 }
 
 fn holder(site: &Site) -> Option<&Holder> {

@@ -20,8 +20,8 @@ use vramscope_report::{MIB, Severity};
 use super::Evidence;
 use crate::case::{Case, alarm_if};
 use crate::finding::Finding;
-use crate::growth::rate;
 use crate::growth::trend::{Course, Trend};
+use crate::growth::{rate, trend_of};
 use crate::lines::{Label, Line, in_order};
 use crate::scene::Scene;
 
@@ -43,7 +43,8 @@ pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
         }
         for (&device, remainder) in process.driver.remainders.iter().filter(|_| process.dropped == 0) {
             let retention = Retention::of_series(&remainder.unexplained_series, &process.clock, 1);
-            let trend = still_growing(&retention, remainder.unexplained_series.highest(), process);
+            let trend =
+                Trend::of(&retention, remainder.unexplained_series.highest(), process).filter(is_growing);
             if let Some((heap, trend)) = process.tensors_on(device).zip(trend) {
                 findings.push(growing(case, process, heap, &trend, None));
             }
@@ -56,7 +57,7 @@ pub(crate) fn check<'a>(case: &'a Case<'a>) -> Vec<Finding<'a>> {
 fn in_libraries<'a>(case: &'a Case<'a>, process: &'a Process, heap: &'a Heap) -> Vec<Finding<'a>> {
     let mut by_library = BTreeMap::<&str, Vec<(&Site, Trend)>>::new();
     for site in &heap.sites {
-        let trend = still_growing(&site.retention, site.series.highest(), process);
+        let trend = trend_of(case, process, site).filter(is_growing);
         if let Some((library, trend)) = site.library.as_deref().zip(trend) {
             by_library.entry(library).or_default().push((site, trend));
         }
@@ -76,8 +77,8 @@ fn in_libraries<'a>(case: &'a Case<'a>, process: &'a Process, heap: &'a Heap) ->
     findings.collect()
 }
 
-fn still_growing<'a>(retention: &'a Retention, highest: u64, process: &Process) -> Option<Trend<'a>> {
-    Trend::of(retention, highest, process).filter(|trend| trend.course == Course::Growing)
+fn is_growing(trend: &Trend) -> bool {
+    trend.course == Course::Growing
 }
 
 fn growing<'a>(

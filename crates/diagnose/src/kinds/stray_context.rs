@@ -33,6 +33,7 @@ use crate::holders::Held;
 use crate::lines::{Label, Line, in_order};
 use crate::placement::{self, AT_WORK, allocations};
 use crate::thresholds::is_most;
+use crate::workers::may_update_in_place;
 
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const TABLE_ROWS: usize = 10;
@@ -158,10 +159,13 @@ fn is_stray(case: &Case, process: &Process, context: &Context) -> bool {
     if process.earlier.is_some() {
         return is_on_another_ranks_gpu(case, process, device);
     }
-    // Receiving tensors is a reason to be there, unless they only came along with a task.
+    // Receiving tensors is a reason to be there, unless they only came along with a task that leaves them alone.
     let mut imports =
         heaps().filter(|heap| matches!(heap.kind, HeapKind::Imported(_))).flat_map(|heap| &heap.sites);
-    if imports.any(|site| !is_unpickling_a_task(case, site.stack)) {
+    let has_imports = imports.clone().next().is_some();
+    if imports.any(|site| !is_unpickling_a_task(case, site.stack))
+        || (has_imports && may_update_in_place(case, process))
+    {
         return false;
     }
     let Some(home) = home(process).filter(|_| !only_probed_before_its_children(case, process)) else {

@@ -16,6 +16,7 @@
 //! | Growth | Is |
 //! |---|---|
 //! | A buffer that fills and stays level, or is emptied now and then | Left alone |
+//! | A list that one comprehension fills, once | Left alone |
 //! | Results that the loop gathers and then uses whole | A note |
 //! | Records of which only other fields are used, or only the best | An error |
 //! | A history that every iteration reads, such as a KV cache | A note |
@@ -126,6 +127,10 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding
         case.ledger.device_of(lead.heap).total.is_none_or(|total| whole <= total.into())
     };
     let fate = fate::of(case, lead, &trend, retainer.as_ref());
+    if matches!(fate, Fate::Kept) && lead.process.failures.is_empty() && fate::is_filled_once(case, lead.site)
+    {
+        return None;
+    }
     let (doubt, read) = match fate {
         Fate::Gathered(read) => (Some(Doubt::UsedTogether), Some(Line::of(case, read, Label::AllUsed))),
         Fate::ReadEachIteration(read) => {

@@ -83,6 +83,6 @@ pub mod names {
     pub const BFLOAT16_WEIGHTS: &str = "bf16-true";
     pub const FLOAT16_WEIGHTS: &str = "16-true";
     pub const TRAINING_LOADER: &str = "train_dataloaders";
-/// Arguments of Lightning's `Trainer` that count batches, where they are whole numbers.
-pub const COUNTING_BATCHES: [&str; 2] = ["limit_train_batches", "val_check_interval"];
+    /// Arguments of Lightning's `Trainer` that count batches, where they are whole numbers.
+    pub const COUNTING_BATCHES: [&str; 2] = ["limit_train_batches", "val_check_interval"];
 }

@@ -203,7 +203,7 @@ pub mod names {
     pub const MEMORY_LIMITS: &str = "max_memory";
     pub const CACHE: &str = "cache_implementation";
     pub const LOGITS_KEPT: &str = "logits_to_keep";
-/// The keywords under which a model takes a batch.
-pub const BATCHED: [&str; 6] =
-    ["input_ids", "inputs", "attention_mask", "inputs_embeds", "pixel_values", "input_features"];
+    /// The keywords under which a model takes a batch.
+    pub const BATCHED: [&str; 6] =
+        ["input_ids", "inputs", "attention_mask", "inputs_embeds", "pixel_values", "input_features"];
 }

@@ -20,6 +20,8 @@ pub static LIBRARY: Library = Library {
         ("vllm/", "load_weights", Purpose::LoadsServedWeights),
         ("vllm/", "create_weights", Purpose::LoadsServedWeights),
         ("vllm/", "profile_run", Purpose::Profiles),
+        ("vllm/", "initialize_kv_cache", Purpose::MakesKvCache),
+        ("vllm/v1/worker/extensible_kv_cache.py", "", Purpose::MakesKvCache),
         ("vllm/", "capture_model", Purpose::CapturesGraphs),
         ("vllm/", "wake_up", Purpose::Waking),
         ("vllm/", "_get_prompt_logprobs_dict", Purpose::PromptLogprobs),
