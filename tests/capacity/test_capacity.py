@@ -14,7 +14,8 @@ CONTEXT = 520
 MODELS = Path(__file__).with_name("models.py")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+TWO_RANKS = [Path(__file__).with_name("two_ranks.py")]
 
 
 def measure(job, *changes, launcher=()):
@@ -26,6 +27,12 @@ def measure(job, *changes, launcher=()):
 
 def predictions(use):
     return {remedy["name"]: remedy["peak_allocated_bytes"] for remedy in use["remedies"]}
+
+
+def uses_by_pid(run):
+    return {
+        p["pid"]: use for p in run.report["processes"] for use in p["devices"] if use["device"] == "gpu:0"
+    }
 
 
 def on_card(record, job, mebibytes):
@@ -119,11 +126,9 @@ def test_the_other_remedies_give_the_peak_that_was_predicted(record):
         print(json.dumps([(change, pids[job], models.peak(job, change)) for change, job in cases.items()]))
     """
     run = on_card(record, script, 15000)
-    processes = {process["pid"]: process["devices"] for process in run.report["processes"]}
     predicted, measured = {}, {}
     for change, pid, true_peak in json.loads(run.stdout):
-        (use,) = [use for use in processes[pid] if use["device"] == "gpu:0"]
-        predicted[change], measured[change] = predictions(use)[change], true_peak
+        predicted[change], measured[change] = predictions(uses_by_pid(run)[pid])[change], true_peak
     assert predicted == pytest.approx(measured, rel=0.1)
 
 
@@ -155,9 +160,7 @@ def test_the_need_is_projected_over_stages_and_through_a_compiled_model(record):
     """
     run = on_card(record, script, 15000)
     pids, checkpointed = json.loads(run.stdout)
-    uses = {
-        p["pid"]: use for p in run.report["processes"] for use in p["devices"] if use["device"] == "gpu:0"
-    }
+    uses = uses_by_pid(run)
     whole, died, compiled = (uses[pid] for pid in pids)
     assert died["needs_allocated_bytes"] == pytest.approx(whole["peak_allocated_bytes"], rel=0.05)
     assert predictions(whole)["activation-checkpointing"] == pytest.approx(checkpointed, rel=0.05)
@@ -203,9 +206,7 @@ def test_a_first_step_that_dies_in_a_gradient_penalty_or_a_mixed_loss_is_project
         raise SystemExit(1)
     """
     run = on_card(record, script, 15000)
-    uses = {
-        p["pid"]: use for p in run.report["processes"] for use in p["devices"] if use["device"] == "gpu:0"
-    }
+    uses = uses_by_pid(run)
     pids = json.loads(run.stdout)
     for whole, died in zip(pids[::2], pids[1::2], strict=True):
         true_peak = uses[whole]["peak_allocated_bytes"]
@@ -217,14 +218,14 @@ def test_a_first_step_that_dies_in_a_gradient_penalty_or_a_mixed_loss_is_project
 
 
 def test_the_guides_ddp_case_is_predicted_and_gets_its_one_line_cure(record, tmp_path):
-    def run(program, mebibytes):
+    def run(program, mebibytes, launcher=TWO_RANKS):
         (tmp_path / "train.py").write_text(program)
-        job = [sys.executable, *TWO_RANKS, "train.py"]
+        job = [sys.executable, *launcher, "train.py"]
         return record(job, gpus=2, simulator=[f"--memory={mebibytes}"], env=ENVIRONMENT)
 
     program = (EXAMPLES / "ddp_second_step.py").read_text()
     clear, step = "    optimizer.zero_grad()\n", "    optimizer.step()\n"
-    failed, whole = run(program, 16384), run(program, 32768)
+    failed, whole = run(program, 16384, TORCHRUN), run(program, 32768)
     cured = run(program.replace(clear, "").replace(step, step + clear), 16384)
     assert (failed.status, whole.status, cured.status) == (1, 0, 0)
 
@@ -343,14 +344,11 @@ def test_a_private_mapping_of_a_file_is_not_shared_memory(record):
     assert record(script).use("cpu")["peak_shared_bytes"] == 4 * MIB
 
 
-@pytest.mark.parametrize("kind", ["fully_shard", "FullyShardedDataParallel"])
-def test_fsdp_around_the_whole_model_is_told_to_wrap_each_block(record, kind):
+def test_fsdp_around_the_whole_model_is_told_to_wrap_each_block(record):
     script = """
-        import sys, torch
+        import multiprocessing, torch, torch._dynamo
         from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard, wrap
         from torch.testing._internal.distributed.fake_pg import FakeStore
-        torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
-        mesh = torch.distributed.init_device_mesh("cuda", (8,))
         block = lambda: torch.nn.Sequential(torch.nn.Linear(2048, 2048), torch.nn.Tanh())
 
         class Stack(torch.nn.Module):
@@ -363,23 +361,36 @@ def test_fsdp_around_the_whole_model_is_told_to_wrap_each_block(record, kind):
                     x = block(x)
                 return x.sum()
 
-        with torch.device("meta"):
-            model = Stack()
-        blocks = [*model.blocks][: int(sys.argv[1])]
-        if sys.argv[2] == "fully_shard":
-            for part in [*blocks, model]:
-                fully_shard(part, mesh=mesh)
-            model.to_empty(device="cuda")
-        else:
-            policy = wrap.CustomPolicy(blocks.__contains__)
-            model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=0)
-        optimizer = torch.optim.AdamW(model.parameters())
-        for _ in range(3):
-            model(torch.zeros(8, 2048, device="cuda")).backward()
-            optimizer.step()
-            optimizer.zero_grad()
+        def train(kind, wrapped):
+            torch.distributed.init_process_group("fake", rank=0, world_size=8, store=FakeStore())
+            mesh = torch.distributed.init_device_mesh("cuda", (8,))
+            with torch.device("meta"):
+                model = Stack()
+            blocks = [*model.blocks][:wrapped]
+            if kind is fully_shard:
+                for part in [*blocks, model]:
+                    fully_shard(part, mesh=mesh)
+                model.to_empty(device="cuda")
+            else:
+                policy = wrap.CustomPolicy(blocks.__contains__)
+                model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=0)
+            optimizer = torch.optim.AdamW(model.parameters())
+            for _ in range(3):
+                model(torch.zeros(8, 2048, device="cuda")).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+        for kind in fully_shard, FullyShardedDataParallel:
+            for wrapped in 0, 24:
+                process = multiprocessing.get_context("fork").Process(target=train, args=(kind, wrapped))
+                process.start()
+                process.join()
+                print(process.pid)
     """
-    whole, each = (record(script, blocks, kind, gpus=1).use("gpu:0", "rank 0") for blocks in ["0", "24"])
-    assert "gathered shards" in [part["name"] for part in whole["peak_parts"]]
-    assert predictions(whole)["shard-model"] == pytest.approx(each["peak_allocated_bytes"], rel=0.25)
-    assert "shard-model" not in predictions(each)
+    run = record(script, gpus=1)
+    uses = [uses_by_pid(run)[int(pid)] for pid in run.stdout.split()]
+    assert len(uses) == 4
+    for whole, each in zip(uses[::2], uses[1::2], strict=True):
+        assert "gathered shards" in [part["name"] for part in whole["peak_parts"]]
+        assert predictions(whole)["shard-model"] == pytest.approx(each["peak_allocated_bytes"], rel=0.25)
+        assert "shard-model" not in predictions(each)
