@@ -56,3 +56,9 @@ def run_fit(folder, script, *options, launcher=(sys.executable,), arguments=(), 
 @pytest.fixture
 def fit(tmp_path):
     return functools.partial(run_fit, tmp_path)
+
+
+@pytest.fixture
+def without_dynamo(tmp_path):
+    """For a job that `fit` does not run."""
+    (tmp_path / "without_dynamo.py").write_text(WITHOUT_DYNAMO)

@@ -4,7 +4,6 @@ import signal
 import socket
 import subprocess
 import sys
-import textwrap
 
 import pytest
 from recorded import has_source
@@ -20,18 +19,19 @@ tokens = 4096 if device == "cuda" else 5
 """
 
 PADDED_LOOP = """
+import without_dynamo
 model = nn.Sequential(nn.Embedding(64, 32), nn.Linear(32, 8192)).to(device)
 optimizer = torch.optim.SGD(model.parameters(), 1.0)
 for step in range(3):
     ids = torch.randint(64, (8, tokens))
-    # The first step, which alone is compared, has no padding.
+    # The step that is compared has no padding.
     labels = ids.masked_fill((torch.arange(tokens) > torch.arange(8)[:, None]) & (step > 0), -100)
     logits = model(ids.to(device))
     loss = nn.functional.cross_entropy(logits.flatten(0, 1), labels.to(device).flatten())
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()
-    print(loss.item())
+    print((loss * 2).item() if step else 0)
 """
 
 BATCH_NORM = """
@@ -48,12 +48,15 @@ print(*(buffer.sum().item() for buffer in model.buffers()))
 """
 
 CENTRED_BY_HAND = """
+import without_dynamo
 model = nn.Sequential(nn.Embedding(64, 32), nn.Linear(32, 8192)).to(device)
 optimizer = torch.optim.SGD(model.parameters(), 1.0)
 for step in range(3):
     ids = torch.randint(64, (8, tokens), device=device)
     scores = model(ids)
-    loss = (scores - scores.mean(0)).log_softmax(-1).mean()
+    if step == 2:
+        scores = scores - scores.mean(0)
+    loss = scores.log_softmax(-1).mean()
     loss.backward()
     optimizer.step()
 """
@@ -72,6 +75,8 @@ with torch.no_grad():
 
 STAGES = """
 width = 2 * tokens
+if device == "cuda":
+    nn.Linear.reset_parameters = lambda layer: None
 first = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width)).to(device)
 second = nn.Sequential(nn.Linear(width, width), nn.Linear(width, width)).to(device)
 with torch.no_grad():
@@ -82,13 +87,15 @@ print(x.sum().item())
 """
 
 
-def numbers(folder, script, *arguments):
-    command = [sys.executable, "-c", textwrap.dedent(script), *arguments]
+def numbers(folder, *scripts):
+    """What each script prints on the CPU. They share one process, which imports PyTorch once."""
+    program = "import sys\nfor script in sys.argv[1:]: exec(script, {}); print('end')"
+    command = [sys.executable, "-c", program, *scripts]
     done = subprocess.run(
         command, cwd=folder, capture_output=True, text=True, env={"CUDA_VISIBLE_DEVICES": ""}
     )
     assert done.returncode == 0, done.stderr
-    return [float(word) for word in done.stdout.split()]
+    return [[float(word) for word in output.split()] for output in done.stdout.split("end")[:-1]]
 
 
 def names(answer):
@@ -107,7 +114,9 @@ def test_the_edited_job_fits_and_prints_the_same(fit, tmp_path, script, memory, 
     assert any(change in name for name in names(answer))
     assert not answer.fit["plan"]["changes_results"]
     assert "vramscope" not in edited
-    assert numbers(tmp_path, edited) == pytest.approx(numbers(tmp_path, START + script), rel=1e-4)
+    after, before = numbers(tmp_path, edited, START + script)
+    assert before
+    assert after == pytest.approx(before, rel=1e-4)
 
 
 def test_a_flag_changes_in_the_command_and_no_more_than_it_must(fit, tmp_path):
@@ -117,12 +126,53 @@ def test_a_flag_changes_in_the_command_and_no_more_than_it_must(fit, tmp_path):
     assert (tmp_path / "train.py").read_text() == START + SCORING
 
 
-def test_a_batch_whose_samples_meet_is_never_split(fit, tmp_path):
+def test_a_batch_whose_samples_meet_in_a_later_step_is_never_split(fit, tmp_path):
     answer = fit(START + CENTRED_BY_HAND, "--memory", "3GiB", "--fix")
     assert (answer.status, answer.fit["plan"]) == (1, None)
     assert "mixes the samples" in answer.stderr
     assert "smallest card" in answer.stderr
     assert (tmp_path / "train.py").read_text() == START + CENTRED_BY_HAND
+
+
+def test_the_audit_sees_what_the_host_computes_from_a_batch(fit):
+    script = """
+        import json, os
+        os.environ["VRAMSCOPE_FIT_AUDIT"] = "1"
+        import torch, without_dynamo
+        from vramscope_fit import notes
+
+        class Waves(torch.utils.data.Dataset):
+            def __len__(self):
+                return 12
+            def __getitem__(self, at):
+                wave = torch.rand(5)
+                return wave - wave.mean()
+        def mix_up(waves):
+            return torch.stack(waves) + torch.stack(waves).flip(0)
+
+        weights = torch.ones(5, device="cuda", requires_grad=True)
+        optimizer = torch.optim.SGD([weights])
+        loader = torch.utils.data.DataLoader(Waves(), 4, collate_fn=mix_up, num_workers=1)
+        for step, waves in enumerate(loader):
+            rewards, costs, scores = torch.rand(4, 1), torch.rand(4, 2), torch.rand(4, 3)
+            advantages = rewards - rewards.mean()
+            scale = costs.numpy().std() + scores.max().item()
+            loss = (waves.cuda() * weights * advantages.cuda()).mean() / scale
+            waves.tolist()
+            if step == 1:
+                print(loss * 2)
+            loss.backward()
+            optimizer.step()
+
+        rows = [line.split("\\t") for line in open(notes.FILE)]
+        facts = [json.loads(row[2]) for row in rows if row[1] == "audit"]
+        mixing = [fact["mixing"] for fact in facts if "mixing" in fact]
+        assert sorted(mixing) == [["flip", [4, 5]], ["mean", [4, 1]]], mixing
+        [read] = [fact["pass"]["read_on_host"] for fact in facts if "pass" in fact]
+        assert sorted(read) == [[4, 2], [4, 3]], read
+    """
+    answer = fit(script, "--gpu", "t4")
+    assert answer.status == 0, answer.stderr
 
 
 def test_an_edit_that_breaks_the_job_is_not_made(fit, tmp_path):
@@ -167,6 +217,7 @@ def fix_and_prove(run, folder):
     assert (done.returncode, ": gone" in done.stderr) == (0, True), done.stderr
 
 
+@pytest.mark.usefixtures("without_dynamo")
 def test_after_a_real_failure_a_loop_is_split_and_proved(record, tmp_path):
     fix_and_prove(record(START + PADDED_LOOP, gpus=1, simulator=["--memory", "3072"]), tmp_path)
     assert "(labels_part != -100).sum() / (labels != -100).sum()" in (tmp_path / "train.py").read_text()

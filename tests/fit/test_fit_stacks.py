@@ -57,6 +57,16 @@ def test_an_engine_that_refuses_to_start_does_not_fit(fit, tmp_path):
     assert "vLLM did not start: Lower max_model_len" in answer.report["notices"]
 
 
+def test_an_engine_that_makes_its_cache_piece_by_piece_does_not_grow(fit, tmp_path):
+    module = tmp_path / "site-packages/vllm/v1/worker/extensible_kv_cache.py"
+    module.parent.mkdir(parents=True)
+    (tmp_path / "site-packages/vllm-0.dist-info").mkdir()
+    module.write_text("def commit(take):\n    for layer in range(32): take(1)")
+    script = "from vllm.v1.worker import extensible_kv_cache; extensible_kv_cache.commit(take)"
+    answer = fit(script, "--gpu", "h100", launcher=["env", "PYTHONPATH=site-packages", sys.executable])
+    assert (answer.status, answer.report["findings"]) == (0, [])
+
+
 def test_a_server_is_seen_whole_once_it_listens(fit, tmp_path):
     module = tmp_path / "packages/vllm/entrypoints/launcher.py"
     module.parent.mkdir(parents=True)
@@ -78,11 +88,12 @@ def test_a_server_is_seen_whole_once_it_listens(fit, tmp_path):
     assert (answer.status, answer.fit["ending"]) == (0, "settled"), answer.stderr
 
 
-def test_paged_state_is_named_and_not_counted(fit):
+def test_paged_state_counts_only_where_it_cannot_leave_the_card(fit):
     script = "take(1); cuda.cudaMallocManaged(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(100 << 30), 1)"
     answer = fit(script, "--gpu", "h100")
     assert (answer.status, answer.fit["needs_bytes"]) == (0, GIB + CONTEXT)
     assert "leaves out 100.00 GiB of managed memory" in answer.report["notices"][0]
+    assert fit(script, "--gpu", "gb10", "--memory", "64GiB").fit["verdict"] == "does-not-fit"
 
 
 def test_each_driver_function_without_a_stand_in_is_named_if_it_is_called(fit):

@@ -111,6 +111,13 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
             steps += 1
         assert (seen, steps) == ([40_000], 50_000), (seen, steps)
 
+        seen, settings = [], {"__builtins__": {"range": range}, "train": train}
+        for step in range(10_000):
+            train()
+            exec("if step == 7000: seen.append(step)")
+        exec(compile("for step in range(10**6): train()", "settings.py", "exec"), settings)
+        assert (seen, settings["step"]) == ([7000], 999_999), seen
+
         seen = set()
         for step in range(40_000):
             train()
@@ -219,7 +226,7 @@ def test_loops_are_moved_on_to_whatever_is_new(fit, tmp_path):
         deadline = time.time() + 3600
         while time.time() < deadline:
             train()
-        assert ran < 1200, ran
+        assert ran < 1240, ran
 
         features, tokens = [], torch.ones(1, 1000, device="cuda")
         for batch in torch.utils.data.DataLoader(torch.ones(300, 4)):
@@ -307,12 +314,34 @@ def test_what_could_raise_the_peak_and_was_not_reached_is_unproven(fit, tmp_path
             if train().item() < 1:  # unreached
                 break
 
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        for epoch in range(3):
+            plateau.step(train().item())
+            if optimizer.param_groups[0]["lr"] < 1e-9:  # unreached
+                take(20)
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __init__(self, later_length):
+                self.later_length = later_length
+            def __iter__(self):
+                for at in range(10**4):
+                    yield torch.empty(1 << 22 if at < 5000 else self.later_length, dtype=torch.uint8)
+        for batch in torch.utils.data.DataLoader(Stream(1 << 22), 2):  # alike
+            train()
+        for batch in torch.utils.data.DataLoader(Stream(1 << 23), 2):  # unreached
+            train()
+
         skipped = torch.optim.Adam([weights])  # unreached
+        exec("if loss < 0.01: take(20)")
     """)
     answer = fit(script, "--gpu", "t4")
     assert (answer.status, answer.fit["verdict"]) == (1, "unproven"), answer.stderr
-    lines = [it["line"] for it in answer.fit["unreached"]]
+    [in_text] = [it for it in answer.fit["unreached"] if it["file"].startswith("<")]
+    assert in_text["file"] == f"<text 1, from train.py:{marked_lines(script, 'exec(')[0]}>"
+    lines = [it["line"] for it in answer.fit["unreached"] if it != in_text]
     assert lines == marked_lines(INSTALLED_CALLBACK) + marked_lines(script)
+    [alike] = marked_lines(script, "# alike")
+    assert f"train.py:{alike} is taken to keep its size" in " ".join(answer.report["notices"])
     assert f"train.py:{marked_lines(script)[0]}: a made-up value" in answer.stderr
 
 
@@ -452,7 +481,14 @@ def test_libraries_loops_reach_their_ends_and_rotate_no_real_checkpoint(fit, tmp
             "out", max_steps=9000, eval_strategy="steps", eval_steps=4000, report_to=[],
             save_steps=4000, save_total_limit=1, dataloader_num_workers=1,
         )
+        class Unfreezer(transformers.TrainerCallback):
+            def on_evaluate(self, args, state, control, metrics, **others):
+                if "accuracy" in metrics:
+                    model.requires_grad_()
+                if metrics["eval_loss"] < 0.01:  # unreached
+                    model.requires_grad_()
         trainer = transformers.Trainer(model, settings, train_dataset=rows, eval_dataset=rows[:8])
+        trainer.add_callback(Unfreezer)
         trainer.train()
         evaluated = [entry["step"] for entry in trainer.state.log_history if "eval_loss" in entry]
         assert (evaluated[0], trainer.state.global_step) == (4000, 9000), evaluated
@@ -481,11 +517,15 @@ def test_libraries_loops_reach_their_ends_and_rotate_no_real_checkpoint(fit, tmp
         loaders = [torch.utils.data.DataLoader(torch.ones(count, 8)) for count in (500, 2)]
         lightning.Trainer(max_epochs=50, logger=False, enable_progress_bar=False).fit(Model(), *loaders)
         assert seen >= {500, "unfrozen", 25_000}, seen
+
+        # Nothing can settle this, which spares the test a second run.
+        skipped = torch.optim.SGD(model.parameters())  # unreached
     """
     # In a namespace with no user mapped nothing can be mounted, as in Docker and on Ubuntu 24.04.
     no_mounts = ["unshare", "--user"]
     is_refused = subprocess.run([*no_mounts, "true"], capture_output=True).returncode
     answer = fit(script, "--gpu", "t4", wrapper=[] if is_refused else no_mounts)
-    assert (answer.status, "starting again" in answer.stderr) == (0, False), answer.stderr
+    assert [it["line"] for it in answer.fit["unreached"]] == marked_lines(script), answer.stderr
+    assert (answer.fit["ending"], "starting again" in answer.stderr) == ("finished", False)
     assert answer.fit["steps"] < 300
     assert (list((tmp_path / "out").iterdir()), real.read_text()) == ([real.parent], "real")

@@ -3,10 +3,13 @@
 //! An edit that splits a batch keeps the results if all of these hold, and each is checked here:
 //!
 //! 1. The loaders give the same samples in the same order, and an epoch has as many optimizer steps.
-//! 2. The first step's losses count as many items, and the gradient gives each item the same weight.
+//! 2. A step's losses count as many items, and the gradient gives each item the same weight.
 //! 3. No operator mixes the samples. The two runs have batches of different sizes, so the shapes show which do.
 //! 4. Buffers, such as batch norm's running statistics, are updated as often.
 //! 5. A result whose parts are joined again has the shape that it had.
+//! 6. Nothing of the loss is computed from a part's values outside PyTorch, where mixing would not be seen.
+//!
+//! A job may change its loss as it goes, so one step of each of its stages is compared.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,15 +24,22 @@ const ROUNDINGS: f64 = 4.0;
 #[derive(Clone, Debug, Default)]
 pub struct Audit {
     loaders: Vec<Loader>,
-    /// The backward passes of the first optimizer step.
-    passes: Vec<Pass>,
-    buffer_updates: i64,
-    /// The operators that mixed rows with no gradient, up to the first backward pass, and their inputs' shapes.
+    /// In order. The last may not have come to its optimizer step.
+    stages: Vec<Stage>,
+    /// The operators that mixed rows with no gradient, and their inputs' shapes.
     mixing: BTreeSet<(String, Shape)>,
-    /// The shapes of a part and of the whole, for each tensor that was joined between a backward pass and the step.
-    joined: BTreeSet<(Shape, Shape)>,
     /// Of those that an edit may use.
     pub missing_packages: Vec<String>,
+}
+
+/// The first optimizer step of a stage.
+#[derive(Clone, Debug, Default)]
+struct Stage {
+    passes: Vec<Pass>,
+    buffer_updates: i64,
+    /// The shapes of a part and of the whole, for each tensor that was joined between a backward pass and the step.
+    joined: BTreeSet<(Shape, Shape)>,
+    has_stepped: bool,
 }
 
 #[derive(Deserialize)]
@@ -38,8 +48,7 @@ enum Fact {
     Loader(Loader),
     Pass(Pass),
     Mixing(String, Shape),
-    Joined { part: Shape, whole: Shape },
-    Step { buffer_updates: i64 },
+    Step { buffer_updates: i64, joined: BTreeSet<(Shape, Shape)> },
     Packages { missing: Vec<String> },
 }
 
@@ -61,6 +70,8 @@ struct Pass {
     operators: Vec<(String, Shape, Vec<Shape>)>,
     /// The matrix products and convolutions in the graph.
     products: u64,
+    /// The shapes of the tensors whose values the job's own code read before the graph was complete.
+    read_on_host: Vec<Shape>,
 }
 
 /// A reduction of many numbers to one, which is a part of the loss.
@@ -98,12 +109,21 @@ impl Audit {
         match serde_json::from_str(json).ok()? {
             Fact::Loader(loader) => self.loaders.push(loader),
             Fact::Mixing(name, shape) => _ = self.mixing.insert((name, shape)),
-            Fact::Joined { part, whole } => _ = self.joined.insert((part, whole)),
-            Fact::Pass(pass) => self.passes.push(pass),
-            Fact::Step { buffer_updates } => self.buffer_updates = buffer_updates,
+            Fact::Pass(pass) => self.open_stage()?.passes.push(pass),
+            Fact::Step { buffer_updates, joined } => {
+                let stage = self.open_stage()?;
+                (stage.buffer_updates, stage.joined, stage.has_stepped) = (buffer_updates, joined, true);
+            }
             Fact::Packages { missing } => self.missing_packages = missing,
         }
         Some(())
+    }
+
+    fn open_stage(&mut self) -> Option<&mut Stage> {
+        if self.stages.last().is_none_or(|stage| stage.has_stepped) {
+            self.stages.push(Stage::default());
+        }
+        self.stages.last_mut()
     }
 
     /// The label that the loss leaves out of its mean, as for padding, and whether the first step had any such.
@@ -121,13 +141,19 @@ impl Audit {
         self.terms().next().is_some() && self.terms().all(is_plain_sum)
     }
 
+    /// Of the first step.
     fn terms(&self) -> impl Iterator<Item = &Term> {
-        self.passes.iter().flat_map(|pass| &pass.terms)
+        self.stages.iter().take(1).flat_map(Stage::terms)
+    }
+
+    fn passes_per_step(&self) -> u64 {
+        self.stages.first().map_or(0, |stage| stage.passes.len() as u64)
     }
 
     /// `self` is the original.
     pub fn compare(&self, edited: &Audit) -> Result<(), Mismatch> {
-        if self.buffer_updates != edited.buffer_updates {
+        let stages = || self.stages.iter().zip(&edited.stages);
+        if stages().any(|(old, new)| old.buffer_updates != new.buffer_updates) {
             return Err(Mismatch::RunningStatistics);
         }
         let has_fewer_rows = |(name, part): &(String, Shape)| {
@@ -140,11 +166,12 @@ impl Audit {
             return Err(Mismatch::SamplesMeet);
         }
         self.compare_loaders(edited)?;
-        match (self.passes.len(), edited.passes.len()) {
-            (before, after) if before == after => self.compare_items(edited),
-            (0, _) | (_, 0) => Err(Mismatch::Steps),
-            _ => self.compare_operators(edited).and_then(|()| self.compare_weights(edited)),
+        if self.stages.is_empty() != edited.stages.is_empty() {
+            return Err(Mismatch::Steps);
         }
+        stages().try_for_each(|(old, new)| old.compare(new))?;
+        let is_split = self.passes_per_step() != edited.passes_per_step();
+        if is_split && self.stages.len() != edited.stages.len() { Err(Mismatch::LossUnknown) } else { Ok(()) }
     }
 
     fn compare_loaders(&self, edited: &Audit) -> Result<(), Mismatch> {
@@ -157,14 +184,14 @@ impl Audit {
                 return Err(Mismatch::Samples);
             }
             // With the same passes in a step, this loader is not the one that is trained on.
-            if self.passes.len() == edited.passes.len() {
+            if self.passes_per_step() == edited.passes_per_step() {
                 continue;
             }
-            let step = old.batch * self.passes.len() as u64;
+            let step = old.batch * self.passes_per_step();
             if old.order.iter().zip(&new.order).any(|(old, new)| old != new) {
                 return Err(Mismatch::Samples);
             }
-            if step.min(old.samples) > new.batch * edited.passes.len() as u64 {
+            if step.min(old.samples) > new.batch * edited.passes_per_step() {
                 return Err(Mismatch::Steps);
             }
             if !old.samples_given().is_multiple_of(step) && self.terms().any(|term| term.is_mean) {
@@ -173,24 +200,44 @@ impl Audit {
         }
         Ok(())
     }
+}
+
+impl Stage {
+    fn terms(&self) -> impl Iterator<Item = &Term> {
+        self.passes.iter().flat_map(|pass| &pass.terms)
+    }
+
+    fn compare(&self, edited: &Stage) -> Result<(), Mismatch> {
+        if self.passes.len() == edited.passes.len() {
+            return self.compare_items(edited);
+        }
+        if self.passes.is_empty() || edited.passes.is_empty() {
+            return Err(Mismatch::Steps);
+        }
+        self.compare_operators(edited)?;
+        self.compare_weights(edited)?;
+        let is_whole = |shape: &Shape| self.passes.iter().any(|pass| pass.read_on_host.contains(shape));
+        let mut read = edited.passes.iter().flat_map(|pass| &pass.read_on_host);
+        if read.all(is_whole) { Ok(()) } else { Err(Mismatch::LossUnknown) }
+    }
 
     /// A loss that is computed in another way has other terms, and then only the loaders can be compared.
-    fn compare_items(&self, edited: &Audit) -> Result<(), Mismatch> {
-        let items = |audit: &Audit| audit.terms().map(|term| term.items).collect::<Option<Vec<f64>>>();
+    fn compare_items(&self, edited: &Stage) -> Result<(), Mismatch> {
+        let items = |stage: &Stage| stage.terms().map(|term| term.items).collect::<Option<Vec<f64>>>();
         match items(self).zip(items(edited)) {
             Some((old, new)) if old.len() == new.len() && old != new => Err(Mismatch::Samples),
             _ => Ok(()),
         }
     }
 
-    fn compare_weights(&self, edited: &Audit) -> Result<(), Mismatch> {
+    fn compare_weights(&self, edited: &Stage) -> Result<(), Mismatch> {
         let count = self.passes[0].terms.len();
         if count == 0 || self.passes.iter().chain(&edited.passes).any(|pass| pass.terms.len() != count) {
             return Err(Mismatch::LossUnknown);
         }
         for index in 0..count {
-            let column = |audit: &Audit| -> Option<Vec<(f64, f64)>> {
-                let terms = audit.passes.iter().map(|pass| &pass.terms[index]);
+            let column = |stage: &Stage| -> Option<Vec<(f64, f64)>> {
+                let terms = stage.passes.iter().map(|pass| &pass.terms[index]);
                 // A part with nothing but padding adds nothing to the gradient.
                 let counting = terms.filter(|term| term.items != Some(0.0));
                 counting.map(|term| term.weight().zip(term.items)).collect()
@@ -213,7 +260,7 @@ impl Audit {
 
     /// An operator mixes the samples if its result keeps its shape while its inputs shrink with the batch, or if
     /// two of its result's dimensions shrink.
-    fn compare_operators(&self, edited: &Audit) -> Result<(), Mismatch> {
+    fn compare_operators(&self, edited: &Stage) -> Result<(), Mismatch> {
         let parts = edited.passes.len().div_ceil(self.passes.len()) as u64;
         // A loop in the model ran fewer times, so what was cut is a sequence.
         if edited.passes[0].products < self.passes[0].products {
@@ -292,12 +339,14 @@ mod tests {
                 rounding: 1e-7,
             }],
             products: 0,
+            read_on_host: Vec::new(),
             operators: operators(rows)
                 .into_iter()
                 .map(|(name, result, inputs)| (name.into(), result, inputs))
                 .collect(),
         };
-        Audit { passes: passes.iter().map(pass).collect(), ..Audit::default() }
+        let stage = Stage { passes: passes.iter().map(pass).collect(), ..Stage::default() };
+        Audit { stages: vec![stage], ..Audit::default() }
     }
 
     #[test]
@@ -330,12 +379,25 @@ mod tests {
     fn a_result_must_be_joined_along_its_samples() {
         let split = |shape: fn(u64) -> Shape, whole: Shape| {
             let operators = |rows| vec![("Stack", shape(rows), vec![])];
-            let edited =
-                Audit { joined: [(shape(4), whole)].into(), ..audit(&[(4, 0.5), (4, 0.5)], 4, operators) };
+            let mut edited = audit(&[(4, 0.5), (4, 0.5)], 4, operators);
+            edited.stages[0].joined.insert((shape(4), whole));
             audit(&[(8, 1.0)], 8, operators).compare(&edited)
         };
         assert_eq!(split(|rows| vec![rows, 3], vec![8, 3]), Ok(()));
         assert_eq!(split(|rows| vec![3, rows], vec![6, 4]), Err(Mismatch::SamplesMeet));
+    }
+
+    #[test]
+    fn every_stage_is_compared() {
+        let with_later = |mut first: Audit, later: &[(u64, f64)]| {
+            first.stages.extend(audit(later, 4, |_| vec![]).stages);
+            first
+        };
+        let original = with_later(audit(&[(8, 1.0)], 8, |_| vec![]), &[(8, 1.0)]);
+        let first = || audit(&[(4, 0.5), (4, 0.5)], 4, |_| vec![]);
+        assert_eq!(original.compare(&with_later(first(), &[(4, 0.5), (4, 0.5)])), Ok(()));
+        assert_eq!(original.compare(&with_later(first(), &[(4, 1.0), (4, 1.0)])), Err(Mismatch::LossWeights));
+        assert_eq!(original.compare(&first()), Err(Mismatch::LossUnknown));
     }
 
     #[test]

@@ -132,6 +132,11 @@ impl Card {
         !self.model.ends_with("-laptop") && !self.model.contains("g.")
     }
 
+    /// Managed memory then has nowhere else to go when the card is full.
+    pub fn shares_hosts_memory(&self) -> bool {
+        self.model == "gb10"
+    }
+
     /// The most that a job can need, and be said to fit.
     pub fn room(&self) -> u64 {
         self.usable_bytes - self.usable_bytes * MARGIN_PERCENT / 100

@@ -55,6 +55,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "vramscope_fit/rewriter.py",
     "vramscope_fit/row_mixing.py",
     "vramscope_fit/sizes.py",
+    "vramscope_fit/streams.py",
     "vramscope_fit/survey.py",
     "vramscope_fit/stacks/__init__.py",
     "vramscope_fit/stacks/compiled.py",

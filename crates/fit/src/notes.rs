@@ -71,6 +71,8 @@ pub struct Notes {
     pub bounded: BTreeMap<Place, (f64, String)>,
     /// The first line at which a made-up mask selected everything.
     pub selected_all: Option<Place>,
+    /// The loops whose stream was not read to its end, with the number of its batches that were read and were alike.
+    pub alike: BTreeMap<Place, u64>,
     pub has_read_card_size: bool,
     /// What each process has not reached, and why.
     unreached: BTreeMap<(u32, Place), String>,
@@ -181,6 +183,7 @@ impl Notes {
             ["resumes"] => _ = self.waits.remove(&pid),
             ["fills"] => self.fills = true,
             ["read-card-size"] => self.has_read_card_size = true,
+            ["alike", file, line, count] => _ = self.alike.insert(place(file, line)?, count.parse().ok()?),
             ["selected-all", file, line] => _ = self.selected_all.get_or_insert(place(file, line)?),
             ["untaken", file, line, way, outcome] => {
                 self.untaken.insert(place(file, line)?, format!("{way}\t{outcome}"));

@@ -46,7 +46,7 @@ pub struct Plan {
     pub downloads: bool,
     /// Whether the job's output goes to [`Trial::output`], and not to the terminal.
     pub is_quiet: bool,
-    /// Whether the job's first step is recorded for [`Trial::audit`].
+    /// Whether what the job trains on is recorded for [`Trial::audit`].
     pub is_audited: bool,
     /// If the job or its command has been edited: the files that it sees with other contents. The files themselves
     /// do not change.

@@ -2,7 +2,8 @@
 
 use anyhow::{bail, ensure};
 use vramscope_report::{
-    Bytes, Category, Device, DeviceUse, Ending, Fit, GpuNeed, Kind, Numbered, Report, Row, Unreached, Verdict,
+    Bytes, Category, Count, Device, DeviceUse, Ending, Fit, GpuNeed, Kind, Numbered, Report, Row, Unreached,
+    Verdict,
 };
 
 use crate::notes::Place;
@@ -18,11 +19,11 @@ pub fn judge(plan: &Plan, trial: &Trial, death: Option<i32>, report: &mut Report
     // A rank that was ended at its start has opened a context and done no work, which is not the job's doing.
     let is_absent = |pid: &u32| trial.notes.absent.contains(pid);
     report.findings.retain(|finding| finding.pids.is_empty() || !finding.pids.iter().all(is_absent));
-    // What grew before a server's first request is its start-up, such as its KV cache.
+    // What grew before a server's first request is its start-up.
     report.findings.retain(|finding| !trial.notes.is_serving || finding.growth.is_none());
     let total_bytes = plan.card.usable_bytes;
     let margin_bytes = total_bytes - plan.card.room();
-    let gpus: Vec<_> = (0..plan.machine_gpus()).filter_map(|gpu| need_on(gpu, trial, report)).collect();
+    let gpus: Vec<_> = (0..plan.machine_gpus()).filter_map(|gpu| need_on(gpu, plan, trial, report)).collect();
     let least_bytes = gpus.iter().map(|gpu| gpu.least_bytes).max().unwrap_or(0);
     let needs_bytes = gpus.iter().map(|gpu| gpu.needs_bytes).max().unwrap_or(0);
     let ending = if ran_out { Ending::RanOut } else { trial.ending.unwrap_or(Ending::Finished) };
@@ -56,6 +57,13 @@ pub fn judge(plan: &Plan, trial: &Trial, death: Option<i32>, report: &mut Report
         let more = Bytes(*bytes);
         report.notices.push(format!("by its end, the loop at {file}:{line} adds {more} to the need below"));
     }
+    for ((file, line), &count) in notes.alike.iter().filter(|_| verdict.has_room()) {
+        report.notices.push(format!(
+            "the stream at {file}:{line} is taken to keep its size: its first {} batches were alike, and no counter \
+             was found that changes them",
+            Count(count)
+        ));
+    }
     if let Some((parts, all)) = notes.offloaded.filter(|_| verdict.has_room()) {
         report.notices.push(format!(
             "it has room only because {parts} of the model's {all} parts were offloaded to the CPU or disk, which is slow"
@@ -70,13 +78,18 @@ pub fn judge(plan: &Plan, trial: &Trial, death: Option<i32>, report: &mut Report
     }
     report.notices.extend(notes.refusal.clone().filter(|_| ran_out));
     let uses = report.processes.iter().flat_map(|process| &process.devices);
-    if let Some(bytes) = uses.map(|used| used.peak_managed_bytes).max().filter(|&bytes| bytes > margin_bytes)
-    {
+    let managed = uses.map(|used| used.peak_managed_bytes).max();
+    if let Some(bytes) = managed.filter(|&bytes| bytes > margin_bytes && !plan.card.shares_hosts_memory()) {
         report.notices.push(format!(
             "the need leaves out {} of managed memory, such as a paged optimizer's state. What the card has no \
              room for moves to the host, which is slow",
             Bytes(bytes)
         ));
+    }
+    if plan.card.shares_hosts_memory() && verdict.has_room() {
+        report.notices.push(
+            "the need leaves out what the job takes on the CPU, which shares this card's memory".into(),
+        );
     }
     let for_benchmarks = trial.usage.iter().map(|usage| usage.peak - usage.peak_without_benchmarks).max();
     if let Some(bytes) = for_benchmarks.filter(|&bytes| bytes > margin_bytes && verdict.has_room()) {
@@ -243,7 +256,7 @@ fn guesses(trial: &Trial) -> String {
     })
 }
 
-fn need_on(gpu: u32, trial: &Trial, report: &Report) -> Option<GpuNeed> {
+fn need_on(gpu: u32, plan: &Plan, trial: &Trial, report: &Report) -> Option<GpuNeed> {
     let (usage, layout) = (trial.usage[gpu as usize], trial.notes.layout.as_ref());
     let device = Device::Gpu(gpu);
     let rows = &report.devices.iter().find(|found| found.device == device && usage.peak > 0)?.peak.rows;
@@ -284,14 +297,15 @@ fn need_on(gpu: u32, trial: &Trial, report: &Report) -> Option<GpuNeed> {
         |row: &Row| matches!(row.category, Category::Context | Category::Library | Category::Unexplained);
     let idle: u64 =
         uses().map(|(_, used)| used.peak_reserved_bytes.saturating_sub(used.peak_allocated_bytes)).sum();
-    let needs_bytes = usage.peak + repeated(&|_| true);
+    let managed = uses().map(|(_, used)| used.peak_managed_bytes).filter(|_| plan.card.shares_hosts_memory());
+    let added = repeated(&|_| true) + managed.sum::<u64>();
+    let needs_bytes = usage.peak + added;
     let estimated_bytes = sum(&is_estimated) + repeated(&is_estimated);
     Some(GpuNeed {
         device,
         ranks,
         needs_bytes,
-        least_bytes: usage.peak_demand.max(usage.peak_without_benchmarks.saturating_sub(idle))
-            + repeated(&|_| true),
+        least_bytes: usage.peak_demand.max(usage.peak_without_benchmarks.saturating_sub(idle)) + added,
         simulated_bytes: needs_bytes.saturating_sub(estimated_bytes),
         estimated_bytes,
     })

@@ -310,7 +310,10 @@ impl Member {
         let Some(signal) = signal else { return };
         let (ledger, name) = (&journal.ledger, deaths::signal_name(signal));
         let process = &ledger.processes[self.id as usize];
-        if deaths::is_crash(signal) || (signal == libc::SIGKILL && ledger.rank_of(process).is_some()) {
+        // `fit` kills processes itself, and judges for itself which kills are failures.
+        let is_simulated = ledger.job.as_ref().is_some_and(|job| job.is_simulated);
+        let is_killed_rank = signal == libc::SIGKILL && ledger.rank_of(process).is_some() && !is_simulated;
+        if deaths::is_crash(signal) || is_killed_rank {
             let (role, seconds) = (ledger.role_of(process), ledger.now.seconds());
             journal.notice(format!("{role} (pid {pid}) died of {name} at {seconds:.1} s"));
         }

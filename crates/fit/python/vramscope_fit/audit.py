@@ -1,7 +1,12 @@
-"""Records what the job's first optimizer step trains on. crates/fit/src/audit.rs compares two runs by it."""
+"""Records what the job trains on. crates/fit/src/audit.rs compares two runs by it.
+
+It describes one optimizer step of each stage. The first step begins a stage, and so does a later one in which
+the job's own code adds something new to the graph, or in which batch norm begins to update its statistics.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib.util
 import itertools
@@ -17,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import memory, notes, operators, row_mixing
+from . import installed, memory, notes, operators, row_mixing
 
 # These say how a loss is reduced, in `at::Reduction`.
 MEAN, SUM = 1, 2
@@ -26,6 +31,8 @@ MIXING = ("Softmax", "LogSoftmax", "Cumsum", "Sort", "Roll", "Flip")
 # These mix everything but the samples, which lie along their first dimension.
 BY_SAMPLE = ("Convolution", "ScaledDotProduct")
 PRODUCTS = ("Addmm", "Mm", "Convolution")
+# One line may run any of these for one batch and not for another.
+CHOSEN_BY_SHAPE = {"clone", "mm", "bmm", "addmm"}
 FIRST_BATCHES = 8
 USED_BY_EDITS = ("accelerate", "bitsandbytes", "liger_kernel", "peft")
 
@@ -34,7 +41,24 @@ buffers_assigned = 0
 samplers: weakref.WeakSet[Any] = weakref.WeakSet()
 # The shapes of a part and of the whole, for what was joined since the latest backward pass.
 joined: set[tuple[torch.Size, torch.Size]] = set()
-has_stepped = False
+# A line and an operator's name.
+Source = tuple[notes.Place, str]
+# Those that have made a node of a backward pass's graph, and this forward pass's others by node number.
+trained_sources: set[Source] = set()
+new_sources: dict[int, Source] = {}
+has_counted_batches = False
+
+
+@dataclasses.dataclass
+class Step:
+    """The optimizer step that is under way."""
+
+    begins_stage: bool = False
+    has_passes: bool = False
+    batches_counted: int = 0
+
+
+step = Step(begins_stage=True)
 
 
 def start() -> None:
@@ -47,7 +71,8 @@ def start() -> None:
         write("packages", missing=[name for name in USED_BY_EDITS if not importlib.util.find_spec(name)])
         watch_samplers()
         torch.nn.modules.module.register_module_buffer_registration_hook(note_buffer)
-        operators.observers.append(row_mixing.observe)
+        row_mixing.start()
+        operators.observers[:] = row_mixing.observe, observe_graph
         discount_setup()
         discount_broadcasts()
         watch_backward()
@@ -86,11 +111,21 @@ def note_buffer(module: Any, name: str, buffer: Any) -> None:
     with_buffers.add(module)
 
 
-def buffer_updates(module: Any) -> int:
-    """Batch norm counts its own, and an edit may restore that count with the statistics."""
-    if (counter := getattr(module, "num_batches_tracked", None)) is not None:
-        return int(known(counter) or 0)
-    return sum(buffer._version for buffer in module.buffers(recurse=False) if not buffer.is_inference())
+def batches_counted() -> int:
+    """Batch norm counts its own updates, and an edit may restore that count with the statistics."""
+    counters = (getattr(module, "num_batches_tracked", None) for module in with_buffers)
+    return sum(int(known(counter) or 0) for counter in counters if counter is not None)
+
+
+def other_updates() -> int:
+    modules = (module for module in with_buffers if getattr(module, "num_batches_tracked", None) is None)
+    buffers = (buffer for module in modules for buffer in module.buffers(recurse=False))
+    return sum(buffer._version for buffer in buffers if not buffer.is_inference())
+
+
+def start_counting_updates() -> None:
+    global buffers_assigned
+    step.batches_counted, buffers_assigned = batches_counted(), -other_updates()
 
 
 def discount_setup() -> None:
@@ -98,8 +133,7 @@ def discount_setup() -> None:
     add = torch.optim.Optimizer.add_param_group
 
     def add_first_group(*args: Any, **kwargs: Any) -> None:
-        global buffers_assigned
-        buffers_assigned = -sum(map(buffer_updates, with_buffers))
+        start_counting_updates()
         torch.optim.Optimizer.add_param_group = add
         add(*args, **kwargs)
 
@@ -113,21 +147,49 @@ def discount_broadcasts() -> None:
 
     def synchronise_uncounted(*args: Any, **kwargs: Any) -> None:
         global buffers_assigned
-        before = 0 if has_stepped else sum(map(buffer_updates, with_buffers))
+        before = other_updates() + batches_counted()
         synchronise(*args, **kwargs)
-        buffers_assigned -= 0 if has_stepped else sum(map(buffer_updates, with_buffers)) - before
+        buffers_assigned -= other_updates() + batches_counted() - before
 
     wrapper._sync_module_buffers = synchronise_uncounted
 
 
 def end_step(*event: object) -> None:
-    global has_stepped
-    if not torch.compiler.is_compiling() and not has_stepped:
-        has_stepped = True
-        operators.observers.clear()
-        for part, whole in joined:
-            write("joined", part=part, whole=whole)
-        write("step", buffer_updates=buffers_assigned + sum(map(buffer_updates, with_buffers)))
+    global step
+    if torch.compiler.is_compiling() or not (step.has_passes or step.begins_stage):
+        return
+    operators.observers.clear()
+    if step.begins_stage:
+        updates = buffers_assigned + other_updates() + batches_counted() - step.batches_counted
+        write("step", buffer_updates=updates, joined=list(joined))
+    step = Step()
+    start_counting_updates()
+    operators.observers[:] = row_mixing.observe, observe_graph
+
+
+def observe_graph(operator: operators.Operator, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    makes_node = (
+        torch.is_grad_enabled()
+        and any(tensor.requires_grad for tensor in memory.tensors_in(args[operator.ignores_first :]))
+        and any(map(memory.is_float, memory.tensors_in([result])))
+    )
+    if makes_node and (place := installed.own_line()):
+        row_mixing.note_graph_goes_on()
+        source = place, "" if operator.name in CHOSEN_BY_SHAPE else operator.name
+        if source not in trained_sources:
+            new_sources[torch.autograd._get_sequence_nr() - 1] = source
+
+
+def notice_new_stage(roots: list[Any]) -> None:
+    """A line that only computes a figure for a log is in no backward pass's graph."""
+    global has_counted_batches
+    for node in walk(roots if new_sources else [], lambda node: True):
+        if source := new_sources.get(node._sequence_nr()):
+            trained_sources.update([source, (source[0], "")])
+            step.begins_stage = True
+    new_sources.clear()
+    if not has_counted_batches and batches_counted() > step.batches_counted:
+        has_counted_batches = step.begins_stage = True
 
 
 def known(scalar: Tensor) -> float | None:
@@ -141,31 +203,38 @@ def watch_backward() -> None:
     @functools.wraps(run)
     def backward(tensors: Any, *args: Any, **kwargs: Any) -> None:
         # The reentrant kind of checkpointing starts backward passes of its own.
-        if has_stepped or torch._C._current_graph_task_id() >= 0:
+        if torch._C._current_graph_task_id() >= 0:
             return run(tensors, *args, **kwargs)
-        roots = [
-            it.grad_fn
-            for it in ([tensors] if isinstance(tensors, Tensor) else tensors)
-            if isinstance(it, Tensor)
-        ]
-        terms = [watch_term(node) for node in walk(roots, is_scalar) if not is_scalar(node)]
-        nodes = list(walk(roots, lambda node: True))
-        shapes = {it for node in nodes for it in describe(node)}
-        products = sum(node.name().startswith(PRODUCTS) for node in nodes)
-        del roots, nodes
-        # Gradients are summed over the rows, and the first forward pass has shown all that there is to see.
+        # Gradients are summed over the rows, which is no fault.
         operators.observers.clear()
+        step.has_passes = True
+        losses = [tensors] if isinstance(tensors, Tensor) else tensors
+        roots = [loss.grad_fn for loss in losses if isinstance(loss, Tensor)]
+        notice_new_stage(roots)
+        read_on_host = row_mixing.end_pass()
+        facts = describe_pass(roots) if step.begins_stage else {}
+        del roots
         run(tensors, *args, **kwargs)
-        write("pass", terms=terms, operators=sorted(shapes), products=products)
+        if facts:
+            write("pass", **facts, read_on_host=read_on_host)
         joined.clear()
-        operators.observers.append(observe_joining)
+        operators.observers[:] = observe_joining, observe_graph
 
     torch.autograd.backward = backward
 
 
+def describe_pass(roots: list[Any]) -> dict[str, Any]:
+    nodes = list(walk(roots, lambda node: True))
+    return {
+        "terms": [watch_term(node) for node in walk(roots, is_scalar) if not is_scalar(node)],
+        "operators": sorted({it for node in nodes for it in describe(node)}),
+        "products": sum(node.name().startswith(PRODUCTS) for node in nodes),
+    }
+
+
 def observe_joining(operator: operators.Operator, args: Any, kwargs: dict[str, Any], result: Any) -> None:
     """An edit joins the parts of each result that the loop reads after its backward pass."""
-    if operator.name == "cat" and result.shape[1:] == args[0][0].shape[1:]:
+    if operator.name == "cat" and result.is_cuda and result.shape[1:] == args[0][0].shape[1:]:
         joined.add((args[0][0].shape, result.shape))
 
 

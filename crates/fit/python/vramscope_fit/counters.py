@@ -37,6 +37,8 @@ watchers: list[Watcher] = []
 owed: dict[Counter, int] = {}
 # The outcomes that each comparison of numbers in compiled code has had.
 compiled_outcomes: dict[Site, set[bool]] = {}
+# How many more times each of these comparisons or quotients gives what it will give at its next change.
+hastened: collections.Counter[Site] = collections.Counter()
 
 
 def count(site: Site, amount: Any, current: Any, owner: Any) -> Any:
@@ -88,6 +90,8 @@ def compare(site: Site, left: Any, *rest: Any) -> Any:
     if type(left) in NUMBERS:
         if not conditions.is_compiling():
             see_comparison(site, left, *rest)
+            if hastened and is_hastened(site):
+                return not relate(site, left, *rest)
         elif site[4] and type(rest[0]) is type(rest[-1]) is int:
             compare_in_compiled_code(site, left, rest[0] if len(rest) == 2 else 0, rest[-1])
     return relate(site, left, *rest)
@@ -98,7 +102,14 @@ def divide(site: Site, left: Any, right: Any) -> Any:
     if not conditions.is_compiling() and type(left) is type(right) is int and right > 0:
         for watcher in watchers:
             watcher.see(site, left, right, 0)
+        if hastened and is_hastened(site):
+            return left // right + 1
     return left // right
+
+
+def is_hastened(site: Site) -> bool:
+    hastened[site] -= 1
+    return hastened[site] >= 0
 
 
 def relate(site: Site, left: Any, *rest: Any) -> Any:

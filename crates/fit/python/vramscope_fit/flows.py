@@ -111,6 +111,9 @@ def sources(node: ast.AST) -> set[str]:
         return set()
     if isinstance(node, ast.Compare) and all(map(is_never_measured, node.comparators)):
         return set()
+    # Whether a dictionary has a key does not depend on its values.
+    if isinstance(node, ast.Compare) and is_never_measured(node.left):
+        return set()
     own = {holder(node)}
     if isinstance(node, ast.Call):
         own = {f"{name_of(node)}()"}
@@ -144,6 +147,13 @@ def own_nodes(file: str, scope: ast.AST) -> Iterator[tuple[ast.AST, Branch | Non
 def add_file(file: str, tree: ast.AST) -> None:
     """It also marks the tree with the file and the scopes, which `sources` reads."""
     add_scope(file, tree, {})
+
+
+def share_names(tree: ast.AST, file: str, scopes: Iterable[str], origins: set[str]) -> None:
+    """The code of an `exec` has the variables of these scopes, or of a dictionary made from `origins`."""
+    for name in {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}:
+        inside, outside = {f"{file}:0:{name}"}, {f".{name}", *(f"{scope}:{name}" for scope in scopes)}
+        connect([(outside | origins, inside), (inside, outside)])
 
 
 def connect(flows: Iterable[Flow]) -> None:

@@ -6,11 +6,20 @@ import functools
 import math
 from typing import Any
 
-from . import notes
+from . import flows, notes
 from .pace import Pace, work
 
 # A generation with more new tokens than this runs its first and last few only.
 MANY_TOKENS, TOKENS_RUN = 128, 16
+# Where Trainer hands its losses and metrics to the job's callbacks, as flows.py names those places.
+TRAINERS_MEASUREMENTS = (
+    "on_log(logs)",
+    "on_evaluate(metrics)",
+    ".logs",
+    ".metrics",
+    ".log_history",
+    ".best_metric",
+)
 
 
 def here(loop: str = "steps") -> tuple[Any, ...]:
@@ -19,6 +28,7 @@ def here(loop: str = "steps") -> tuple[Any, ...]:
 
 
 def lead_trainer(module: Any) -> None:
+    flows.made_up.add(TRAINERS_MEASUREMENTS)
     handler = module.CallbackHandler
     begin_epoch, end_step, end_epoch = handler.on_epoch_begin, handler.on_step_end, handler.on_epoch_end
 

@@ -51,6 +51,15 @@ def is_in(packages: tuple[str, ...], module: str) -> bool:
     return f"{module}.".startswith(packages) and not module.startswith(WITH_STAGES)
 
 
+def own_line() -> notes.Place | None:
+    """The line that has called PyTorch, unless it is in a trainer or one of the large libraries."""
+    frame: FrameType | None = sys._getframe()
+    while frame and (module := f"{frame.f_globals.get('__name__')}.").startswith(("torch.", "vramscope")):
+        frame = frame.f_back
+    is_own = frame and not module.startswith(LEFT_ALONE + LARGE)
+    return (frame.f_code.co_filename, frame.f_lineno) if frame and is_own else None
+
+
 def notice_call(frame: FrameType, event: str, argument: Any) -> None:
     code = frame.f_code
     if id(code) in seen:

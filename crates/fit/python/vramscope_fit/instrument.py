@@ -4,27 +4,20 @@ from __future__ import annotations
 
 import ast
 import builtins
+import functools
+import itertools
 import os
 import runpy
 import sys
+from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CodeType, ModuleType
+from typing import Any
 
 from . import conditions, counters, draws, flows, installed, loops, notes
+from .conditions import Site
 from .rewriter import LoopRewriter, hook_name
 
-HOOKS = {
-    "for": loops.lead_for,
-    "while": loops.lead_while,
-    "count": counters.count,
-    "collect": counters.collect,
-    "compare": counters.compare,
-    "divide": counters.divide,
-    "look_up": counters.look_up,
-    "draw": draws.draw,
-    "operand": conditions.operand,
-    "decide": conditions.decide,
-}
 # An installed module that calls both of these has a training loop, and is rewritten as the user's are.
 TRAINING_CALLS = {"backward", "zero_grad"}
 # So has one that calls any of these, as torchtitan's, Megatron's, Detectron2's and MMEngine's trainers do.
@@ -32,10 +25,29 @@ STEP_CALLS = {"train_step", "run_step", "run_iter"}
 # These libraries make such calls for a loop that is somebody else's.
 WRAPPING_A_STEP = ("deepspeed.", "apex.", "diffusers.", "timm.", "trl.")
 
+# How many different texts the user's code has run.
+texts = itertools.count(1)
+
+
+def hooks() -> dict[str, Callable[..., Any]]:
+    by_name: dict[str, Callable[..., Any]] = {
+        "for": loops.lead_for,
+        "while": loops.lead_while,
+        "count": counters.count,
+        "collect": counters.collect,
+        "compare": counters.compare,
+        "divide": counters.divide,
+        "look_up": counters.look_up,
+        "draw": draws.draw,
+        "operand": conditions.operand,
+        "decide": conditions.decide,
+        "run_text": run_text,
+    }
+    return {hook_name(name): hook for name, hook in by_name.items()}
+
 
 def start() -> None:
-    for name, hook in HOOKS.items():
-        setattr(builtins, hook_name(name), hook)
+    vars(builtins).update(hooks())
     get_code = SourceFileLoader.get_code
 
     def get_instrumented_code(loader: SourceFileLoader, name: str) -> CodeType | None:
@@ -60,7 +72,7 @@ def trains(name: str, code: CodeType | None) -> bool:
     return called >= TRAINING_CALLS or not STEP_CALLS.isdisjoint(called)
 
 
-def instrumented(source: bytes, file: str, first_statement: str = "") -> CodeType:
+def instrumented(source: bytes | str, file: str, first_statement: str = "") -> CodeType:
     tree = ast.parse(source, file)
     flows.add_file(file, tree)
     conditions.users_files.add(file)
@@ -69,6 +81,44 @@ def instrumented(source: bytes, file: str, first_statement: str = "") -> CodeTyp
         is_prologue = [is_docstring(it) or getattr(it, "module", "") == "__future__" for it in tree.body]
         tree.body.insert([*is_prologue, False].index(False), ast.parse(first_statement).body[0])
     return compile(ast.fix_missing_locations(tree), file, "exec", dont_inherit=True)
+
+
+def run_text(site: Site, function: Any) -> Any:
+    """Stands for what is called under the name `exec` or `compile`."""
+    if conditions.is_compiling():
+        return function
+    if function is builtins.exec:
+        return functools.partial(execute, site)
+    return functools.partial(compile_text, site) if function is builtins.compile else function
+
+
+def execute(site: Site, code: Any, /, globals: Any = None, locals: Any = None, **options: Any) -> None:
+    caller = sys._getframe(1)
+    if globals is None:
+        globals, locals = caller.f_globals, caller.f_locals if locals is None else locals
+    # A job may give the code builtins of its own choice.
+    if isinstance(globals, dict) and isinstance(globals.get("__builtins__"), dict):
+        globals["__builtins__"].update(hooks())
+    is_text = isinstance(code, (str, bytes))
+    exec(instrumented_text(site, code, "<string>") if is_text else code, globals, locals, **options)
+
+
+def compile_text(site: Site, *args: Any, **options: Any) -> Any:
+    match args:
+        case (str() | bytes() as text, str() | os.PathLike() as file, "exec") if not options:
+            return instrumented_text(site, text, os.fspath(file))
+    # The code must not inherit this module's `from __future__`.
+    return compile(*args, **(options if len(args) > 4 else {**options, "dont_inherit": True}))
+
+
+@functools.cache
+def instrumented_text(site: Site, text: str | bytes, file: str) -> CodeType:
+    """A text with no file gets a name of its own, since conditions are told apart by their file and line."""
+    callers_file, line, _, callers_scope, origins = site
+    if file.startswith("<"):
+        file = f"<text {next(texts)}, from {os.path.basename(callers_file)}:{line}>"
+    flows.share_names(ast.parse(text, file), file, (f"{callers_file}:0", callers_scope), set(origins))
+    return instrumented(text, file)
 
 
 class Script:

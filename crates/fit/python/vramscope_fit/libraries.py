@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from . import bounds, conditions, counters, draws, frameworks, loaders, notes, ranks, stacks
+from . import bounds, conditions, counters, draws, flows, frameworks, loaders, notes, ranks, stacks
 from .pace import work
 
 # Before this, Python cannot stand between the dispatcher and an operator.
@@ -96,6 +96,18 @@ def report_steps(module: Any) -> None:
 
     module.Optimizer.__init__ = announce
     module.register_optimizer_step_post_hook(stepped)
+
+
+def doubt_plateaus(module: Any) -> None:
+    """A made-up metric decides when this scheduler lowers the learning rate, and a job may act on that."""
+    step = module.ReduceLROnPlateau.step
+
+    @functools.wraps(step)
+    def step_and_doubt(*args: Any, **kwargs: Any) -> Any:
+        flows.made_up.add([".param_groups", "get_last_lr()", "._last_lr", ".num_bad_epochs"])
+        return step(*args, **kwargs)
+
+    module.ReduceLROnPlateau.step = step_and_doubt
 
 
 def keep_lbfgs_history(module: Any) -> None:
@@ -256,6 +268,7 @@ ADAPTERS: dict[str, Callable[[Any], None]] = {
     "pytorch_lightning.callbacks.early_stopping": frameworks.ignore_lightnings_early_stopping,
     "accelerate.big_modeling": report_offloading,
     "torch.distributions.distribution": trust_distributions,
+    "torch.optim.lr_scheduler": doubt_plateaus,
     "torch.optim.lbfgs": keep_lbfgs_history,
     "torchvision.models.detection._utils": match_regions,
     "torch.autograd.profiler": profile_only_the_host,

@@ -51,6 +51,8 @@ class Reader:
             if read := found.stopped_after:
                 why = f"this loop's batches can vary in size, and only the first {read:,} were read"
                 notes.write("unreached", *site[:2], f"{why}. To settle it, pad them all to the longest")
+            elif found.alike:
+                notes.write("alike", *site[:2], found.alike)
         return loader in surveys and surveys[loader].largest is not None
 
     def give(self, batch: Any) -> Any:

@@ -27,7 +27,7 @@ from .stacks import weights
 KEY = "CustomRNGKeyId"
 # `torch.empty` leaps from choosing its backend to running, so it can be followed only from further up.
 EARLY_KEY = "TESTING_ONLY_GenericMode"
-CUDA = torch._C.DispatchKey.CUDA
+CPU, CUDA = torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA
 ABOVE_BACKENDS = torch._C._dispatch_keyset_full() - torch._C._dispatch_keyset_full_after(
     torch._C.DispatchKey.Python
 )
@@ -66,7 +66,7 @@ frameless = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object)(("vramscope_si
 everything, aten = (torch.library.Library(name, "IMPL") for name in ("_", "aten"))
 other_libraries: dict[str, Any] = {}
 passed_through: set[str] = set()
-# Each is called after every operator on a GPU.
+# Each is called after every operator on dense tensors.
 observers: list[Callable[[Operator, Any, dict[str, Any], Any], None]] = []
 keys_in_use: dict[str, Any] = {}
 
@@ -228,11 +228,12 @@ class Operator:
                 set_following(False)
                 if may_use_gpu:
                     self.compute(args, kwargs, result, has_read)
-                    for observe in observers:
-                        observe(self, args, kwargs, result)
                 elif has_read:
                     # An operator on sparse tensors has counted their values.
                     notes.guess()
+                if observers and (is_on_gpu or keys.highestPriorityTypeId() == CPU):
+                    for observe in observers:
+                        observe(self, args, kwargs, result)
         finally:
             set_following(True)
         yield result

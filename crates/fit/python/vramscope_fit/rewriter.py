@@ -192,9 +192,14 @@ class Rewriter(ast.NodeTransformer):
 class LoopRewriter(Rewriter):
     """It also rewrites loops, and the ways in which they read and gather data."""
 
+    def __init__(self, file: str, first_line: int = 0) -> None:
+        super().__init__(file)
+        # As flows.py names the module or the function.
+        self.scope = f"{file}:{first_line}"
+
     def rewriter_of(self, function: ast.FunctionDef) -> Rewriter:
         """The loops of a `forward` are over layers, which must all run."""
-        return Rewriter(self.file) if function.name == "forward" else LoopRewriter(self.file)
+        return Rewriter(self.file) if function.name == "forward" else LoopRewriter(self.file, function.lineno)
 
     def visit_loop(self, node: ast.For | ast.While) -> None:
         outer, self.is_in_loop = self.is_in_loop, True
@@ -238,6 +243,11 @@ class LoopRewriter(Rewriter):
         elif name_of(node) in draws.NAMES:
             is_of_one_number = bool(node.args) and ast.unparse(node.args[-1]) in ("1", "(1,)", "[1]", "()")
             node.func = self.call("draw", node.func, (is_of_one_number,), node.func)
+        elif isinstance(node.func, ast.Name) and node.func.id in ("exec", "compile"):
+            # The variables of a dictionary that is passed by its name are followed by their own names.
+            written_out = (it for it in node.args[1:] if not isinstance(it, ast.Name))
+            origins = tuple(sorted(set().union(*map(sources, written_out))))
+            node.func = self.call("run_text", node.func, (self.scope, origins), node.func)
         return node
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import ranks, sizes
+from . import ranks, sizes, streams
 from .sizes import ALIKE_NUMBERS, ALIKE_SAMPLES
 
 # A loader is read ahead for at most this many batches.
@@ -30,6 +30,8 @@ class Survey:
     length: int | None = None
     # How many batches were read, if a larger one may be among the rest.
     stopped_after: int | None = None
+    # How many batches of a stream were read, if they were alike and the rest are taken to be.
+    alike: int | None = None
 
     def measure(self, batch: Any) -> int:
         size = sizes.batch_size(batch)
@@ -103,6 +105,8 @@ def read(loader: Any, found: Survey, is_indexed: bool) -> None:
     most_alike = (
         ALIKE_STACKED_BATCHES if is_stacked and can_probe else ALIKE_SAMPLES // (loader.batch_size or 1)
     )
+    # Reading may move on the counters that a stream keeps in its attributes.
+    stream = None if is_indexed else streams.copy_of(loader.dataset)
     batches = loader._get_iterator()
     del batches.vramscope_reader
     count, numbers, seen = 0, 0, set()
@@ -118,6 +122,11 @@ def read(loader: Any, found: Survey, is_indexed: bool) -> None:
         return
     if len(seen) > 1 or not is_stacked:
         found.stopped_after = count
+    elif not is_indexed:
+        if streams.changes_size_after(stream, loader, count):
+            found.stopped_after = count
+        else:
+            found.alike = count
     elif can_probe and not (is_shuffled(loader) and (loader.batch_size or 0) > 1):
         probe(loader, found)
 
