@@ -2,25 +2,21 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use vramscope_wire::{Alloc, Detail, Oom, Space, StackId};
+use vramscope_internals::torch::Layout;
+use vramscope_wire::{Alloc, Detail, Oom, Space};
 
+use crate::identify::Origin;
 use crate::session::Session;
 use crate::{cuda, libraries, tasks};
 
-#[inline(always)]
-pub fn allocated(session: &Session, address: u64, size: u64, space: Space, origin: (StackId, bool)) {
+#[inline]
+pub fn allocated(session: &Session, address: u64, size: u64, space: Space, origin: Origin) {
     session.ring.alloc(Alloc { address, size, stack: origin.0, space, in_backward: origin.1 });
 }
 
 /// For allocators that report no totals of their own.
 #[inline]
-pub fn allocated_sized(
-    session: &'static Session,
-    address: u64,
-    size: u64,
-    space: Space,
-    origin: (StackId, bool),
-) {
+pub fn allocated_sized(session: &'static Session, address: u64, size: u64, space: Space, origin: Origin) {
     allocated(session, address, size, space, origin);
     count(session, address, size);
 }
@@ -55,6 +51,18 @@ pub fn uncount(session: &'static Session, address: u64) {
             &totals.sized,
             totals.sized_bytes.fetch_sub(size, Relaxed).saturating_sub(size),
         );
+    }
+}
+
+/// Marks the block that a `SavedVariable` has kept. Under checkpointing or offloading, that is not the one it was given.
+///
+/// # Safety
+/// No other thread knows of the variable.
+#[inline(always)]
+pub unsafe fn saved(session: &Session, layout: &'static Layout, variable: usize) {
+    // SAFETY: the caller's promise.
+    if let Some(storage) = unsafe { layout.tensor_in(variable) }.and_then(|tensor| tensor.storage()) {
+        session.ring.saved(storage.data);
     }
 }
 

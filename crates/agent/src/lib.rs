@@ -8,8 +8,10 @@
 //! | `libraries`, `symbols`, `cuda`, `unwinding` | Finding and calling other libraries' functions. |
 //! | `state` | What is known of this process. |
 //! | `session` | One value that has all of that state, and the connection to the supervisor. |
+//! | `identify` | Which stack and operation an allocation comes from. |
 //! | `redirect`, `tasks` | Work that needs the GIL, such as a census. |
 //! | `blocks` | The events of allocations, whichever hook saw them. |
+//! | `short_path` | The same events, written sooner where a job repeats itself. |
 //! | `driver`, `torch` | The hooks. |
 //! | `attach` | Joining a process that is already running. |
 //!
@@ -17,7 +19,7 @@
 //!
 //! - C++ exceptions pass through the wrappers, and the unwinder that is linked in here cannot resume
 //!   another's. So a wrapper has no destructor or `catch_unwind` around the real call, and does its own
-//!   work inside [`session::record`].
+//!   work inside [`session::record`], or in code that cannot panic.
 //! - Hooks run under the allocator's lock, so they never take the GIL.
 //! - Thread-locals have no destructors, because tensors are freed after those have run.
 
@@ -28,9 +30,11 @@ mod attach;
 mod blocks;
 mod cuda;
 mod driver;
+mod identify;
 mod libraries;
 mod redirect;
 mod session;
+mod short_path;
 mod state;
 mod symbols;
 mod tasks;

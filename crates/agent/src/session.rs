@@ -7,92 +7,50 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
+use vramscope_internals::torch::Layout;
 use vramscope_wire::handshake::Call;
-use vramscope_wire::{Detail, Ring, SUPERVISOR_VARIABLE, StackId};
+use vramscope_wire::{Detail, Ring, SUPERVISOR_VARIABLE};
 
 use crate::redirect;
 use crate::state::contexts::Contexts;
 use crate::state::late::{self, Late};
-use crate::state::operations::{Operations, Sink, Variant};
+use crate::state::nodes::Nodes;
+use crate::state::operations::Operations;
 use crate::state::passes::Passes;
 use crate::state::repeats::Repeats;
 use crate::state::schedule::Schedule;
-use crate::state::shapes::SentShapes;
 use crate::state::stacks::{self, Stacks, python};
-use crate::state::thread::{self, Thread};
 use crate::state::totals::Totals;
+use crate::state::{shortcuts, thread};
 
 /// All state that a forked child must not inherit. The child starts a new one, so no lock in here can be
 /// left held by a thread that it does not have.
+///
+/// The fields that the short path reads come first.
+#[repr(C, align(64))]
 pub struct Session {
-    pub pid: u32,
     pub ring: Ring,
+    pub repeats: &'static Repeats,
+    pub nodes: &'static Nodes,
+    /// PyTorch's, once a tensor has been saved for a backward pass.
+    pub layout: OnceLock<&'static Layout>,
+    /// Whether repeated allocations are recognised.
+    pub knows_repeats: bool,
+    /// Whether the hooks may also take their short path, which a late session's may not.
+    pub has_short_path: bool,
+    pub pid: u32,
+    pub schedule: Schedule,
+    pub totals: Totals,
     pub stacks: Stacks,
     pub operations: Operations,
-    repeats: Repeats,
-    pub totals: Totals,
     pub passes: Passes,
     pub contexts: Contexts,
-    pub schedule: Schedule,
     /// Present if the process was running before it was recorded.
     pub late: Option<Late>,
 }
 
-impl Session {
-    /// This thread's stack, and whether it works for a backward pass.
-    #[inline(never)]
-    pub fn origin(&self) -> (StackId, bool) {
-        let base = self.passes.base_stack(Thread::current());
-        (self.stacks.capture(&self.ring, base.unwrap_or(0)).unwrap_or(0), base.is_some())
-    }
-
-    /// As [`Session::origin`], for a block that this thread allocates. A large block gets its operation's id in
-    /// place of its stack's.
-    #[inline(never)]
-    pub fn identify(&self, size: u64) -> (StackId, bool) {
-        self.identify_inline(size)
-    }
-
-    /// As [`Session::identify`], for the one caller that is frequent enough to gain by a copy of its own.
-    #[inline(always)]
-    pub fn identify_inline(&self, size: u64) -> (StackId, bool) {
-        let thread = Thread::current();
-        let base = self.passes.base_stack(thread);
-        let (base, in_backward) = (base.unwrap_or(0), base.is_some());
-        let (hash, frames) =
-            self.stacks.hash(thread, &self.ring, base, self.repeats.expected_frames(&thread.place));
-        let (variant, bytes) = (self.operations.variant(thread, size, in_backward), thread.tensor.take(size));
-        let key = variant.map_or(hash, |variant| variant.mixed_into(hash));
-        let id = match self.repeats.find(&thread.place, key, bytes) {
-            Some(id) => id,
-            None => self.identify_in_full((key, frames), base, variant, bytes),
-        };
-        self.operations.note_allocation(thread, id, in_backward);
-        (id, in_backward)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn identify_in_full(
-        &self,
-        (key, frames): (u64, usize),
-        base: StackId,
-        variant: Option<Variant>,
-        bytes: u64,
-    ) -> StackId {
-        let Some(stack) = self.stacks.capture(&self.ring, base) else { return 0 };
-        let sink = Sink { ring: &self.ring, stacks: &self.stacks };
-        let described = match variant.filter(|_| stack != 0) {
-            Some(variant) => self.operations.describe(sink, (stack, variant), bytes),
-            None => Some((stack, SentShapes::NONE_WANTED)),
-        };
-        let Some((id, sent)) = described else { return stack };
-        self.repeats.remember(&Thread::current().place, key, id, frames, sent);
-        id
-    }
-}
-
 /// One of the three states below, or the address of the session.
+#[unsafe(link_section = ".data.hot")]
 static STATE: AtomicUsize = AtomicUsize::new(UNSTARTED);
 const UNSTARTED: usize = 0;
 const STARTING: usize = 1;
@@ -123,7 +81,7 @@ fn turn_off(_panic: Box<dyn Any + Send>) {
 }
 
 /// The session, if there is one already.
-#[inline]
+#[inline(always)]
 pub fn current() -> Option<&'static Session> {
     let state = STATE.load(Acquire);
     // SAFETY: any greater value is the address of a leaked session.
@@ -186,18 +144,24 @@ fn open(call: Option<Call>, is_late: bool) -> Option<&'static Session> {
     if is_late {
         ring.detail(&Detail::Attached);
     }
+    let knows_repeats = vramscope_wire::takes_short_path();
     let session = Box::leak(Box::new(Session {
         pid: std::process::id(),
         ring,
         stacks: Stacks::new(),
         operations: Operations::new(),
-        repeats: Repeats::new(vramscope_wire::takes_short_path()),
+        repeats: Repeats::new(),
+        nodes: Nodes::new(),
+        layout: OnceLock::new(),
+        knows_repeats,
+        has_short_path: knows_repeats && !is_late,
         totals: Totals::new(),
         passes: Passes::default(),
         contexts: Contexts::default(),
         schedule: Schedule::new(is_late),
         late: is_late.then(|| Late::new(supervisor)),
     }));
+    shortcuts::invalidate();
     STATE.store(&raw const *session as usize, Release);
     if let Err(reason) = stacks::find_python(free_code) {
         session.ring.detail(&Detail::Notice(reason));
@@ -211,6 +175,10 @@ unsafe extern "C-unwind" fn free_code(code: usize) {
         record(|session| session.stacks.forget(code));
     }
     if let Some(python) = python() {
+        // Python frees the code of its modules before its threads' states, which a shortcut may point to.
+        if (python.is_finalizing)() != 0 {
+            shortcuts::invalidate();
+        }
         // SAFETY: CPython's own argument, passed on.
         unsafe { (python.free_code)(code) }
     }

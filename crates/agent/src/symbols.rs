@@ -84,18 +84,23 @@ fn behind_agent(library: &CStr, name: &CStr) -> Option<usize> {
 pub struct Real<F> {
     library: &'static CStr,
     name: &'static CStr,
-    address: AtomicUsize,
+    /// It is kept apart, so that the addresses of several functions share a cache line.
+    address: &'static AtomicUsize,
     signature: PhantomData<F>,
 }
 
 impl<F: Copy> Real<F> {
     /// # Safety
-    /// `F` is a function pointer type that can call `name`.
-    pub const unsafe fn new(library: &'static CStr, name: &'static CStr) -> Self {
-        Real { library, name, address: AtomicUsize::new(0), signature: PhantomData }
+    /// `F` is a function pointer type that can call `name`. `address` is 0, and nothing else uses it.
+    pub const unsafe fn new(
+        library: &'static CStr,
+        name: &'static CStr,
+        address: &'static AtomicUsize,
+    ) -> Self {
+        Real { library, name, address, signature: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self) -> Option<F> {
         let address = match self.address.load(Relaxed) {
             0 => self.find()?,
@@ -114,16 +119,21 @@ impl<F: Copy> Real<F> {
 
 /// Declares statics of type [`Real`].
 macro_rules! real {
-    ($($visibility:vis $constant:ident: $signature:ty = $library:expr, $name:expr;)*) => {$(
-        $visibility static $constant: $crate::symbols::Real<$signature> =
+    ($($(#[$place:meta])? $visibility:vis $constant:ident: $signature:ty = $library:expr, $name:expr;)*) => {$(
+        $visibility static $constant: $crate::symbols::Real<$signature> = {
+            $(#[$place])?
+            static ADDRESS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(0);
             // SAFETY: each declaration gives the signature from the library's header.
-            unsafe { $crate::symbols::Real::new($library, $name) };
+            unsafe { $crate::symbols::Real::new($library, $name, &ADDRESS) }
+        };
     )*};
 }
 pub(crate) use real;
 
 /// Exports each function under the symbol that it wraps, and lists those symbols as `WRAPPED`. The first
 /// parameter is bound to the real function, which takes the other parameters.
+///
+/// The hooks' code lies together, as do the statics that they read, so that they touch few pages.
 macro_rules! hooks {
     ($(
         $(#[doc = $doc:literal])*
@@ -134,8 +144,10 @@ macro_rules! hooks {
         $(
             $(#[doc = $doc])*
             #[unsafe(export_name = $symbol)]
+            #[unsafe(link_section = ".text.hot")]
             extern "C-unwind" fn $name($($parameter: $type),*) $(-> $result)? {
                 $crate::symbols::real! {
+                    #[unsafe(link_section = ".data.hot")]
                     REAL: extern "C-unwind" fn($($type),*) $(-> $result)?
                         = $library, $crate::symbols::terminated(concat!($symbol, "\0"));
                 }

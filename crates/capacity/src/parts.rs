@@ -24,7 +24,7 @@ pub fn of(job: &Job, step: &Step, total: u64) -> Vec<Part> {
         let module =
             tensor.module.map(|id| names.entry(id).or_insert_with(|| job.model.folded_name(id)).clone());
         let places = *lines.entry(tensor.stack).or_insert_with(|| places(job, tensor.stack));
-        let dtype = tensor.dtype.filter(|_| !tensor.dims.is_empty());
+        let dtype = tensor.dtype.filter(|_| !tensor.dims.is_empty() && !tensor.may_have_other_dims);
         let shape = dtype.map(|dtype| Shape { dtype, dims: tensor.dims.to_vec() });
         // Gradients that the backward pass goes on to fill are not done with.
         let is_done_with = is_stale(tensor) && !tensor.outlives_step();

@@ -123,6 +123,9 @@ impl<'j, 'a> Reader<'j, 'a> {
             route: self.route(stack),
             dtype: shape.map(|shape| shape.dtype),
             dims: shape.map_or_else(Default::default, |shape| shape.dims.as_slice().into()),
+            may_have_other_dims: operation
+                .zip(shape)
+                .is_some_and(|(it, shape)| it.has_another_as_large(shape)),
             with_grad: with_grad.unwrap_or(true),
             is_checkpointed,
             ..Tensor::default()

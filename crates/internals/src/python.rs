@@ -2,11 +2,11 @@
 
 mod check;
 mod objects;
-
-use std::cell::Cell;
+mod stack_hash;
 
 pub use check::{code_dealloc_slot, version};
 pub use objects::{Attributes, Generations, is_object, wrapper_in};
+pub use stack_hash::{RecentFrames, StackHasher};
 
 use crate::{field, lines, probe};
 
@@ -92,37 +92,8 @@ impl Layout {
         })
     }
 
-    /// The same frames, sooner. Each link of a list must be loaded before the next can be. But frames lie where they
-    /// did in the last walk, so the processor is led to run ahead on that guess while the link is being checked.
-    /// A wrong guess, or a wrong count of `expected` frames, only costs time.
-    ///
-    /// # Safety
-    /// As for [`Layout::frames`].
-    #[inline(always)]
-    pub unsafe fn guessed_frames<'a>(
-        &'a self,
-        thread: usize,
-        guesses: &'a FrameGuesses,
-        expected: usize,
-    ) -> impl Iterator<Item = Frame<'a>> {
-        // SAFETY: the caller's promise.
-        let (mut address, mut depth) = (unsafe { self.top_frame_of(thread) }, expected as u8);
-        std::iter::from_fn(move || {
-            let frame = (address != 0).then_some(Frame { layout: self, address })?;
-            depth = depth.wrapping_sub(1);
-            let (guess, link) = (&guesses.0[usize::from(depth)], frame.read(self.previous));
-            address = opaque(guess.get());
-            if guess.get() != link {
-                guess.set(link);
-                address = link;
-            }
-            Some(frame)
-        })
-    }
-
     /// # Safety
     /// `thread` is a live `PyThreadState`.
-    #[inline(always)]
     unsafe fn top_frame_of(&self, thread: usize) -> usize {
         // SAFETY: the caller's promise. 3.11 lists a new thread's state before it gives it a `_PyCFrame`.
         unsafe {
@@ -184,24 +155,6 @@ impl Layout {
     }
 }
 
-/// Where one thread's frames last were, outermost first. No address here is followed until a live frame has linked to it.
-pub struct FrameGuesses([Cell<usize>; 256]);
-
-impl FrameGuesses {
-    #[expect(clippy::new_without_default, reason = "a thread-local needs a constant")]
-    pub const fn new() -> FrameGuesses {
-        FrameGuesses([const { Cell::new(0) }; 256])
-    }
-}
-
-/// The same value, which the compiler cannot swap for another that it knows to be equal.
-#[inline(always)]
-fn opaque(mut value: usize) -> usize {
-    // SAFETY: there is no instruction.
-    unsafe { std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags)) };
-    value
-}
-
 /// A frame that cannot change or die while this value exists.
 #[derive(Clone, Copy)]
 pub struct Frame<'a> {
@@ -214,19 +167,6 @@ impl<'a> Frame<'a> {
     fn read<T: Copy>(self, offset: usize) -> T {
         // SAFETY: the frame is alive, by the promise that made it, and offsets come from its layout.
         unsafe { field(self.address, offset) }
-    }
-
-    /// A number that tells this instruction from every other in live code. If the frame runs `method`, the number
-    /// also depends on its first variable. There is no branch, since the processor cannot predict which frames do.
-    ///
-    /// # Safety
-    /// That code, if it is alive, has a variable.
-    #[inline(always)]
-    pub unsafe fn position_with_self(self, method: usize) -> u64 {
-        let is_method = self.code_address() == method;
-        let offset = std::hint::select_unpredictable(is_method, self.layout.locals, self.layout.code);
-        // In 3.10 an instruction is a small index, which the rotation keeps clear of the code's address.
-        self.read::<u64>(self.layout.instruction) ^ self.read::<u64>(offset).rotate_left(17)
     }
 
     /// The address of its code object, to compare with a known one.

@@ -5,12 +5,14 @@
 
 mod dtypes;
 pub mod graph;
+mod locals;
 mod specimen;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 pub use dtypes::Dtype;
+pub use locals::ThreadLocals;
 
 use crate::field;
 
@@ -50,7 +52,6 @@ struct Autograd {
 }
 
 /// `None` if PyTorch is not loaded, or fails the test. It needs no GIL, and takes no lock that a fork could strand.
-#[inline]
 pub fn layout() -> Option<&'static Layout> {
     const UNTESTED: usize = 0;
     const FAILED: usize = 1;

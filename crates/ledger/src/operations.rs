@@ -48,11 +48,17 @@ pub struct Operation {
 
 impl Operation {
     /// The shape that fills a block of this size. The allocator leaves up to a MiB over in a large one.
+    /// Of two shapes of one size, it is the first.
     pub fn shape(&self, size: u64) -> Option<&Shape> {
         let slack = if size > 1 << 20 { 1 << 20 } else { 0 } + 512;
         let fitting =
             self.shapes.iter().filter(|shape| (size.saturating_sub(slack)..=size).contains(&shape.bytes()));
-        fitting.max_by_key(|shape| shape.bytes())
+        fitting.rev().max_by_key(|shape| shape.bytes())
+    }
+
+    /// Whether it has made another shape of the same size, so that a block may have either.
+    pub fn has_another_as_large(&self, shape: &Shape) -> bool {
+        self.shapes.iter().any(|other| other != shape && other.bytes() == shape.bytes())
     }
 }
 

@@ -25,6 +25,11 @@ pub fn takes_short_path() -> bool {
     std::env::var_os("VRAMSCOPE_SHORT_PATH").is_none_or(|value| value != "0")
 }
 
+/// Marks a branch as rare, so that the compiler moves it out of the way of the usual one.
+#[cold]
+#[inline(always)]
+pub fn cold_path() {}
+
 /// Work that is done inside a process, under the GIL. These are bits, so that requests merge.
 pub mod task {
     /// Say which rank or worker this is.

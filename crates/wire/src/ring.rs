@@ -18,8 +18,8 @@ use crate::{Alloc, Detail, Event, Space, now};
 const CAPACITY: usize = 1 << 20;
 const LONGEST_DETAIL: usize = CAPACITY * 8 / 4;
 const PAGE: usize = 512;
-/// In words: about 25 allocations with their frees. Reading a clock costs as much as the rest of an event.
-const BETWEEN_STAMPS: u64 = 128;
+/// In words: about 200 allocations with their frees. Reading a clock costs as much as several events.
+const BETWEEN_STAMPS: u64 = 1024;
 /// In words. A writer fetches the cache line this far ahead.
 const AHEAD: u64 = 24;
 
@@ -56,12 +56,22 @@ impl Ring {
         Shared::create().map(|(shared, file)| (Ring(shared), file))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn alloc(&self, alloc: Alloc) {
-        let head = self.header(HEAD).load(Relaxed);
-        if head >= self.header(NEXT_STAMP).load(Relaxed) {
-            self.stamp(head);
+        if self.is_stamp_due() {
+            self.stamp();
         }
+        self.alloc_unstamped(alloc);
+    }
+
+    /// Whether the next allocation should have the time written before it.
+    #[inline(always)]
+    pub fn is_stamp_due(&self) -> bool {
+        self.header(HEAD).load(Relaxed) >= self.header(NEXT_STAMP).load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn alloc_unstamped(&self, alloc: Alloc) {
         let space = u64::from(alloc.space.to_byte());
         let first = ALLOC | space << 8 | u64::from(alloc.in_backward) << 16 | u64::from(alloc.stack) << 32;
         self.push(first, [alloc.address, alloc.size].into_iter());
@@ -69,11 +79,12 @@ impl Ring {
 
     #[cold]
     #[inline(never)]
-    fn stamp(&self, head: u64) {
+    fn stamp(&self) {
+        let head = self.header(HEAD).load(Relaxed);
         self.header(NEXT_STAMP).store(head + BETWEEN_STAMPS, Relaxed);
-        if head + (PAGE as u64) < CAPACITY as u64 {
+        if head + BETWEEN_STAMPS < CAPACITY as u64 {
             // A fault on a read maps 16 pages at once, and one on a write maps only its own.
-            std::hint::black_box(self.slot(head + PAGE as u64).load(Relaxed));
+            std::hint::black_box(self.slot(head + BETWEEN_STAMPS).load(Relaxed));
         }
         // A stamp that finds no room is no lost event.
         if let Some(position) = self.claim(1) {
@@ -155,20 +166,24 @@ impl Ring {
     fn push(&self, first: u64, rest: impl ExactSizeIterator<Item = u64>) -> bool {
         let length = 1 + rest.len() as u64;
         let Some(start) = self.claim(length) else {
+            crate::cold_path();
             self.count_dropped();
             return false;
         };
         crate::prefetch(self.slot(start + AHEAD));
         if length > 1 {
             self.slot(start).store(UNFINISHED | length << 8, Relaxed);
-            (start + 1..).zip(rest).for_each(|(position, word)| self.slot(position).store(word, Release));
+            let mut position = start;
+            for word in rest {
+                position += 1;
+                self.slot(position).store(word, Release);
+            }
         }
         self.slot(start).store(first, Release);
         true
     }
 
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     fn count_dropped(&self) {
         self.header(DROPPED).fetch_add(1, Relaxed);
     }

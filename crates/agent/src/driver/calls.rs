@@ -55,10 +55,7 @@ pub enum Call {
 
 impl Call {
     fn may_move_memory(self) -> bool {
-        !matches!(
-            self,
-            Call::FreeAsync | Call::LoadCode | Call::FindCode | Call::FindCodeByName | Call::Synchronize
-        )
+        !matches!(self, Call::FreeAsync | Call::LoadCode | Call::Synchronize)
     }
 }
 
@@ -130,16 +127,17 @@ pub fn before(session: &'static Session, call: Call, arguments: &Arguments) {
         Call::DestroyPool => resize_pool(session, first, None, Some(0)),
         Call::BeginCapture => _ = session.contexts.captures.fetch_add(1, Relaxed),
         Call::LoadCode => loads_code(session),
-        Call::FindCode => finds_code(session, second, None),
-        Call::FindCodeByName => finds_code(session, second, arguments.name(2)),
         _ => (),
     }
 }
 
 /// The driver loads code when it is first asked for it in a context. Libraries ask again at every launch.
-fn finds_code(session: &Session, handle: u64, name: Option<&CStr>) {
-    let (found, key) =
-        (&session.contexts.found_code, FxBuildHasher.hash_one((handle, name, cuda::current_context())));
+pub fn finds_code(session: &Session, call: Call, arguments: &Arguments) {
+    let handle = arguments.registers[1];
+    let name = if call == Call::FindCodeByName { arguments.name(2) } else { None };
+    // Most processes have one context, and need not ask for it.
+    let context = (session.contexts.opened.load(Relaxed) > 1).then(cuda::current_context);
+    let (found, key) = (session.contexts.found_code, FxBuildHasher.hash_one((handle, name, context)));
     if found.get(key).is_none() {
         found.insert(key, 0);
         loads_code(session);
@@ -301,6 +299,7 @@ fn describe(session: &Session, device: u8) -> u8 {
 }
 
 fn opened_context(session: &'static Session, id: u64, device: u8) {
+    session.contexts.opened.fetch_add(1, Relaxed);
     let thread = std::fs::read_to_string("/proc/thread-self/comm").unwrap_or_default().trim_end().into();
     let (stack, native) = (session.origin().0, libraries::native_stack());
     emit(session, Driver::Context { id, device, stack, thread, native });

@@ -153,6 +153,12 @@ unsafe fn intercept(call: Call, real: Entry, registers: [u64; 6], spilled: Spill
     let [a, b, c, d, e, f] = registers;
     // SAFETY: the caller's promise.
     let forward = || unsafe { real(a, b, c, d, e, f, spilled) };
+    if matches!(call, Call::FindCode | Call::FindCodeByName) {
+        // SAFETY: the caller's promise.
+        let arguments = unsafe { Arguments::new(registers, None) };
+        session::record(|session| calls::finds_code(session, call, &arguments));
+        return forward();
+    }
     if call == Call::Lookup {
         let status = forward();
         if status == 0 && a != 0 && b != 0 && c as c_int >= FIRST_WIDE_VERSION {

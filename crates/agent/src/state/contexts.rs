@@ -17,9 +17,11 @@ pub struct Contexts {
     pub primary: AtomicU64,
     /// The contexts that it has that are not primary ones.
     pub created: Mutex<Vec<u64>>,
+    /// How many contexts it has ever opened.
+    pub opened: AtomicU64,
     pub code_loaded_at: AtomicU64,
     /// The kernels and modules that have been asked for.
-    pub found_code: Memo<{ 1 << 11 }>,
+    pub found_code: &'static Memo<{ 1 << 11 }>,
     pub captures: AtomicU64,
     /// By Python stack and depth of the native one, since unwinding is too slow to do for every tensor.
     pub pool_owners: Mutex<FxHashMap<(StackId, usize), Owner>>,

@@ -52,13 +52,25 @@ impl Level {
 
     #[inline]
     pub fn observe(&self, level: u64, ask_for_census: impl Fn(Reason)) {
-        let events = self.events.load(Relaxed) + 1;
-        self.events.store(events, Relaxed);
+        let is_review_due = self.is_review_due(level);
+        self.note(level);
+        if is_review_due {
+            self.review(level, ask_for_census, self.events.load(Relaxed));
+        }
+    }
+
+    /// Whether [`Level::observe`] would do more than [`Level::note`] for an event that brings this level.
+    #[inline(always)]
+    pub fn is_review_due(&self, level: u64) -> bool {
+        level >= self.next_peak.load(Relaxed)
+            || self.events.load(Relaxed) + 1 >= self.window_end.load(Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn note(&self, level: u64) {
+        self.events.store(self.events.load(Relaxed) + 1, Relaxed);
         self.level.store(level, Relaxed);
         self.floor.store(self.floor.load(Relaxed).min(level), Relaxed);
-        if level >= self.next_peak.load(Relaxed) || events >= self.window_end.load(Relaxed) {
-            self.review(level, ask_for_census, events);
-        }
     }
 
     #[cold]

@@ -1,7 +1,7 @@
 //! A table from hashes to ids that takes no lock, and may forget.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
-use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use vramscope_wire::StackId;
 
@@ -10,9 +10,12 @@ const ID_MASK: u64 = LARGEST_ID as u64;
 /// A set has this many entries, each the top bits of a hash above its id.
 const SET: usize = 4;
 
-pub struct Memo<const SETS: usize>(&'static [[AtomicU64; SET]; SETS]);
+pub struct Memo<const SETS: usize>([[AtomicU64; SET]; SETS]);
 
-#[inline]
+// SAFETY: it has only atomic integers.
+unsafe impl<const SETS: usize> Zeroable for Memo<SETS> {}
+
+#[inline(always)]
 pub fn mix(hash: u64, word: u64) -> u64 {
     (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
@@ -22,8 +25,6 @@ pub fn mix(hash: u64, word: u64) -> u64 {
 pub unsafe trait Zeroable {}
 
 // SAFETY: any bits are an integer.
-unsafe impl Zeroable for AtomicU16 {}
-// SAFETY: as above.
 unsafe impl Zeroable for AtomicU64 {}
 // SAFETY: an array has only its elements.
 unsafe impl<T: Zeroable, const LENGTH: usize> Zeroable for [T; LENGTH] {}
@@ -38,9 +39,9 @@ pub fn zeroed<T: Zeroable>() -> &'static T {
     unsafe { &*start.add(start.align_offset(LINE)).cast() }
 }
 
-impl<const SETS: usize> Default for Memo<SETS> {
+impl<const SETS: usize> Default for &'static Memo<SETS> {
     fn default() -> Self {
-        Memo(zeroed())
+        zeroed()
     }
 }
 
@@ -68,7 +69,7 @@ mod tests {
 
     #[test]
     fn a_set_keeps_its_four_latest() {
-        let (memo, hash) = (Memo::<1>::default(), |id| mix(1, u64::from(id)));
+        let (memo, hash) = (zeroed::<Memo<1>>(), |id| mix(1, u64::from(id)));
         (1..=5).for_each(|id| memo.insert(hash(id), id));
         assert_eq!([1, 2, 5].map(|id| memo.get(hash(id))), [None, Some(2), Some(5)]);
     }

@@ -3,13 +3,14 @@
 pub mod contexts;
 pub mod late;
 pub mod level;
-mod memo;
+pub mod memo;
 pub mod nodes;
 pub mod operations;
 pub mod passes;
 pub mod repeats;
 pub mod schedule;
 pub mod shapes;
+pub mod shortcuts;
 mod sizes;
 pub mod stacks;
 pub mod thread;

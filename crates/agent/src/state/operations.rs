@@ -8,12 +8,10 @@ use std::ops::Range;
 use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
-use vramscope_wire::operation::{Operation, Operator, SMALLEST_DESCRIBED};
+use vramscope_wire::operation::{Operation, Operator};
 use vramscope_wire::{Detail, Ring, StackId};
 
-use super::memo::mix;
-use super::nodes::Nodes;
-use super::shapes::SentShapes;
+use super::shapes::{SentShapes, Signature};
 use super::stacks::Stacks;
 use super::thread::Thread;
 use crate::{libraries, symbols};
@@ -32,15 +30,16 @@ pub struct Operations {
 /// What tells one stack's operations apart.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Variant {
-    forward: StackId,
-    depth: u32,
-    grad_enabled: bool,
+    pub forward: StackId,
+    pub depth: u32,
+    pub grad_enabled: bool,
 }
 
 impl Variant {
+    /// A word that no other variant has, and that is not 0.
     #[inline(always)]
-    pub fn mixed_into(self, hash: u64) -> u64 {
-        mix(hash, u64::from(self.depth) << 32 | u64::from(self.forward) << 1 | u64::from(self.grad_enabled))
+    pub fn word(self) -> u64 {
+        u64::from(self.depth) << 32 | u64::from(self.forward) << 2 | u64::from(self.grad_enabled) << 1 | 1
     }
 }
 
@@ -61,7 +60,9 @@ struct Known {
 
 /// What is needed of PyTorch. Any of it may be missing from another release.
 pub struct Torch {
-    pub nodes: Nodes,
+    /// Whether autograd's nodes are held by `shared_ptr`, which moves their fields.
+    pub has_shared_nodes: bool,
+    node_count: Option<extern "C" fn() -> u64>,
     is_grad_enabled: Option<extern "C" fn() -> bool>,
     is_autocast_enabled: Option<extern "C-unwind" fn(i8) -> bool>,
     /// The library that holds the operators: its path, its base and its addresses.
@@ -71,16 +72,17 @@ pub struct Torch {
 impl Torch {
     fn find() -> Torch {
         let grad = symbols::in_library(c"libc10.so", c"_ZN3c108GradMode10is_enabledEv");
-        let autocast = symbols::in_library(
-            c"libtorch_cpu.so",
-            c"_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE",
-        );
+        let find = |name| symbols::in_library(c"libtorch_cpu.so", name);
+        let autocast = find(c"_ZN2at8autocast19is_autocast_enabledEN3c1010DeviceTypeE");
+        let count = find(c"_ZN2at15sequence_number4peekEv");
+        let unpack = find(c"_ZNK5torch8autograd13SavedVariable6unpackESt10shared_ptrINS0_4NodeEE");
         let library = libraries::loaded().into_iter().find(|library| library.name() == "libtorch_cpu.so");
         use std::mem::transmute;
         // SAFETY: the signatures are those of PyTorch's headers.
         unsafe {
             Torch {
-                nodes: Nodes::new(),
+                has_shared_nodes: unpack.is_some(),
+                node_count: count.map(|at| transmute::<usize, extern "C" fn() -> u64>(at)),
                 is_grad_enabled: grad.map(|at| transmute::<usize, extern "C" fn() -> bool>(at)),
                 is_autocast_enabled: autocast
                     .map(|at| transmute::<usize, extern "C-unwind" fn(i8) -> bool>(at)),
@@ -88,14 +90,15 @@ impl Torch {
             }
         }
     }
-}
 
-/// How far down this thread's native stack the caller is, give or take a constant.
-#[inline(always)]
-fn depth(thread: &Thread) -> u32 {
-    let here = 0u8;
-    // A thread's variables lie just above its stack, so all threads but the first measure alike.
-    (&raw const *thread as usize).wrapping_sub(&raw const here as usize) as u32
+    pub fn is_grad_enabled(&self) -> bool {
+        self.is_grad_enabled.is_some_and(|is_enabled| is_enabled())
+    }
+
+    /// How many autograd nodes this thread has made.
+    pub fn node_count(&self) -> u64 {
+        self.node_count.map_or(0, |count| count())
+    }
 }
 
 /// Where an operation is described, and what numbers it.
@@ -110,27 +113,6 @@ impl Operations {
         Operations { tables: Mutex::default(), torch: OnceLock::new() }
     }
 
-    /// That of the allocation that this thread is making, if it is large enough to be described.
-    #[inline(always)]
-    pub fn variant(&self, thread: &Thread, size: u64, in_backward: bool) -> Option<Variant> {
-        if size < SMALLEST_DESCRIBED {
-            return None;
-        }
-        let torch = self.torch();
-        Some(Variant {
-            forward: if in_backward { torch.nodes.forward_operation(&thread.nodes) } else { 0 },
-            depth: depth(thread),
-            grad_enabled: torch.is_grad_enabled.is_some_and(|is_enabled| is_enabled()),
-        })
-    }
-
-    #[inline(always)]
-    pub fn note_allocation(&self, thread: &Thread, id: StackId, in_backward: bool) {
-        if let Some(torch) = self.torch.get() {
-            torch.nodes.note_allocation(&thread.nodes, id, in_backward);
-        }
-    }
-
     pub fn clear(&self) {
         _ = self.tables.lock().map(|mut tables| *tables = Tables::default());
     }
@@ -140,6 +122,11 @@ impl Operations {
         self.torch.get().unwrap_or_else(|| self.find_torch())
     }
 
+    /// The same, if [`Operations::torch`] has looked for it already.
+    pub fn known_torch(&self) -> Option<&Torch> {
+        self.torch.get()
+    }
+
     #[cold]
     fn find_torch(&self) -> &Torch {
         // No thread waits here for another, which may be waiting for the loader's lock that this one holds.
@@ -147,10 +134,10 @@ impl Operations {
         self.torch.get_or_init(|| found)
     }
 
-    /// Numbers an operation, and sends what is new about it and about its tensor of so many `bytes`.
+    /// Numbers an operation, and sends what is new about it and about its tensor.
     ///
     /// `None` if a definition was dropped. It is tried again next time.
-    pub fn describe(&self, sink: Sink, key: Key, bytes: u64) -> Option<(StackId, SentShapes)> {
+    pub fn describe(&self, sink: Sink, key: Key, tensor: Signature) -> Option<(StackId, SentShapes)> {
         let mut tables = self.tables.lock().ok()?;
         if !tables.operations.contains_key(&key) {
             if tables.operations.len() >= MOST_OPERATIONS {
@@ -159,10 +146,10 @@ impl Operations {
             tables.define(sink, self.torch(), key)?;
         }
         let Known { id, shapes: sent } = tables.operations.get_mut(&key)?;
-        if !sent.cover(bytes) {
+        if tensor != Signature::NONE && !sent.cover(tensor) {
             let shape = Thread::current().tensor.latest();
             sink.ring.detail(&Detail::Shape { operation: *id, shape }).then_some(())?;
-            sent.add(bytes);
+            sent.add(tensor);
         }
         Some((*id, *sent))
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use vramscope_wire::StackId;
 
+use super::shortcuts;
 use super::thread::Thread;
 use crate::symbols::real;
 
@@ -20,6 +21,8 @@ const REMEMBERED: usize = 64;
 pub struct Passes {
     /// Threads that called one and have not returned.
     active: AtomicU32,
+    /// The main thread is one of them, so Python is not being finalised.
+    holds_main: AtomicBool,
     started: AtomicU64,
     /// By task id, which PyTorch counts up from 0 as we do. 0 once finished.
     stacks: Stacks,
@@ -53,9 +56,12 @@ impl Passes {
         self.active.load(Relaxed) == 0
     }
 
+    pub fn holds_main_thread(&self) -> bool {
+        self.holds_main.load(Acquire)
+    }
+
     /// If this thread is working for a pass: the stack that its own frames continue from. Autograd's threads
     /// have no frames of their own, so theirs continue from the line that called `backward`.
-    #[inline(always)]
     pub fn base_stack(&self, thread: &Thread) -> Option<StackId> {
         let current = (!self.is_idle() && self.has_task_ids.load(Relaxed)).then(|| CURRENT_TASK.get())??;
         let task = usize::try_from(current()).ok()?;
@@ -75,6 +81,7 @@ impl Passes {
             self.has_task_ids.store(CURRENT_TASK.get().is_some(), Relaxed);
         }
         self.stacks.0[number as usize % REMEMBERED].store(stack, Relaxed);
+        shortcuts::invalidate();
         number
     }
 
@@ -86,6 +93,7 @@ impl Passes {
     pub fn begin_outermost(&self, stack: StackId) {
         self.latest.store(stack, Relaxed);
         Thread::current().is_calling_pass.set(true);
+        self.holds_main.fetch_or(Thread::current().is_main.get(), Release);
         self.active.fetch_add(1, SeqCst);
         while self.held.load(SeqCst) {
             std::thread::sleep(std::time::Duration::from_micros(200));
@@ -97,8 +105,10 @@ impl Passes {
     pub fn end_outermost(&self) -> bool {
         let had_begun = Thread::current().is_calling_pass.replace(false);
         if had_begun {
+            self.holds_main.fetch_and(!Thread::current().is_main.get(), Release);
             // A child that was forked inside a pass starts from zero.
             let _ = self.active.fetch_update(SeqCst, SeqCst, |active| active.checked_sub(1));
+            shortcuts::invalidate();
         }
         had_begun
     }

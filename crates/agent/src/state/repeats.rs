@@ -1,4 +1,4 @@
-//! The short path: recognises an allocation that the job has made before.
+//! Recognises an allocation that the job has made before.
 //!
 //! Between two steps PyTorch pushes any table out of the processor's caches, and a look-up then waits for main
 //! memory. But each step allocates in the same order. So each thread keeps a history of the entries that it has
@@ -11,10 +11,10 @@ use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
-use vramscope_wire::{StackId, prefetch};
+use vramscope_wire::{StackId, cold_path, prefetch};
 
-use super::memo::{LARGEST_ID, Memo, Zeroable, zeroed};
-use super::shapes::{SHAPES_SENT, SentShapes};
+use super::memo::{Memo, Zeroable, zeroed};
+use super::shapes::{self, SHAPES_SENT, SentShapes, Signature};
 
 /// 4 MiB. A step of an 80-layer model needs about a quarter of them. When all are in use, the oldest makes way.
 const ENTRIES: usize = 1 << 16;
@@ -22,133 +22,128 @@ const ENTRIES: usize = 1 << 16;
 const HISTORY: usize = 1 << 16;
 /// Any more threads share histories, which only spoils their predictions.
 const HISTORIES: usize = 16;
-/// A cache line of a history.
-const AHEAD: u16 = 32;
 
 #[repr(C, align(64))]
 struct Entry {
     /// The key, XORed with the id, so that an entry that is being replaced matches no key.
     check: AtomicU64,
-    /// The id, below the count of its stack's frames.
     id: AtomicU32,
-    latest_use: AtomicU32,
+    latest_use: AtomicU16,
     shapes: [AtomicU64; SHAPES_SENT],
 }
 
 // SAFETY: it has only atomic integers.
 unsafe impl Zeroable for Entry {}
 
-/// A position in one of the histories, each of which is a circle.
-#[derive(Clone, Copy)]
-struct Position(u32);
-
-impl Position {
-    #[inline(always)]
-    fn plus(self, count: u16) -> Position {
-        Position(self.0 & !0xffff | u32::from((self.0 as u16).wrapping_add(count)))
-    }
-}
-
-/// Where a thread is in the histories.
+/// Where a thread is in its history, which is a circle.
+#[repr(C)]
 pub struct Place {
     /// Where its next allocation will be written.
-    end: Cell<Position>,
-    /// The earlier allocation that it is expected to repeat, and that one's entry.
-    model: Cell<Position>,
+    end: Cell<u16>,
     expected: Cell<u16>,
+    /// The earlier allocation that it is expected to repeat, whose entry is `expected`.
+    model: Cell<u16>,
+    history: Cell<u8>,
     has_history: Cell<bool>,
 }
 
 impl Place {
     pub const fn new() -> Place {
         Place {
-            end: Cell::new(Position(0)),
-            model: Cell::new(Position(0)),
+            end: Cell::new(0),
             expected: Cell::new(0),
+            model: Cell::new(0),
+            history: Cell::new(0),
             has_history: Cell::new(false),
         }
     }
 }
 
+#[repr(C)]
 pub struct Repeats {
-    entries: &'static [Entry; ENTRIES],
-    histories: &'static [AtomicU16; HISTORIES * HISTORY],
-    added: AtomicUsize,
-    threads: AtomicUsize,
+    entries: [Entry; ENTRIES],
+    histories: [[AtomicU16; HISTORY]; HISTORIES],
     /// From keys to entries, for an allocation that was not the expected one.
     index: Memo<{ 1 << 15 }>,
-    is_on: bool,
+    added: AtomicUsize,
+    threads: AtomicUsize,
 }
 
+// SAFETY: it has only atomic integers.
+unsafe impl Zeroable for Repeats {}
+
 impl Repeats {
-    /// Unless it `is_on`, it remembers nothing.
-    pub fn new(is_on: bool) -> Repeats {
-        let (added, threads, index) = Default::default();
-        Repeats { entries: zeroed(), histories: zeroed(), added, threads, index, is_on }
+    pub fn new() -> &'static Repeats {
+        zeroed()
     }
 
-    /// How many frames the expected allocation has.
+    /// Starts to fetch what [`Repeats::expected`] will need, while the caller works out the key.
     #[inline(always)]
-    pub fn expected_frames(&self, place: &Place) -> usize {
-        (self.entry(place.expected.get()).id.load(Relaxed) >> 24) as usize
+    pub fn prepare(&self, place: &Place) {
+        prefetch(self.entry(place.expected.get()));
+        prefetch(self.at(place, place.model.get()));
+        prefetch(self.at(place, place.end.get()));
     }
 
-    /// The id of the allocation with this key, unless it is new, or its tensor of so many `bytes` has a new shape.
+    /// The id of the allocation with this key, if it is the expected one and its shape is not new.
     #[inline(always)]
-    pub fn find(&self, place: &Place, key: u64, bytes: u64) -> Option<StackId> {
-        let id = self.id_in(place.expected.get(), key).or_else(|| self.search(place, key))?;
-        let shapes = &self.entry(place.expected.get()).shapes;
-        let (first, largest) = (shapes[0].load(Relaxed), shapes[SHAPES_SENT - 1].load(Relaxed));
-        let is_sent = (bytes == first) | (bytes <= largest) || covers(shapes, bytes);
-        is_sent.then(|| self.advance(place))?;
+    pub fn expected(&self, place: &Place, key: u64, shape: Signature) -> Option<StackId> {
+        let id = self.id_in(place.expected.get(), key)?;
+        let sent = &self.entry(place.expected.get()).shapes;
+        if (shape != Signature::NONE) & (shape.0 != sent[0].load(Relaxed)) {
+            cold_path();
+            shapes::covers(sent.iter().map(|word| Signature(word.load(Relaxed))), shape).then_some(())?;
+        }
+        self.advance(place);
         Some(id)
     }
 
-    pub fn remember(&self, place: &Place, key: u64, id: StackId, frames: usize, sent: SentShapes) {
-        if !self.is_on {
-            return;
-        }
-        if self.id_in(place.expected.get(), key).or_else(|| self.search(place, key)).is_none() {
-            self.add(place, key, id, frames);
+    /// The same for any allocation that has been made before.
+    pub fn find(&self, place: &Place, key: u64, shape: Signature) -> Option<StackId> {
+        self.expect(place, key).then(|| self.expected(place, key, shape))?
+    }
+
+    pub fn remember(&self, place: &Place, key: u64, id: StackId, sent: SentShapes) {
+        if !self.expect(place, key) {
+            self.add(place, key, id);
         }
         let shapes = &self.entry(place.expected.get()).shapes;
-        shapes.iter().zip(sent.0).for_each(|(word, bytes)| word.store(bytes, Relaxed));
+        shapes.iter().zip(sent.0).for_each(|(word, shape)| word.store(shape.0, Relaxed));
         self.advance(place);
     }
 
     /// Adds the expected entry to the history, and expects the one that followed it before.
     #[inline(always)]
     fn advance(&self, place: &Place) {
-        let (used, end, model) = (place.expected.get(), place.end.get(), place.model.get().plus(1));
-        self.at(end).store(used, Relaxed);
-        self.entry(used).latest_use.store(end.0, Relaxed);
-        let expected = self.at(model).load(Relaxed);
-        place.end.set(end.plus(1));
+        let (used, end, model) = (place.expected.get(), place.end.get(), place.model.get().wrapping_add(1));
+        self.at(place, end).store(used, Relaxed);
+        self.entry(used).latest_use.store(end, Relaxed);
+        let expected = self.at(place, model).load(Relaxed);
+        place.end.set(end.wrapping_add(1));
         place.model.set(model);
         place.expected.set(expected);
         prefetch(self.entry(expected));
-        prefetch(self.at(end.plus(AHEAD)));
-        prefetch(self.at(model.plus(AHEAD)));
     }
 
-    /// Makes the entry with this key the expected one, if there is one.
-    #[cold]
-    #[inline(never)]
-    fn search(&self, place: &Place, key: u64) -> Option<StackId> {
+    /// Makes the entry with this key the expected one, and says whether there is one.
+    fn expect(&self, place: &Place, key: u64) -> bool {
         if !place.has_history.replace(true) {
-            place.end.set(Position((self.threads.fetch_add(1, Relaxed) % HISTORIES * HISTORY) as u32));
+            place.history.set(self.threads.fetch_add(1, Relaxed) as u8);
         }
-        let entry = self.index.get(key)? as u16;
-        let id = self.id_in(entry, key)?;
+        if self.id_in(place.expected.get(), key).is_some() {
+            return true;
+        }
+        let indexed = self.index.get(key).map(|entry| entry as u16);
+        let Some(entry) = indexed.filter(|&entry| self.id_in(entry, key).is_some()) else { return false };
         place.expected.set(entry);
-        place.model.set(Position(self.entry(entry).latest_use.load(Relaxed)));
-        Some(id)
+        place.model.set(self.entry(entry).latest_use.load(Relaxed));
+        true
     }
 
     /// Makes a new entry the expected one.
-    fn add(&self, place: &Place, key: u64, id: StackId, frames: usize) {
+    fn add(&self, place: &Place, key: u64, id: StackId) {
         let number = (self.added.fetch_add(1, Relaxed) % ENTRIES) as u16;
-        let (entry, id) = (self.entry(number), (frames as u32) << 24 | id);
+        let entry = self.entry(number);
         entry.shapes.iter().for_each(|word| word.store(0, Relaxed));
         entry.id.store(id, Release);
         entry.check.store(key ^ u64::from(id), Release);
@@ -159,7 +154,7 @@ impl Repeats {
     #[inline(always)]
     fn id_in(&self, entry: u16, key: u64) -> Option<StackId> {
         let (id, check) = (self.entry(entry).id.load(Acquire), self.entry(entry).check.load(Acquire));
-        (check == key ^ u64::from(id)).then_some(id & LARGEST_ID)
+        (check == key ^ u64::from(id)).then_some(id)
     }
 
     #[inline(always)]
@@ -168,15 +163,9 @@ impl Repeats {
     }
 
     #[inline(always)]
-    fn at(&self, position: Position) -> &AtomicU16 {
-        &self.histories[position.0 as usize % (HISTORIES * HISTORY)]
+    fn at(&self, place: &Place, position: u16) -> &AtomicU16 {
+        &self.histories[usize::from(place.history.get()) % HISTORIES][usize::from(position)]
     }
-}
-
-#[cold]
-#[inline(never)]
-fn covers(shapes: &[AtomicU64; SHAPES_SENT], bytes: u64) -> bool {
-    SentShapes(std::array::from_fn(|at| shapes[at].load(Relaxed))).cover(bytes)
 }
 
 #[cfg(test)]
@@ -191,29 +180,29 @@ mod tests {
     /// Makes these allocations, and returns how many of them were not expected.
     fn surprises(repeats: &Repeats, place: &Place, ids: &[StackId]) -> usize {
         let is_surprise = |&&id: &&StackId| {
-            let is_surprise = repeats.expected_frames(place) != id as usize;
-            match repeats.find(place, key(id), 0) {
+            let expected = repeats.expected(place, key(id), Signature::NONE);
+            match expected.or_else(|| repeats.find(place, key(id), Signature::NONE)) {
                 Some(found) => assert_eq!(found, id),
-                None => repeats.remember(place, key(id), id, id as usize, SentShapes::default()),
+                None => repeats.remember(place, key(id), id, SentShapes::default()),
             }
-            is_surprise
+            expected.is_none()
         };
         ids.iter().filter(is_surprise).count()
     }
 
     #[test]
     fn a_step_is_predicted_though_an_allocation_has_several_successors() {
-        let (repeats, place) = (Repeats::new(true), Place::new());
+        let (repeats, place) = (Repeats::new(), Place::new());
         for step in [&[1, 2, 9, 3, 9, 9, 9, 4, 9, 5][..], &[1, 9, 9, 5, 9, 2, 6]] {
-            assert!(surprises(&repeats, &place, &step.repeat(3)) > 0);
-            assert_eq!(surprises(&repeats, &place, &step.repeat(HISTORY / 4)), 0);
+            assert!(surprises(repeats, &place, &step.repeat(3)) > 0);
+            assert_eq!(surprises(repeats, &place, &step.repeat(HISTORY / 4)), 0);
         }
     }
 
     #[test]
     fn a_replaced_entry_is_forgotten() {
-        let (repeats, place, last) = (Repeats::new(true), Place::new(), ENTRIES as StackId + 1);
-        (1..=last).for_each(|id| repeats.remember(&place, key(id), id, 0, SentShapes::default()));
-        assert_eq!([1, last].map(|id| repeats.find(&place, key(id), 0)), [None, Some(last)]);
+        let (repeats, place, last) = (Repeats::new(), Place::new(), ENTRIES as StackId + 1);
+        (1..=last).for_each(|id| repeats.remember(&place, key(id), id, SentShapes::default()));
+        assert_eq!([1, last].map(|id| repeats.find(&place, key(id), Signature::NONE)), [None, Some(last)]);
     }
 }

@@ -17,16 +17,18 @@ pub enum Reason {
     Supervisor,
 }
 
+/// The fields that each event reads come first.
 #[derive(Default)]
+#[repr(C)]
 pub struct Schedule {
+    events: AtomicU64,
+    /// The count of events at which the `deferred` tasks are requested.
+    pub next_check: AtomicU64,
     pub pending: AtomicU32,
     pub runner: Runner,
     began: u64,
     /// Nanoseconds of CPU that tasks have taken.
     pub spent: AtomicU64,
-    pub events: AtomicU64,
-    /// The count of events at which the `deferred` tasks are requested.
-    pub next_check: AtomicU64,
     pub deferred: AtomicU32,
     pub backwards: AtomicU64,
     pub imports: AtomicU64,
@@ -57,6 +59,20 @@ impl Schedule {
     pub fn new(is_late: bool) -> Schedule {
         let first = if is_late { ATTACHED | INTRODUCE | CENSUS | SEARCH } else { 0 };
         Schedule { pending: first.into(), began: now(), ..Schedule::default() }
+    }
+
+    /// Whether the next event is one at which to check for tasks.
+    #[inline(always)]
+    pub fn is_check_due(&self) -> bool {
+        self.events.load(Relaxed) + 1 >= self.next_check.load(Relaxed)
+    }
+
+    /// Returns the count so far.
+    #[inline(always)]
+    pub fn count_event(&self) -> u64 {
+        let events = self.events.load(Relaxed) + 1;
+        self.events.store(events, Relaxed);
+        events
     }
 
     /// Leaves tasks for the process's next event.

@@ -11,13 +11,14 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, OnceLock};
 
 use rustc_hash::FxHashMap;
-use vramscope_internals::calls::class_of;
-use vramscope_internals::python::{self, Code, Layout};
+use vramscope_internals::calls::{class_address, class_of};
+use vramscope_internals::python::{self, Code, Layout, StackHasher};
 use vramscope_libraries::torch::MODULE_CALL;
 use vramscope_wire::operation::ModuleCall;
 use vramscope_wire::{Detail, Frame, Function, Ring, StackId};
 
 use super::memo::{LARGEST_ID, Memo, mix};
+use super::shortcuts;
 use super::thread::Thread;
 use crate::symbols;
 
@@ -29,6 +30,7 @@ const DEEPEST: usize = 256;
 pub struct Python {
     layout: &'static Layout,
     own_thread: extern "C" fn() -> usize,
+    thread_id: extern "C" fn(usize) -> u64,
     pub is_initialized: extern "C" fn() -> c_int,
     pub is_finalizing: extern "C" fn() -> c_int,
     /// CPython's own `PyCode_Type.tp_dealloc`.
@@ -77,6 +79,7 @@ fn attach(layout: &'static Layout, free_code: FreeCode) -> Option<()> {
     let finalizing = symbols::global(c"Py_IsFinalizing").or_else(|| symbols::global(c"_Py_IsFinalizing"))?;
     let (own_thread, initialized) =
         (symbols::global(c"PyGILState_GetThisThreadState")?, symbols::global(c"Py_IsInitialized")?);
+    let thread_id = symbols::global(c"PyThreadState_GetID")?;
     let dealloc = python::code_dealloc_slot()?;
     // SAFETY: the signatures are those of CPython's headers, and the slot is an aligned, writable pointer.
     unsafe {
@@ -85,6 +88,7 @@ fn attach(layout: &'static Layout, free_code: FreeCode) -> Option<()> {
         PYTHON.get_or_init(|| Python {
             layout,
             own_thread: transmute::<usize, extern "C" fn() -> usize>(own_thread),
+            thread_id: transmute::<usize, extern "C" fn(usize) -> u64>(thread_id),
             is_initialized: transmute::<usize, extern "C" fn() -> c_int>(initialized),
             is_finalizing: transmute::<usize, extern "C" fn() -> c_int>(finalizing),
             free_code: transmute::<usize, unsafe extern "C" fn(usize)>(dealloc.load(Relaxed)),
@@ -97,7 +101,7 @@ fn attach(layout: &'static Layout, free_code: FreeCode) -> Option<()> {
 }
 
 pub struct Stacks {
-    known: Memo<{ 1 << 15 }>,
+    known: &'static Memo<{ 1 << 15 }>,
     /// Mixed into every hash, so that changing it empties `known`.
     epoch: AtomicU64,
     /// The address of the code of [`MODULE_CALL`], or one that no code has.
@@ -112,8 +116,8 @@ pub struct Stacks {
 struct Tables {
     codes: FxHashMap<usize, KnownCode>,
     functions: FxHashMap<(String, String), u32>,
-    /// By caller, function, line, instruction and module.
-    frames: FxHashMap<(StackId, u32, u32, u32, usize), StackId>,
+    /// By caller, function, line, instruction, module and the module's class. A freed module's address is reused.
+    frames: FxHashMap<(StackId, u32, u32, u32, [usize; 2]), StackId>,
     /// Each frame's function and instruction.
     positions: FxHashMap<StackId, (u32, u32)>,
     /// The tables have filled once. A job that keeps making modules would fill them again and again.
@@ -135,7 +139,7 @@ struct KnownCode {
 impl Stacks {
     pub fn new() -> Stacks {
         Stacks {
-            known: Memo::default(),
+            known: Default::default(),
             epoch: AtomicU64::new(0),
             module_call: AtomicUsize::new(usize::MAX),
             tables: Mutex::default(),
@@ -146,30 +150,40 @@ impl Stacks {
 
     /// This thread's stack, continued from `base`. `None` if a definition was dropped: it is tried again next time.
     pub fn capture(&self, ring: &Ring, base: StackId) -> Option<StackId> {
-        let own = Thread::current();
         let look_up = |python: &Python, thread| {
             // SAFETY: the state is this thread's own, and this thread is inside a C call.
             unsafe {
-                match self.hash_frames(own, python, thread, base, 0) {
-                    (_, 0) => Some(base),
-                    (hash, _) => {
-                        self.known.get(hash).or_else(|| self.learn(python, thread, ring, base, hash))
-                    }
+                if python.layout.frames(thread).next().is_none() {
+                    return Some(base);
                 }
+                let hash = self.hash_frames(python, thread, base);
+                self.known.get(hash).or_else(|| self.learn(python, thread, ring, base, hash))
             }
         };
-        self.with_own_thread(own, ring, look_up).unwrap_or(Some(base))
+        self.with_own_thread(ring, look_up).unwrap_or(Some(base))
     }
 
-    /// A hash of all that decides what [`Stacks::capture`] gives, and the count of frames. It is quickest if that
-    /// count is the `expected` one.
-    #[inline(always)]
-    pub fn hash(&self, own: &Thread, ring: &Ring, base: StackId, expected: usize) -> (u64, usize) {
+    /// A hash of all that decides what [`Stacks::capture`] gives.
+    pub fn hash(&self, ring: &Ring, base: StackId) -> u64 {
         // SAFETY: the state is this thread's own, and this thread is inside a C call.
-        self.with_own_thread(own, ring, |python, thread| unsafe {
-            self.hash_frames(own, python, thread, base, expected)
+        let hash = |python: &Python, thread| unsafe { self.hash_frames(python, thread, base) };
+        self.with_own_thread(ring, hash).unwrap_or_else(|| self.seed(base))
+    }
+
+    /// This thread's hasher, if its frames can be read. Also says whether its state is Python's first, which lasts
+    /// until Python is finalised.
+    pub fn hasher(&self, ring: &Ring) -> Option<(StackHasher, bool)> {
+        self.with_own_thread(ring, |python, thread| {
+            (python.layout.stack_hasher(thread), (python.thread_id)(thread) == 1)
         })
-        .unwrap_or_else(|| (self.seed(base), 0))
+    }
+
+    pub fn seed(&self, base: StackId) -> u64 {
+        mix(u64::MAX, self.epoch.load(Acquire) << 32 | u64::from(base))
+    }
+
+    pub fn module_call(&self) -> usize {
+        self.module_call.load(Relaxed)
     }
 
     /// The function and instruction of a stack's innermost frame.
@@ -201,6 +215,7 @@ impl Stacks {
 
     pub fn close_to_other_threads(&self) {
         self.closed.store(true, SeqCst);
+        shortcuts::invalidate();
         let deadline = vramscope_wire::now() + 100_000_000;
         while self.walkers.load(SeqCst) > 0 && vramscope_wire::now() < deadline {
             std::thread::yield_now();
@@ -208,14 +223,8 @@ impl Stacks {
     }
 
     /// Gives `read` this thread's `PyThreadState`, if it has one whose frames can be read.
-    #[inline(always)]
-    fn with_own_thread<T>(
-        &self,
-        own: &Thread,
-        ring: &Ring,
-        read: impl FnOnce(&Python, usize) -> T,
-    ) -> Option<T> {
-        let (python, is_main) = (python()?, own.is_main.get());
+    fn with_own_thread<T>(&self, ring: &Ring, read: impl FnOnce(&Python, usize) -> T) -> Option<T> {
+        let (python, is_main) = (python()?, Thread::current().is_main.get());
         if !is_main {
             self.walkers.fetch_add(1, SeqCst);
         }
@@ -230,35 +239,17 @@ impl Stacks {
         result
     }
 
-    #[inline(always)]
-    fn seed(&self, base: StackId) -> u64 {
-        mix(u64::MAX, self.epoch.load(Acquire) << 32 | u64::from(base))
-    }
-
     /// # Safety
     /// `thread` is the caller's own state.
-    // On its own, the loop has registers for all that it needs.
-    #[inline(never)]
-    unsafe fn hash_frames(
-        &self,
-        own: &Thread,
-        python: &Python,
-        thread: usize,
-        base: StackId,
-        expected: usize,
-    ) -> (u64, usize) {
-        let module_call = self.module_call.load(Relaxed);
-        // A copy, whose offsets stay in registers.
-        let layout = *python.layout;
-        // Frames go to two hashes in turn, so that a multiplication need not wait for the one before it.
-        let (mut older, mut newer, mut count) = (0, self.seed(base), 0);
-        // SAFETY: the caller's promise, and this thread is inside a C call.
-        for frame in unsafe { layout.guessed_frames(thread, &own.frames, expected) } {
-            // SAFETY: that code is a method's, so it has a first variable.
-            (older, newer) = (newer, mix(older, unsafe { frame.position_with_self(module_call) }));
-            count += 1;
-        }
-        (mix(newer, older), count)
+    unsafe fn hash_frames(&self, python: &Python, thread: usize, base: StackId) -> u64 {
+        let hasher = python.layout.stack_hasher(thread);
+        // SAFETY: the caller's promise, and a freed `module_call` is forgotten.
+        unsafe { hasher.hash(self.seed(base), self.module_call(), &Thread::current().frames) }
+    }
+
+    fn begin_epoch(&self) {
+        self.epoch.fetch_add(1, Release);
+        shortcuts::invalidate();
     }
 
     /// # Safety
@@ -288,7 +279,7 @@ impl Stacks {
                 ..Tables::default()
             };
             self.module_call.store(usize::MAX, Relaxed);
-            self.epoch.fetch_add(1, Release);
+            self.begin_epoch();
         }
         let kept = |(index, _): &(usize, _)| *index < DEEPEST / 2 || index + DEEPEST / 2 >= running.len();
         let mut outermost_first = running.iter().rev().enumerate().filter(kept);
@@ -296,7 +287,7 @@ impl Stacks {
             let (stack, is_module_call) = tables.frame(ring, caller, running)?;
             let code = running.0.code_address();
             if is_module_call && self.module_call.swap(code, Relaxed) != code {
-                self.epoch.fetch_add(1, Release);
+                self.begin_epoch();
             }
             Some(stack)
         })
@@ -305,7 +296,7 @@ impl Stacks {
     pub fn forget(&self, code: usize) {
         if self.tables.lock().is_ok_and(|mut tables| tables.codes.remove(&code).is_some()) {
             _ = self.module_call.compare_exchange(code, usize::MAX, Relaxed, Relaxed);
-            self.epoch.fetch_add(1, Release);
+            self.begin_epoch();
         }
     }
 }
@@ -327,7 +318,9 @@ impl Tables {
             .or_insert_with(|| (code.line(instruction), code.expression(instruction)));
         // SAFETY: that code is a method's, so it has a first variable.
         let module = is_module_call.then(|| unsafe { frame.local(0) }).flatten();
-        let key = (caller, *function, line, instruction, module.unwrap_or(0));
+        // SAFETY: the frame holds a reference to the module.
+        let identity = module.map_or([0; 2], |module| [module, unsafe { class_address(module) }]);
+        let key = (caller, *function, line, instruction, identity);
         if let Some(&id) = self.frames.get(&key) {
             return Some((id, module.is_some()));
         }

@@ -24,10 +24,9 @@ const WORTH_A_CENSUS_IN_TRAINING: u64 = 16 << 20;
 /// Called for each event. A process learns its rank some time after it starts, so it is asked at growing intervals.
 #[inline]
 pub fn tick(session: &'static Session) {
-    let schedule = &session.schedule;
-    let events = schedule.events.load(Relaxed) + 1;
-    schedule.events.store(events, Relaxed);
-    if events >= schedule.next_check.load(Relaxed) {
+    let is_due = session.schedule.is_check_due();
+    let events = session.schedule.count_event();
+    if is_due {
         introduce(session, events);
     }
 }

@@ -4,13 +4,13 @@ use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
-use vramscope_wire::{Detail, Oom, Space, allocator};
+use vramscope_wire::{Detail, Oom, Space, allocator, cold_path};
 
 use super::cache;
 use crate::blocks::{allocated, allocated_sized, freed_sized, out_of_gpu_memory};
 use crate::session::{self, Session};
-use crate::state::thread::Thread;
-use crate::state::totals::Gpu;
+use crate::short_path::{self, GpuEvent};
+use crate::state::thread::{self, Thread};
 use crate::symbols::hooks;
 use crate::unwinding::watched_call;
 use crate::{driver, tasks};
@@ -28,40 +28,15 @@ thread_local! {
 hooks!(
     #[wraps(c"libc10.so", "_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")]
     fn report_usage(real: Real, address: u64, change: i64, live: u64, reserved: u64, device: Device) {
-        match device.to_le_bytes() {
-            [CUDA, index] if change > 0 => session::record(move |session| {
-                let gpu = note_reserved(session, index, reserved, true);
-                let size = change as u64;
-                allocated(session, address, size, Space::Gpu(index), session.identify_inline(size));
-                note_live(
-                    session,
-                    gpu,
-                    (address, true),
-                    allocator::Totals { device: index, live, reserved, is_exact: true },
-                );
-            }),
-            [CUDA, index] => session::record(move |session| {
-                let gpu = note_reserved(session, index, reserved, false);
-                session.ring.free(address);
-                note_live(
-                    session,
-                    gpu,
-                    (address, false),
-                    allocator::Totals { device: index, live, reserved, is_exact: true },
-                );
-            }),
-            [CPU, _] => session::record(move |session| match live {
-                _ if MAPS_PRIVATELY.take() => (),
-                0 if change > 0 => {
-                    let size = change as u64;
-                    allocated_sized(session, address, size, Space::Shared, session.identify(size));
-                }
-                0 => freed_sized(session, address),
-                // While PyTorch's profiler runs, the ordinary CPU allocator reports here too, with a running total.
-                _ => (),
-            }),
-            _ => None,
-        };
+        let [kind, index] = device.to_le_bytes();
+        let event = GpuEvent { address, live, reserved, device: index };
+        match kind {
+            CUDA if change > 0 => gpu_allocated(event, change as u64),
+            CUDA => gpu_freed(event),
+            // While PyTorch's profiler runs, the ordinary CPU allocator reports here too, with a running total.
+            CPU if live == 0 => mapping_changed(address, change),
+            _ => (),
+        }
         real(address, change, live, reserved, device);
     }
 
@@ -136,25 +111,65 @@ hooks!(
 );
 
 #[inline(always)]
-fn note_reserved(session: &'static Session, device: u8, bytes: u64, for_a_tensor: bool) -> &'static Gpu {
-    let gpu = session.totals.gpu(device);
-    if gpu.reserved.load(Relaxed) != bytes {
-        cache_resized(session, device, bytes, for_a_tensor);
+fn gpu_allocated(event: GpuEvent, size: u64) {
+    let depth = thread::depth();
+    if short_path::gpu_allocation(event, size, depth).is_none() {
+        cold_path();
+        session::record(move |session| {
+            note_reserved(session, event, true);
+            allocated(
+                session,
+                event.address,
+                size,
+                Space::Gpu(event.device),
+                session.identify_at(size, depth),
+            );
+            note_live(session, event, true);
+        });
     }
-    gpu
 }
 
 #[inline(always)]
-fn note_live(
-    session: &'static Session,
-    gpu: &Gpu,
-    (address, is_new): (u64, bool),
-    totals: allocator::Totals,
-) {
-    if let Some(late) = &session.late {
-        late.count(&session.ring, address, is_new, totals);
+fn gpu_freed(event: GpuEvent) {
+    if short_path::gpu_free(event).is_none() {
+        cold_path();
+        session::record(move |session| {
+            note_reserved(session, event, false);
+            session.ring.free(event.address);
+            note_live(session, event, false);
+        });
     }
-    tasks::after_change(session, &gpu.level, totals.live);
+}
+
+#[cold]
+fn mapping_changed(address: u64, change: i64) {
+    session::record(move |session| match change {
+        _ if MAPS_PRIVATELY.take() => (),
+        1.. => {
+            let size = change as u64;
+            allocated_sized(session, address, size, Space::Shared, session.identify(size));
+        }
+        _ => freed_sized(session, address),
+    });
+}
+
+fn note_reserved(session: &'static Session, event: GpuEvent, is_new: bool) {
+    if session.totals.gpu(event.device).reserved.load(Relaxed) != event.reserved {
+        cache_resized(session, event.device, event.reserved, is_new);
+    }
+}
+
+fn note_live(session: &'static Session, event: GpuEvent, is_new: bool) {
+    let GpuEvent { address, live, reserved, device } = event;
+    if let Some(late) = &session.late {
+        late.count(
+            &session.ring,
+            address,
+            is_new,
+            allocator::Totals { device, live, reserved, is_exact: true },
+        );
+    }
+    tasks::after_change(session, &session.totals.gpu(device).level, live);
 }
 
 #[cold]

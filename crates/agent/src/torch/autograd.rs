@@ -1,13 +1,14 @@
 //! Backward passes, their nodes, and the tensors that are saved for them.
 
-use vramscope_internals::torch;
-use vramscope_wire::{Backward, Detail};
+use vramscope_internals::{calls, torch};
+use vramscope_wire::{Backward, Detail, cold_path};
 
 use crate::session::{self, Session};
+use crate::state::shortcuts;
 use crate::state::thread::Thread;
 use crate::symbols::hooks;
-use crate::tasks;
 use crate::unwinding::watched_call;
+use crate::{blocks, short_path, tasks};
 
 hooks!(
     /// `torch::autograd::Engine::execute`. `result` is the returned vector.
@@ -60,17 +61,14 @@ hooks!(
         "_ZN5torch8autograd6Engine17evaluate_functionERSt10shared_ptrINS0_9GraphTaskEEPNS0_4NodeERNS0_11InputBufferERKS2_INS0_10ReadyQueueEE"
     )]
     fn evaluate(real: Real, engine: usize, task: usize, node: usize, inputs: usize, queue: usize) {
-        session::record(move |session| {
-            // A node that runs with no pass in progress is part of one that began before the agent came.
-            if let Some(late) = session.late.as_ref().filter(|_| session.passes.is_idle()) {
-                late.note_unseen_pass();
+        // SAFETY: the engine holds the pass and the node while it runs the node.
+        unsafe {
+            let task = calls::pointee(task);
+            if short_path::node(task, node).is_none() {
+                cold_path();
+                session::record(move |session| enter_node(session, task, node));
             }
-            let thread = Thread::current();
-            // SAFETY: the engine holds the node while it runs.
-            unsafe {
-                session.operations.torch().nodes.enter(&thread.nodes, node, thread.nested_passes.get() > 0)
-            };
-        });
+        }
         real(engine, task, node, inputs, queue);
     }
 
@@ -78,20 +76,39 @@ hooks!(
     #[wraps(c"libtorch_cpu.so", "_ZN5torch8autograd13SavedVariableC1ERKN2at6TensorEbb")]
     fn save(real: Real, this: usize, tensor: usize, is_output: u8, is_inplace_on_view: u8) {
         real(this, tensor, is_output, is_inplace_on_view);
-        session::record(move |session| {
-            // What it kept is read, not what it was given: under checkpointing or offloading that is nothing.
-            let Some(layout) = torch::layout() else { return };
-            // SAFETY: the variable has just been constructed, and only this thread knows of it.
-            let tensor = unsafe { layout.tensor_in(this) };
-            if let Some(storage) = tensor.and_then(|tensor| tensor.storage()) {
-                session.ring.saved(storage.data);
+        // SAFETY: the variable has just been constructed, and only this thread knows of it.
+        unsafe {
+            if short_path::saved(this).is_none() {
+                cold_path();
+                session::record(move |session| {
+                    let layout = torch::layout()?;
+                    _ = session.layout.set(layout);
+                    blocks::saved(session, layout, this);
+                    Some(())
+                });
             }
-        });
+        }
     }
 );
 
+/// # Safety
+/// The node is alive.
+unsafe fn enter_node(session: &Session, task: usize, node: usize) {
+    // A node that runs with no pass in progress is part of one that began before the agent came.
+    if let Some(late) = session.late.as_ref().filter(|_| session.passes.is_idle()) {
+        late.note_unseen_pass();
+    }
+    // SAFETY: the caller's promise.
+    let number = unsafe { calls::sequence_number(node, session.operations.torch().has_shared_nodes) };
+    let thread = Thread::current();
+    thread.nodes.enter(number, thread.nested_passes.get() > 0);
+    session.prepare_shortcuts(thread, task);
+}
+
 fn leave_nested_pass() {
     Thread::current().nested_passes.update(|count| count - 1);
+    // The thread works for the outer pass again.
+    shortcuts::invalidate();
 }
 
 /// `pass` is `Copy`, and so has no destructor for an exception to run.
