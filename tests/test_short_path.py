@@ -63,7 +63,7 @@ for step in range(700):
     else:
         x.sum().backward()
 """
-# The agent's full path asks PyTorch for the current backward pass at each allocation in one. This counts that.
+# Counts how often the agent asks PyTorch for the current backward pass, which only its full path does.
 COUNTER = """
 #include <dlfcn.h>
 #define NAME "_ZN5torch8autograd25get_current_graph_task_idEv"

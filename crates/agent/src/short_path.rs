@@ -25,13 +25,13 @@ pub struct GpuEvent {
 
 #[inline(always)]
 pub fn gpu_allocation(event: GpuEvent, size: u64, depth: u32) -> Option<()> {
-    let session = session().filter(|session| !session.ring.is_stamp_due())?;
+    let session = session()?;
     let level = level_with_nothing_due(session, event)?;
     let (stack, in_backward) = session.identify_expected(Thread::without_a_call()?, size, depth)?;
     let (address, space) = (event.address, Space::Gpu(event.device));
     level.note(event.live);
     session.schedule.count_event();
-    session.ring.alloc_unstamped(Alloc { address, size, stack, space, in_backward });
+    session.ring.alloc(Alloc { address, size, stack, space, in_backward });
     Some(())
 }
 

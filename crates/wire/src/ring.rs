@@ -56,22 +56,12 @@ impl Ring {
         Shared::create().map(|(shared, file)| (Ring(shared), file))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, alloc: Alloc) {
-        if self.is_stamp_due() {
-            self.stamp();
+        let head = self.header(HEAD).load(Relaxed);
+        if head >= self.header(NEXT_STAMP).load(Relaxed) {
+            self.stamp(head);
         }
-        self.alloc_unstamped(alloc);
-    }
-
-    /// Whether the next allocation should have the time written before it.
-    #[inline(always)]
-    pub fn is_stamp_due(&self) -> bool {
-        self.header(HEAD).load(Relaxed) >= self.header(NEXT_STAMP).load(Relaxed)
-    }
-
-    #[inline(always)]
-    pub fn alloc_unstamped(&self, alloc: Alloc) {
         let space = u64::from(alloc.space.to_byte());
         let first = ALLOC | space << 8 | u64::from(alloc.in_backward) << 16 | u64::from(alloc.stack) << 32;
         self.push(first, [alloc.address, alloc.size].into_iter());
@@ -79,8 +69,7 @@ impl Ring {
 
     #[cold]
     #[inline(never)]
-    fn stamp(&self) {
-        let head = self.header(HEAD).load(Relaxed);
+    fn stamp(&self, head: u64) {
         self.header(NEXT_STAMP).store(head + BETWEEN_STAMPS, Relaxed);
         if head + BETWEEN_STAMPS < CAPACITY as u64 {
             // A fault on a read maps 16 pages at once, and one on a write maps only its own.
