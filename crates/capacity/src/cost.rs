@@ -14,9 +14,6 @@ const PRODUCT_EFFICIENCY: f64 = 0.7;
 const MEMORY_EFFICIENCY: f64 = 0.8;
 const LINK_EFFICIENCY: f64 = 0.75;
 
-/// Python and the dispatcher take this many seconds for each tensor that they make, whatever its size. It includes the
-/// calls of modules and the operators that allocate nothing, such as views. benchmarks/overhead.py's Transformer gave it.
-const LAUNCH: f64 = 20e-6;
 /// A kernel leaves most of the card idle for about this long, as it starts and ends.
 const KERNEL_START: f64 = 4e-6;
 /// Python runs ahead of the card by no more than the driver's queue holds.
@@ -39,11 +36,31 @@ const WEIGHT_HOOK: f64 = 40e-6;
 /// One process's share of the bandwidth of the host's memory.
 const HOST_MEMORY: f64 = 15e9;
 
+/// The job's host is not known, and hosts differ in how fast they run Python.
+#[derive(Clone, Copy)]
+pub enum Host {
+    Fast,
+    /// A virtual machine on a server, where benchmarks/overhead.py's Transformer gave the figure.
+    Slow,
+}
+
+impl Host {
+    /// Python and the dispatcher take this many seconds for each tensor that they make, whatever its size. That
+    /// includes the calls of modules, and the operators that allocate nothing.
+    fn launch(self) -> f64 {
+        match self {
+            Host::Fast => 10e-6,
+            Host::Slow => 20e-6,
+        }
+    }
+}
+
 /// What a set of changes costs.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cost {
-    /// The time with the changes, over the time without them.
+    /// The time with the changes, over the time without them, on a fast host. The fix is chosen by it.
     pub slowdown: f64,
+    pub slowdown_on_slow_host: f64,
     /// The host's memory that they take.
     pub host_bytes: u64,
 }
@@ -65,10 +82,10 @@ pub struct Copies {
     pub weights_fetched: f64,
 }
 
-pub fn seconds(job: &Job, step: &Step) -> f64 {
+pub fn seconds(job: &Job, step: &Step, host: Host) -> f64 {
     let (speeds, copies) = (job.speeds, step.copies);
     let link = speeds.host_link * LINK_EFFICIENCY;
-    let computing = operators(speeds, step) + optimizer(speeds, step) / job.passes_per_update;
+    let computing = operators(speeds, step, host) + optimizer(speeds, step) / job.passes_per_update;
     computing.max(copies.overlapped / link)
         + copies.pinned / link
         + copies.to_card / link.min(PAGEABLE_TO_CARD)
@@ -79,11 +96,11 @@ pub fn seconds(job: &Job, step: &Step) -> f64 {
 }
 
 /// Python launches operators while the card runs earlier ones, so the slower of the two sets the pace.
-fn operators(speeds: Speeds, step: &Step) -> f64 {
+fn operators(speeds: Speeds, step: &Step, host: Host) -> f64 {
     let (mut total, mut launching, mut running, mut queued) = (0.0, 0.0, 0.0, 0);
     for tensor in &step.tensors {
         if tensor.is_new() && matches!(tensor.phase, Phase::Forward | Phase::Recompute | Phase::Backward) {
-            launching += tensor.work.runs * tensor.work.launches * LAUNCH;
+            launching += tensor.work.runs * tensor.work.launches * host.launch();
             running += kernel(speeds, tensor);
             queued += 1;
         }
@@ -166,7 +183,7 @@ mod tests {
             Copies { to_card: bytes, ..none },
             Copies { to_host: bytes, ..none },
         ]
-        .map(|copies| seconds(&job, &Step { copies, ..steps[0].clone() }));
+        .map(|copies| seconds(&job, &Step { copies, ..steps[0].clone() }, Host::Fast));
         assert!(times[0] == times[1] && times[1..].is_sorted_by(|a, b| a < b), "{times:?}");
     }
 }

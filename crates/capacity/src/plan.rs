@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::changes::{Change, Results};
-use crate::cost::{self, Cost};
+use crate::cost::{self, Cost, Host};
 use crate::job::Job;
 use crate::room::Room;
 use crate::step::{Peak, Step};
@@ -44,10 +44,12 @@ impl Plan {
         all().find(|results| results.are_changed()).or_else(doubtful).unwrap_or(Results::Kept)
     }
 
-    /// The slowdown to tell the user. A lower bound cannot show that a change costs no time.
+    /// The slowdown to tell the user, which is the larger of the two hosts'. A lower bound cannot show that a
+    /// change costs no time.
     pub fn slowdown(&self) -> Option<f64> {
         let is_lower_bound = self.changes.iter().any(|change| change.may_be_slower_than_replayed());
-        Some(self.cost?.slowdown).filter(|&ratio| ratio >= CLEARLY_SLOWER || !is_lower_bound)
+        let ratio = self.cost.map(|cost| cost.slowdown.max(cost.slowdown_on_slow_host));
+        ratio.filter(|&ratio| ratio >= CLEARLY_SLOWER || !is_lower_bound)
     }
 
     pub fn mistake(&self) -> Option<&Change> {
@@ -71,12 +73,13 @@ type Set = Vec<(usize, usize)>;
 type Choices = BTreeMap<usize, Vec<usize>>;
 
 /// What the steps are like with a set of changes made.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Replayed {
     peak: u64,
     /// What is live at the moment of the unchanged job's peak.
     at_old_peak: u64,
     seconds: f64,
+    seconds_on_slow_host: f64,
     host_bytes: u64,
 }
 
@@ -120,7 +123,7 @@ impl<'s, 'a> Search<'s, 'a> {
             plans.push(if is_replayed && is_whole { self.plan(&set) } else { unknown });
         }
         plans.sort_by_key(|plan| {
-            let percent = plan.cost.map_or(u64::MAX, |cost| (cost.slowdown * 100.0).round() as u64);
+            let percent = plan.slowdown().map_or(u64::MAX, |ratio| (ratio * 100.0).round() as u64);
             (plan.results() != Results::Kept, percent, plan.peak.unwrap_or(u64::MAX))
         });
         plans
@@ -323,9 +326,13 @@ impl<'s, 'a> Search<'s, 'a> {
     }
 
     fn plan(&mut self, set: &[(usize, usize)]) -> Plan {
-        let (before, after) = (self.replay(&[]).seconds, self.replay(set));
-        let cost = (self.job.is_on_gpu && self.job.operators_are_seen && before > 0.0)
-            .then(|| Cost { slowdown: after.seconds / before, host_bytes: after.host_bytes });
+        let (before, after) = (self.replay(&[]), self.replay(set));
+        let cost =
+            (self.job.is_on_gpu && self.job.operators_are_seen && before.seconds > 0.0).then(|| Cost {
+                slowdown: after.seconds / before.seconds,
+                slowdown_on_slow_host: after.seconds_on_slow_host / before.seconds_on_slow_host,
+                host_bytes: after.host_bytes,
+            });
         Plan { changes: self.changes(set).cloned().collect(), peak: Some(after.peak), cost }
     }
 
@@ -337,14 +344,15 @@ impl<'s, 'a> Search<'s, 'a> {
         if let Some(&replayed) = self.replays.get(set) {
             return replayed;
         }
-        let mut replayed = Replayed { peak: 0, at_old_peak: 0, seconds: 0.0, host_bytes: 0 };
+        let mut replayed = Replayed::default();
         for (index, step) in self.steps.iter().enumerate() {
             let mut step = step.clone();
             self.changes(set).for_each(|change| change.replay(self.job, &mut step));
             replayed.peak = replayed.peak.max(step.peak().bytes);
             replayed.host_bytes = replayed.host_bytes.max(step.host_bytes);
             if step.is_timed {
-                replayed.seconds += cost::seconds(self.job, &step);
+                replayed.seconds += cost::seconds(self.job, &step, Host::Fast);
+                replayed.seconds_on_slow_host += cost::seconds(self.job, &step, Host::Slow);
             }
             if let Some((_, old)) = self.fullest.filter(|&(fullest, _)| fullest == index) {
                 replayed.at_old_peak = step.small + step.bytes(|tensor| tensor.is_live_at(old.at));
@@ -414,6 +422,8 @@ mod tests {
         let second = search.fastest(30 * UNIT, &is_batch, std::slice::from_ref(&first.changes)).unwrap();
         assert_eq!([parts(&first), parts(&second)], [Some(3), Some(4)]);
         assert!(first.cost.unwrap().slowdown < second.cost.unwrap().slowdown);
+        let smallest = search.lowest(&is_batch).unwrap();
+        assert!(smallest.slowdown().unwrap() > 1.5 * smallest.cost.unwrap().slowdown);
     }
 
     #[test]
@@ -452,8 +462,13 @@ mod tests {
         let (job, steps) = Network { defined_in: "transformers.models.some", ..Network::default() }.build();
         let is_qlora = |change: &Change| matches!(change, Change::Qlora(_));
         let plan = Search::new(&job, &steps).lowest(&is_qlora).unwrap();
-        let stated =
-            |slowdown| Plan { cost: Some(Cost { slowdown, host_bytes: 0 }), ..plan.clone() }.slowdown();
+        let stated = |slowdown| {
+            Plan {
+                cost: Some(Cost { slowdown, slowdown_on_slow_host: slowdown, host_bytes: 0 }),
+                ..plan.clone()
+            }
+            .slowdown()
+        };
         assert_eq!([0.5, 1.0, 1.6].map(stated), [None, None, Some(1.6)]);
     }
 

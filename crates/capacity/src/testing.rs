@@ -89,7 +89,7 @@ pub fn peak_with(change: &impl Replay, job: &Job<'static>, steps: &[Step<'static
 pub fn slowdown_with(change: &impl Replay, job: &Job<'static>, steps: &[Step<'static>]) -> f64 {
     let mut step = steps[0].clone();
     change.replay(job, &mut step);
-    cost::seconds(job, &step) / cost::seconds(job, &steps[0])
+    cost::seconds(job, &step, cost::Host::Fast) / cost::seconds(job, &steps[0], cost::Host::Fast)
 }
 
 /// The change's only degree.

@@ -129,7 +129,7 @@ mod tests {
         let (job, mut steps) = Pipeline::default().build();
         let facts = |step: &Step| {
             let roots: Vec<ModuleId> = all(&job, step).iter().map(|turn| turn.root).collect();
-            let microseconds = (cost::seconds(&job, step) * 1e6).round();
+            let microseconds = (cost::seconds(&job, step, cost::Host::Fast) * 1e6).round();
             (step.peak().bytes, roots, passes(&job, &calls(&job, step, Pipeline::DENOISER)), microseconds)
         };
         let (before, listed) = (facts(&steps[0]), steps[0].tensors.len());
