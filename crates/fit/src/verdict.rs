@@ -60,7 +60,7 @@ pub fn judge(plan: &Plan, trial: &Trial, death: Option<i32>, report: &mut Report
     for ((file, line), &count) in notes.alike.iter().filter(|_| verdict.has_room()) {
         report.notices.push(format!(
             "the stream at {file}:{line} is taken to keep its size: its first {} batches were alike, and no counter \
-             was found that changes them",
+             was found that enlarges them",
             Count(count)
         ));
     }

@@ -1,4 +1,4 @@
-"""Finds out whether a stream's own counters will change the size of its batches, long after its start."""
+"""Finds out whether a stream's own counters will enlarge its batches, long after its start."""
 
 from __future__ import annotations
 
@@ -39,17 +39,17 @@ def copy_of(stream: Any) -> Any:
         return stream
 
 
-def changes_size_after(stream: Any, loader: Any, batches: int) -> bool:
+def grows_after(stream: Any, loader: Any, batches: int) -> bool:
     """Makes each change that lies beyond so many batches happen now, and measures the batches that follow."""
     watcher = Watcher()
     loops, counters.watchers[:] = counters.watchers.copy(), [watcher]
     try:
-        usual = set()
+        usual = 0
         for size in batch_sizes(stream, loader, WATCHED_BATCHES):
-            usual.add(size)
+            usual = max(usual, size)
             watcher.iteration = watcher.round = watcher.round + 1
         later = watcher.changes_after(batches // max(loader.num_workers, 1))
-        return any(not usual.issuperset(sizes_after_change(stream, loader, site)) for site in later)
+        return any(size > usual for site in later for size in sizes_after_change(stream, loader, site))
     finally:
         counters.watchers[:] = loops
         counters.hastened.clear()
@@ -67,7 +67,7 @@ def sizes_after_change(stream: Any, loader: Any, site: Site) -> Iterator[int]:
 
 def batch_sizes(stream: Any, loader: Any, count: int) -> Iterator[int]:
     """A stream may need a worker of its own, and may end or fail at a change that comes too early."""
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(Exception, SystemExit):
         fetcher = sys.modules["torch"].utils.data._utils.fetch._IterableDatasetFetcher(
             copy_of(stream), loader.batch_size is not None, loader.collate_fn, True
         )

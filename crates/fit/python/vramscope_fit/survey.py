@@ -123,7 +123,7 @@ def read(loader: Any, found: Survey, is_indexed: bool) -> None:
     if len(seen) > 1 or not is_stacked:
         found.stopped_after = count
     elif not is_indexed:
-        if streams.changes_size_after(stream, loader, count):
+        if streams.grows_after(stream, loader, count):
             found.stopped_after = count
         else:
             found.alike = count
