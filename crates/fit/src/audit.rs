@@ -388,6 +388,17 @@ mod tests {
     }
 
     #[test]
+    fn a_loss_must_not_use_what_the_host_read_of_a_part() {
+        let reading = |mut audit: Audit, rows| {
+            audit.stages[0].passes[0].read_on_host.push(vec![rows]);
+            audit
+        };
+        let original = reading(audit(&[(8, 1.0)], 8, |_| vec![]), 8);
+        let split = |rows| original.compare(&reading(audit(&[(4, 0.5), (4, 0.5)], 4, |_| vec![]), rows));
+        assert_eq!([split(8), split(4)], [Ok(()), Err(Mismatch::LossUnknown)]);
+    }
+
+    #[test]
     fn every_stage_is_compared() {
         let with_later = |mut first: Audit, later: &[(u64, f64)]| {
             first.stages.extend(audit(later, 4, |_| vec![]).stages);
