@@ -4,7 +4,8 @@
 
 Several pairs of processes, one bare and one recorded, run the same work. The two of a pair take steps in
 turn on the same core, so that a change in the machine's speed reaches both. A process and its supervisor
-are stopped during another's step. Intervals are two standard errors.
+are stopped during another's step. Two like processes can differ by 1% for their whole lives, so the pairs are
+replaced several times. Intervals are two standard errors.
 With --minute, one job runs undisturbed instead, to count its censuses and its supervisor's time.
 With --profile, its threads are sampled, to see how long a step spends in the agent's own code.
 
@@ -36,15 +37,16 @@ CORES = sorted(os.sched_getaffinity(0))
 DEPTH = 30
 ALLOCATIONS = 2000
 TOKENS = 4
-WARM_UP = 20
+# Past the census that follows the 32nd backward pass.
+WARM_UP = 36
 STEPS_IN_A_ROUND = 8
 SAMPLED_STEPS = 120
 # Odd, so that it keeps step with nothing.
 SAMPLE_NANOSECONDS = 100_003
-BARE, RECORDED = "bare", "vramscope"
-# These are values of `stacks` for PyTorch's own recorder.
-PYTORCH = {"PyTorch, Python stacks": "python", "PyTorch, default": "all"}
+BARE, RECORDED, PYTORCH = "bare", "vramscope", "PyTorch's recorder"
 Step = Callable[[], None]
+# The times of a bare step and of the other process's, for each turn of one pair.
+Turns = list[list[float]]
 
 
 def at_depth(depth: int, step: Step) -> None:
@@ -128,8 +130,8 @@ def seconds(step: Step) -> float:
 
 def serve(kind: str) -> None:
     """Each line that it reads has a workload, a number of steps, and cores. It prints their times."""
-    if kind in PYTORCH:
-        torch.cuda.memory._record_memory_history(stacks=PYTORCH[kind], max_entries=100_000)
+    if kind == PYTORCH:
+        torch.cuda.memory._record_memory_history(max_entries=100_000)
     built: dict[str, Step] = {}
     for workload, steps, cores in map(json.loads, sys.stdin):
         if workload not in built:
@@ -218,41 +220,62 @@ def start(stack: ExitStack, kind: str) -> Job:
 
 
 def start_pairs(stack: ExitStack, copies: int) -> list[tuple[Job, Job]]:
-    pairs = [(start(stack, BARE), start(stack, RECORDED)) for _ in range(copies)]
-    # A bare process of its own, so that both of a pair are at the same step.
-    return pairs + [(start(stack, BARE), start(stack, kind)) for kind in PYTORCH if DEVICE == "cuda"]
+    kinds = [RECORDED] * copies + [PYTORCH] * (DEVICE == "cuda")
+    return [(start(stack, BARE), start(stack, kind)) for kind in kinds]
 
 
-def compare(workload: str, pairs: list[tuple[Job, Job]], duration: float) -> None:
+def take_turns(workload: str, pairs: list[tuple[Job, Job]], duration: float) -> list[tuple[str, Turns]]:
     jobs = {job for pair in pairs for job in pair}
     for job in jobs:
         job.begin(workload, WARM_UP)
     for job in jobs:
         job.times()
         job.stop()
+        if job.kind == RECORDED:
+            # The signal that wakes a supervisor comes from the job's core, and could draw it there.
+            os.sched_setaffinity(job.pid, CORES[:-1] or CORES)
     chance, end = random.Random(17), time.monotonic() + duration
-    turns: dict[tuple[Job, Job], list[list[float]]] = {pair: [] for pair in pairs}
+    turns: dict[tuple[Job, Job], Turns] = {pair: [] for pair in pairs}
     while time.monotonic() < end:
         for pair in chance.sample(pairs, len(pairs)):
             order = chance.sample(pair, 2)
             steps = [{job: job.take_step(workload) for job in order} for _ in range(1 + STEPS_IN_A_ROUND)]
             # The first steps find the processor's caches full of another pair's.
             turns[pair] += [[times[job] for job in pair] for times in steps[1:]]
-    describe(workload, turns)
+    return [(other.kind, times) for (_, other), times in turns.items()]
 
 
-def describe(workload: str, turns: dict[tuple[Job, Job], list[list[float]]]) -> None:
+def compare(workloads: list[str], copies: int, batches: int, duration: float) -> None:
+    results: dict[str, list[tuple[str, Turns]]] = {workload: [] for workload in workloads}
+    for _ in range(batches):
+        os.sched_setaffinity(0, CORES)
+        with ExitStack() as stack:
+            pairs = start_pairs(stack, copies)
+            # A virtual core that falls idle wakes cold, and perhaps on another real one.
+            os.sched_setaffinity(0, CORES[-1:])
+            for workload in workloads:
+                # An allocation's turns are short, and its processes hardly differ.
+                results[workload] += take_turns(
+                    workload, pairs, duration / (4 if workload == "allocation" else 1)
+                )
+                describe(workload, results[workload])
+
+
+def describe(workload: str, pairs: list[tuple[str, Turns]]) -> None:
     """A pair's figure is its median. The interval is over pairs, as processes differ more than turns."""
-    usual = statistics.median(bare for times in turns.values() for bare, _ in times)
+    usual = statistics.median(bare for _, times in pairs for bare, _ in times)
     unit = usual * 1e6 / (ALLOCATIONS if workload == "allocation" else 1)
-    print(f"{workload}: {unit:,.2f} us bare, {min(map(len, turns.values()))} steps in each pair")
+    fewest = min(len(times) for _, times in pairs)
+    print(f"{workload}: {unit:,.2f} us bare, at least {fewest} steps in each pair")
     added: dict[str, list[float]] = {}
-    for (_, job), times in turns.items():
-        added.setdefault(job.kind, []).append(statistics.median(other / bare - 1 for bare, other in times))
+    for kind, times in pairs:
+        added.setdefault(kind, []).append(statistics.median(other / bare - 1 for bare, other in times))
     for kind, shares in added.items():
         share = statistics.fmean(shares)
         error = f" +-{2 * statistics.stdev(shares) / len(shares) ** 0.5:.2%}" if len(shares) > 1 else ""
-        print(f"  {kind:24} {share * unit:+10,.2f} us = {share:+.2%}{error}", flush=True)
+        print(
+            f"  {kind:20} {share * unit:+10,.2f} us = {share:+.2%}{error}, of {len(shares)} pairs", flush=True
+        )
 
 
 def minute(workload: str) -> None:
@@ -283,8 +306,11 @@ def main() -> None:
     )
     parser.add_argument("--minute", action="store_true")
     parser.add_argument("--profile", action="store_true")
-    parser.add_argument("--copies", type=int, default=7, help="how many pairs")
-    parser.add_argument("--seconds", type=float, default=120, help="how long each workload is measured")
+    parser.add_argument("--copies", type=int, default=7, help="how many pairs are alive at once")
+    parser.add_argument(
+        "--batches", type=int, default=3, help="how many sets of pairs; each prints the total so far"
+    )
+    parser.add_argument("--seconds", type=float, default=25, help="how long a set runs each workload")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     parser.add_argument("--sample", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -296,12 +322,7 @@ def main() -> None:
         for workload in options.workloads:
             (profile if options.profile else minute)(workload)
     else:
-        with ExitStack() as stack:
-            pairs = start_pairs(stack, options.copies)
-            # A virtual core that falls idle wakes cold, and perhaps on another real one.
-            os.sched_setaffinity(0, CORES[-1:])
-            for workload in options.workloads:
-                compare(workload, pairs, options.seconds)
+        compare(options.workloads, options.copies, options.batches, options.seconds)
 
 
 if __name__ == "__main__":
