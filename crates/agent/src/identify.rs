@@ -52,10 +52,10 @@ impl Session {
     pub fn identify_expected(&self, thread: &Thread, size: u64, depth: u32) -> Option<Origin> {
         // SAFETY: nothing here sets them.
         let Shortcuts { stack, seed, module_call, torch, task, .. } = unsafe { thread.shortcuts.get() }?;
-        self.repeats.prepare(&thread.place);
         let (in_backward, is_described) = (*task != 0, size >= SMALLEST_DESCRIBED);
+        let frames = self.repeats.expected_frames(&thread.place);
         // SAFETY: shortcuts are kept only while the thread's state lasts, and a freed `module_call` ends them.
-        let hash = unsafe { stack.hash(*seed, *module_call, &thread.frames) };
+        let (hash, _) = unsafe { stack.hash(*seed, *module_call, &thread.frames, frames) };
         let forward =
             if in_backward & is_described { self.nodes.forward_operation(&thread.nodes) } else { 0 };
         let variant = Variant { forward, depth, grad_enabled: torch.is_grad_enabled() };
@@ -76,10 +76,11 @@ impl Session {
             depth,
             grad_enabled: self.operations.torch().is_grad_enabled(),
         });
-        let key = mix(self.stacks.hash(&self.ring, base), variant.map_or(0, Variant::word));
+        let (hash, frames) = self.stacks.hash(&self.ring, base, self.repeats.expected_frames(&thread.place));
+        let key = mix(hash, variant.map_or(0, Variant::word));
         let shape = variant.map_or(Signature::NONE, |_| thread.tensor.signature(size));
         let known = self.repeats.find(&thread.place, key, shape);
-        let id = known.unwrap_or_else(|| self.describe(key, base, variant, shape));
+        let id = known.unwrap_or_else(|| self.describe((key, frames), base, variant, shape));
         thread.tensor.clear();
         if let Some(torch) = self.operations.known_torch() {
             self.nodes.note_allocation(&thread.nodes, torch.node_count(), id, in_backward);
@@ -93,7 +94,13 @@ impl Session {
 
     #[cold]
     #[inline(never)]
-    fn describe(&self, key: u64, base: StackId, variant: Option<Variant>, shape: Signature) -> StackId {
+    fn describe(
+        &self,
+        (key, frames): (u64, u8),
+        base: StackId,
+        variant: Option<Variant>,
+        shape: Signature,
+    ) -> StackId {
         let Some(stack) = self.stacks.capture(&self.ring, base) else { return 0 };
         let sink = Sink { ring: &self.ring, stacks: &self.stacks };
         let described = match variant.filter(|_| stack != 0) {
@@ -102,7 +109,7 @@ impl Session {
         };
         let Some((id, sent)) = described else { return stack };
         if self.knows_repeats {
-            self.repeats.remember(&Thread::current().place, key, id, sent);
+            self.repeats.remember(&Thread::current().place, key, id, frames, sent);
         }
         id
     }

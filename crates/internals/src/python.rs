@@ -6,7 +6,7 @@ mod stack_hash;
 
 pub use check::{code_dealloc_slot, version};
 pub use objects::{Attributes, Generations, is_object, wrapper_in};
-pub use stack_hash::{RecentFrames, StackHasher};
+pub use stack_hash::{FrameGuesses, StackHasher};
 
 use crate::{field, lines, probe};
 

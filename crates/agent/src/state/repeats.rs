@@ -9,7 +9,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize};
 
 use vramscope_wire::{StackId, cold_path, prefetch};
 
@@ -29,6 +29,7 @@ struct Entry {
     check: AtomicU64,
     id: AtomicU32,
     latest_use: AtomicU16,
+    frames: AtomicU8,
     shapes: [AtomicU64; SHAPES_SENT],
 }
 
@@ -77,12 +78,10 @@ impl Repeats {
         zeroed()
     }
 
-    /// Starts to fetch what [`Repeats::expected`] will need, while the caller works out the key.
+    /// How many frames the expected allocation has.
     #[inline(always)]
-    pub fn prepare(&self, place: &Place) {
-        prefetch(self.entry(place.expected.get()));
-        prefetch(self.at(place, place.model.get()));
-        prefetch(self.at(place, place.end.get()));
+    pub fn expected_frames(&self, place: &Place) -> u8 {
+        self.entry(place.expected.get()).frames.load(Relaxed)
     }
 
     /// The id of the allocation with this key, if it is the expected one and its shape is not new.
@@ -103,12 +102,13 @@ impl Repeats {
         self.expect(place, key).then(|| self.expected(place, key, shape))?
     }
 
-    pub fn remember(&self, place: &Place, key: u64, id: StackId, sent: SentShapes) {
+    pub fn remember(&self, place: &Place, key: u64, id: StackId, frames: u8, sent: SentShapes) {
         if !self.expect(place, key) {
             self.add(place, key, id);
         }
-        let shapes = &self.entry(place.expected.get()).shapes;
-        shapes.iter().zip(sent.0).for_each(|(word, shape)| word.store(shape.0, Relaxed));
+        let entry = self.entry(place.expected.get());
+        entry.frames.store(frames, Relaxed);
+        entry.shapes.iter().zip(sent.0).for_each(|(word, shape)| word.store(shape.0, Relaxed));
         self.advance(place);
     }
 
@@ -183,7 +183,7 @@ mod tests {
             let expected = repeats.expected(place, key(id), Signature::NONE);
             match expected.or_else(|| repeats.find(place, key(id), Signature::NONE)) {
                 Some(found) => assert_eq!(found, id),
-                None => repeats.remember(place, key(id), id, SentShapes::default()),
+                None => repeats.remember(place, key(id), id, 0, SentShapes::default()),
             }
             expected.is_none()
         };
@@ -202,7 +202,7 @@ mod tests {
     #[test]
     fn a_replaced_entry_is_forgotten() {
         let (repeats, place, last) = (Repeats::new(), Place::new(), ENTRIES as StackId + 1);
-        (1..=last).for_each(|id| repeats.remember(&place, key(id), id, SentShapes::default()));
+        (1..=last).for_each(|id| repeats.remember(&place, key(id), id, 0, SentShapes::default()));
         assert_eq!([1, last].map(|id| repeats.find(&place, key(id), Signature::NONE)), [None, Some(last)]);
     }
 }

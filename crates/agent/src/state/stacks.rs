@@ -156,18 +156,19 @@ impl Stacks {
                 if python.layout.frames(thread).next().is_none() {
                     return Some(base);
                 }
-                let hash = self.hash_frames(python, thread, base);
+                let (hash, _) = self.hash_frames(python, thread, base, 0);
                 self.known.get(hash).or_else(|| self.learn(python, thread, ring, base, hash))
             }
         };
         self.with_own_thread(ring, look_up).unwrap_or(Some(base))
     }
 
-    /// A hash of all that decides what [`Stacks::capture`] gives.
-    pub fn hash(&self, ring: &Ring, base: StackId) -> u64 {
+    /// A hash of all that decides what [`Stacks::capture`] gives, and the count of frames. It is quickest if that
+    /// count is the `expected` one.
+    pub fn hash(&self, ring: &Ring, base: StackId, expected: u8) -> (u64, u8) {
         // SAFETY: the state is this thread's own, and this thread is inside a C call.
-        let hash = |python: &Python, thread| unsafe { self.hash_frames(python, thread, base) };
-        self.with_own_thread(ring, hash).unwrap_or_else(|| self.seed(base))
+        let hash = |python: &Python, thread| unsafe { self.hash_frames(python, thread, base, expected) };
+        self.with_own_thread(ring, hash).unwrap_or_else(|| (self.seed(base), 0))
     }
 
     /// This thread's hasher, if its frames can be read. Also says whether its state is Python's first, which lasts
@@ -241,10 +242,10 @@ impl Stacks {
 
     /// # Safety
     /// `thread` is the caller's own state.
-    unsafe fn hash_frames(&self, python: &Python, thread: usize, base: StackId) -> u64 {
+    unsafe fn hash_frames(&self, python: &Python, thread: usize, base: StackId, expected: u8) -> (u64, u8) {
         let hasher = python.layout.stack_hasher(thread);
         // SAFETY: the caller's promise, and a freed `module_call` is forgotten.
-        unsafe { hasher.hash(self.seed(base), self.module_call(), &Thread::current().frames) }
+        unsafe { hasher.hash(self.seed(base), self.module_call(), &Thread::current().frames, expected) }
     }
 
     fn begin_epoch(&self) {

@@ -7,7 +7,7 @@ use std::cell::{Cell, OnceCell};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use vramscope_internals::python::RecentFrames;
+use vramscope_internals::python::FrameGuesses;
 use vramscope_internals::torch::ThreadLocals;
 use vramscope_wire::StackId;
 
@@ -33,7 +33,7 @@ pub struct Thread {
     /// The CPU request in progress. `alloc_cpu` fails by throwing, which leaves it set.
     pub cpu_request: Cell<Option<(u64, StackId, bool)>>,
     pub torch: OnceCell<Option<ThreadLocals>>,
-    pub frames: RecentFrames,
+    pub frames: FrameGuesses,
 }
 
 thread_local! {
@@ -48,7 +48,7 @@ thread_local! {
             tensor: Request::new(),
             cpu_request: Cell::new(None),
             torch: OnceCell::new(),
-frames: RecentFrames::new(),
+            frames: FrameGuesses::new(),
         }
     };
 }
