@@ -189,7 +189,7 @@ impl DeviceState {
         self.is_measured && self.live == 0 && self.split.used.saturating_sub(bare) < SMALLEST_PROCESS
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn tensors_grew(&mut self, bytes: u64, sequence: u64, now: Time) {
         let sets_peak = self.would_peak_with(bytes);
         self.live += bytes;
@@ -206,6 +206,7 @@ impl DeviceState {
             && self.would_peak_at(live)
     }
 
+    #[inline(never)]
     fn would_peak_at(&self, live: u64) -> bool {
         let (split, peak) = (&self.split, &self.peak);
         // A few kernels that are loaded after the tensors have gone do not make a moment worth showing.
@@ -215,6 +216,7 @@ impl DeviceState {
         !is_trifle && (split.ours(), live, split.used) > (peak.split.ours(), peak.live, peak.split.used)
     }
 
+    #[inline(never)]
     fn set_peak(&mut self, mark: u64, time: Time) {
         self.peak = Peak { split: self.split.clone(), live: self.live, time, mark };
         self.card_peak.take_if(|card| card.peak.split.used <= self.split.used);

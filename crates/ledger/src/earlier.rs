@@ -127,7 +127,8 @@ impl Process {
         // Blocks are told apart by when they were born.
         books.sequence += 1;
         let (born, role) = (books.sequence, Role::Other);
-        let block = Block { size, born, site, origin: 0, step: 0, saved_in: None, heap, role };
+        let block =
+            Block { size, born, site, origin: 0, step: 0, saved_in: None, heap, role, in_backward: false };
         let heap = &mut self.heaps[usize::from(heap)];
         let allocations = heap.allocations;
         heap.add(

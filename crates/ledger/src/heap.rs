@@ -82,7 +82,7 @@ pub struct SavedGraph {
     step: u32,
 }
 
-/// All that a timeline's replay reads comes first, in one cache line. A job has more sites than the cache has room for.
+/// What a free changes comes first, in one cache line. A job has more sites than the cache has room for.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[repr(C, align(64))]
@@ -159,17 +159,19 @@ impl Site {
             .balances
             .iter()
             .position(|balance| balance.role == role)
-            .unwrap_or_else(|| self.open_balance(role, marks));
+            .unwrap_or_else(|| self.open_balance(role));
         let balance = &mut self.balances[index];
-        balance.at_marks = [balance.at(0, marks[0]), balance.at(1, marks[1])];
-        balance.marks = marks;
+        if balance.marks[0] != marks[0] || balance.marks[1] != marks[1] {
+            balance.at_marks = [balance.at(0, marks[0]), balance.at(1, marks[1])];
+            balance.marks = marks;
+        }
         balance
     }
 
     #[cold]
-    fn open_balance(&mut self, role: Role, marks: Marks) -> usize {
+    fn open_balance(&mut self, role: Role) -> usize {
         self.balances.reserve_exact(1);
-        self.balances.push(Balance { role, live: 0, marks, at_marks: [0; 2] });
+        self.balances.push(Balance { role, live: 0, marks: [0; 2], at_marks: [0; 2] });
         self.balances.len() - 1
     }
 
@@ -178,21 +180,25 @@ impl Site {
     }
 }
 
-/// A live allocation.
+/// A live allocation. In this order its fields are copied whole, so reading one just after a move does not stall.
 #[derive(Clone, Copy, Serialize, Deserialize)]
+#[repr(C)]
 pub struct Block {
     pub size: u64,
     /// The ledger's sequence number when it was allocated.
     pub born: u64,
+    /// The count of backward passes when it was last saved, and when it was allocated.
+    pub saved_in: Option<u32>,
+    pub step: u32,
     pub site: u32,
     /// The process's own number for the stack or operation that allocated it.
     #[serde(default)]
     pub origin: StackId,
-    /// The count of backward passes when it was allocated, and when it was last saved.
-    pub step: u32,
-    pub saved_in: Option<u32>,
     pub heap: u16,
     pub role: Role,
+    /// As its site says. The site would miss the processor's cache in a timeline's replay.
+    #[serde(skip)]
+    pub(crate) in_backward: bool,
 }
 
 impl Heap {
@@ -251,6 +257,7 @@ impl Heap {
         }
     }
 
+    #[inline(always)]
     fn add_with_statistics(&mut self, block: &Block, device_mark: u64, tick: u64, bucket: usize, now: Time) {
         self.end_burst();
         let site = &mut self.sites[block.site as usize];
@@ -308,26 +315,32 @@ impl Heap {
         block.role = role;
     }
 
-    pub(crate) fn drop_unused(&mut self, block: &Block) {
-        self.sites[block.site as usize].saved_in_vain += 1;
+    /// A block that was saved in this step has been freed with no backward pass.
+    pub(crate) fn drop_unused(&mut self, site: u32, size: u64, step: u32) {
+        self.sites[site as usize].saved_in_vain += 1;
         self.current_graph.live = self.current_graph.live.max(self.live);
-        self.current_graph.step = block.saved_in.unwrap_or_default();
-        self.current_graph.bytes += block.size;
+        self.current_graph.step = step;
+        self.current_graph.bytes += size;
         self.current_graph.blocks += 1;
-        self.current_graph.largest = self.current_graph.largest.max(block.size);
-        *self.current_graph.by_site.entry(block.site).or_default() += block.size;
+        self.current_graph.largest = self.current_graph.largest.max(size);
+        *self.current_graph.by_site.entry(site).or_default() += size;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn end_burst(&mut self) {
         if self.current_graph.blocks > 0 {
-            let (graph, largest) = (std::mem::take(&mut self.current_graph), &mut self.unused_graph);
-            let is_alike = graph.bytes.abs_diff(largest.bytes) * 2 <= graph.bytes.max(largest.bytes);
-            let is_repeated = is_alike && (largest.is_repeated || graph.step == largest.step);
-            largest.is_repeated |= is_repeated;
-            if (graph.bytes, graph.live) > (largest.bytes, largest.live) {
-                *largest = SavedGraph { is_repeated, ..graph };
-            }
+            self.compare_dropped_graph();
+        }
+    }
+
+    #[inline(never)]
+    fn compare_dropped_graph(&mut self) {
+        let (graph, largest) = (std::mem::take(&mut self.current_graph), &mut self.unused_graph);
+        let is_alike = graph.bytes.abs_diff(largest.bytes) * 2 <= graph.bytes.max(largest.bytes);
+        let is_repeated = is_alike && (largest.is_repeated || graph.step == largest.step);
+        largest.is_repeated |= is_repeated;
+        if (graph.bytes, graph.live) > (largest.bytes, largest.live) {
+            *largest = SavedGraph { is_repeated, ..graph };
         }
     }
 

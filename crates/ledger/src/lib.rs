@@ -95,8 +95,23 @@ pub struct Ledger {
 impl Ledger {
     /// Entries that name an unknown process or block are ignored: they follow a gap, or a fork.
     pub fn apply(&mut self, entry: &Entry) {
+        self.apply_inline(entry);
+    }
+
+    pub fn apply_all(&mut self, entries: &[Entry]) {
+        entries.iter().for_each(|entry| self.apply_inline(entry));
+    }
+
+    /// Counts an entry and its time, and does nothing else with it.
+    #[inline]
+    pub fn pass_over(&mut self, entry: &Entry) {
         self.sequence += 1;
         self.now = self.now.max(entry.time());
+    }
+
+    #[inline(always)]
+    fn apply_inline(&mut self, entry: &Entry) {
+        self.pass_over(entry);
         match entry {
             Entry::Record(_, record) => self.apply_record(record),
             Entry::Event(_, id, event) => {
@@ -117,6 +132,7 @@ impl Ledger {
                             self.free_driver_block(*id, *address);
                         }
                     }
+                    Event::Saved { .. } if books.skips.roles => (),
                     Event::Saved { address } => process.save(*address, books),
                     Event::Detail(detail) => self.apply_detail(*id, detail),
                 }
@@ -124,17 +140,18 @@ impl Ledger {
         }
     }
 
-    /// From here on, keeps up only the live blocks with their roles, the totals and each device's split. Tensors'
+    /// From here on, keeps up only the live blocks, the totals and each device's split. Tensors'
     /// statistics by line are most of a replay's cost, and a timeline needs none. The result is unfit for diagnosis.
     ///
     /// `end` is the state that the replay will lead to. New tensors are left out altogether unless they are on one of
     /// these `devices`, so that several threads can share a replay.
-    pub fn skip_statistics(&mut self, end: &Ledger, devices: &[usize]) {
+    pub fn skip_statistics(&mut self, end: &Ledger, devices: &[usize], roles: Roles) {
         let wanted = devices.iter().fold(0, |set, &device| set | Skips::bit_of(device));
         self.skips = Skips {
             statistics: true,
             lifetimes: end.dropped_events() == self.dropped_events(),
             devices: !wanted,
+            roles: roles == Roles::Skipped,
         };
         let heaps = self.processes.iter_mut().flat_map(|process| &mut process.heaps);
         heaps.for_each(Heap::skip_statistics);
@@ -303,10 +320,18 @@ pub(crate) struct Books<'a> {
     skips: Skips,
 }
 
+/// Whether a replay follows what blocks turn out to be for. No total depends on that.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Roles {
+    Followed,
+    Skipped,
+}
+
 /// What a replay leaves out. See [`Ledger::skip_statistics`].
 #[derive(Clone, Copy, Default)]
 struct Skips {
     statistics: bool,
+    roles: bool,
     /// How long each site's blocks live, which matters only when events are dropped.
     lifetimes: bool,
     /// A bit set of devices' indexes.

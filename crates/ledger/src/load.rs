@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
-use vramscope_recording::{Entry, Part, ReadError, Segment, message};
+use vramscope_recording::{Entry, Part, ReadError, Reading, Segment, message};
 
-use crate::{Ledger, migration};
+use crate::{Ledger, Process, migration};
 
 /// A fact that an older checkpoint lacks would load as zero, and count as evidence. So raw events are
 /// preferred to any checkpoint of another version. The first release's have none, which reads as 0.
@@ -45,8 +45,13 @@ impl Ledger {
     pub fn load(part: &Part) -> Loaded {
         let is_outdated = part.segments.last().is_some_and(|newest| has_another_version(newest));
         let loaded = match is_outdated {
-            true => Ledger::replay_by(part, Ledger::apply),
-            false => Ledger::replay_from(part, (0..part.segments.len()).rev(), Ledger::apply),
+            true => Ledger::replay_batches(part, Reading::default(), Ledger::apply_all),
+            false => Ledger::replay_from(
+                part,
+                (0..part.segments.len()).rev(),
+                Reading::default(),
+                Ledger::apply_all,
+            ),
         };
         // At its size cap, a running writer can delete a segment between the listing and the reading.
         let lost_one = loaded.errors.iter().any(ReadError::is_missing_file);
@@ -62,15 +67,23 @@ impl Ledger {
     }
 
     /// The same, but `apply` applies each entry itself, so it can look both before and after.
-    pub fn replay_by(part: &Part, apply: impl FnMut(&mut Ledger, &Entry)) -> Loaded {
-        Ledger::replay_from(part, 0..part.segments.len(), apply)
+    pub fn replay_by(part: &Part, mut apply: impl FnMut(&mut Ledger, &Entry)) -> Loaded {
+        Ledger::replay_batches(part, Reading::default(), |ledger, entries| {
+            entries.iter().for_each(|entry| apply(ledger, entry))
+        })
+    }
+
+    /// The same, with many entries in each call.
+    pub fn replay_batches(part: &Part, reading: Reading, apply: impl FnMut(&mut Ledger, &[Entry])) -> Loaded {
+        Ledger::replay_from(part, 0..part.segments.len(), reading, apply)
     }
 
     /// Starts at the first of `starts` that has a usable beginning.
     fn replay_from(
         part: &Part,
         starts: impl Iterator<Item = usize>,
-        mut apply: impl FnMut(&mut Ledger, &Entry),
+        reading: Reading,
+        mut apply: impl FnMut(&mut Ledger, &[Entry]),
     ) -> Loaded {
         let mut errors = Vec::new();
         for start in starts {
@@ -81,7 +94,7 @@ impl Ledger {
                     let replayed = segments
                         .collect::<Vec<_>>()
                         .into_iter()
-                        .try_for_each(|path| ledger.read(path, &mut apply));
+                        .try_for_each(|path| ledger.read(path, reading, &mut apply));
                     errors.extend(replayed.err());
                     return Loaded { ledger, errors };
                 }
@@ -95,10 +108,11 @@ impl Ledger {
     fn read(
         &mut self,
         path: &std::path::Path,
-        apply: &mut impl FnMut(&mut Ledger, &Entry),
+        reading: Reading,
+        apply: &mut impl FnMut(&mut Ledger, &[Entry]),
     ) -> Result<(), ReadError> {
         let mut segment = Segment::open(path)?;
-        segment.read_ahead(|entries| entries.iter().for_each(|entry| apply(self, entry)))?;
+        segment.read_all(reading, |entries| apply(self, entries))?;
         if segment.unknown_records > 0 {
             self.notice(&format!(
                 "{} has records that this vramscope does not know: upgrade it",
@@ -136,6 +150,7 @@ fn restore(state: &[u8]) -> Option<Ledger> {
         _ => message::decode::<Checkpoint<Ledger>>(state)?.ledger?,
     };
     ledger.code.classify_again();
+    ledger.processes.iter_mut().for_each(Process::complete_blocks);
     Some(ledger)
 }
 

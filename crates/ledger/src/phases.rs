@@ -316,7 +316,7 @@ impl Process {
     }
 
     /// Opens a new span if this request is of another kind than those before it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn follow_phase(&mut self, heap: usize, request: Request, code: &Code, now: u64) {
         let Request { origin, site, hint, call } = request;
         let phases = &mut self.heaps[heap].phases;
@@ -340,9 +340,9 @@ impl Process {
             },
         };
         // A single layer saves only its input, which it does before it allocates.
-        phases.open.has_graph |= mode == Mode::Known(Activity::Train);
+        phases.open.has_graph |= matches!(mode, Mode::Known(Activity::Train));
         let ends_setup = call.is_some() && phases.activity == Activity::Setup && phases.shown().is_none();
-        if mode != phases.open.mode || (ends_setup && mode == Mode::Gradients) {
+        if mode != phases.open.mode || (ends_setup && matches!(mode, Mode::Gradients)) {
             self.close_span(heap, Span { mode, start: now, first_origin: origin, ..Span::default() }, code);
         }
         let Phases { open, listed_in, latest_calls, .. } = &mut self.heaps[heap].phases;
@@ -365,6 +365,7 @@ impl Process {
         }
     }
 
+    #[cold]
     fn close_span(&mut self, index: usize, next: Span, code: &Code) {
         let heap = &mut self.heaps[index];
         let live = self.blocks.values().filter(|block| usize::from(block.heap) == index);

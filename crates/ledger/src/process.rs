@@ -181,8 +181,8 @@ impl Process {
     }
 
     fn known_site(&self, heap: u16, site: u32) -> KnownSite {
-        let Site { stack, role, .. } = self.heaps[usize::from(heap)].sites[site as usize];
-        KnownSite { heap, site, stack, role }
+        let Site { stack, role, in_backward, .. } = self.heaps[usize::from(heap)].sites[site as usize];
+        KnownSite { heap, site, stack, role, in_backward }
     }
 
     #[cold]
@@ -198,7 +198,7 @@ impl Process {
         *self.sites.entry(site_key(alloc)).or_insert(site)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate(&mut self, alloc: &Alloc, books: &mut Books) {
         let site = self.site_cache.get(alloc).unwrap_or_else(|| self.find_site(alloc, books));
         if alloc.stack != 0 {
@@ -212,7 +212,7 @@ impl Process {
         }
         let block = Block { origin: alloc.stack, ..self.add_to_site(site, alloc.size, books) };
         if let Some(stale) = self.blocks.insert(alloc.address, block) {
-            self.remove_block(&stale, books);
+            self.remove_stale_block(stale, books);
         }
         if !books.skips.statistics {
             self.follow(&block, alloc.space, books);
@@ -221,9 +221,15 @@ impl Process {
         if heap.is_tensors() {
             books.devices[heap.device].tensors_grew(block.size, books.sequence, books.now);
         }
-        if alloc.in_backward && self.born_in_backward.len() < 1 << 20 {
+        if alloc.in_backward && !books.skips.roles && self.born_in_backward.len() < 1 << 20 {
             self.born_in_backward.push(alloc.address);
         }
+    }
+
+    /// Its free was not seen, and its address is in use again.
+    #[cold]
+    fn remove_stale_block(&mut self, block: Block, books: &mut Books) {
+        self.remove_block(&block, books);
     }
 
     /// Keeps up which phase the process is in, and which GPU it is on.
@@ -268,7 +274,7 @@ impl Process {
 
     #[inline(always)]
     fn add_to_site(&mut self, known: KnownSite, size: u64, books: &Books) -> Block {
-        let KnownSite { heap: heap_index, site, role, .. } = known;
+        let KnownSite { heap: heap_index, site, role, in_backward, .. } = known;
         self.tick(books.now);
         if !books.skips.statistics {
             self.take_turn(heap_index, site, size, books);
@@ -285,6 +291,7 @@ impl Process {
             saved_in: None,
             heap: heap_index,
             role,
+            in_backward,
         };
         heap.add(
             &block,
@@ -336,15 +343,17 @@ impl Process {
     }
 
     /// Returns whether it was a known tensor.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn free(&mut self, address: u64, books: &mut Books) -> bool {
-        let block = self.blocks.remove(&address);
-        let is_earlier =
-            |block: Block| self.heaps[usize::from(block.heap)].sites[block.site as usize].earlier.is_some();
-        if let Some(earlier) = self.earlier.as_mut().filter(|_| block.is_none_or(is_earlier)) {
+        let Some(block) = self.blocks.remove(&address) else {
+            self.earlier.iter_mut().for_each(|earlier| earlier.note_free(self.clock.ticks));
+            return false;
+        };
+        if let Some(earlier) = &mut self.earlier
+            && self.heaps[usize::from(block.heap)].sites[block.site as usize].earlier.is_some()
+        {
             earlier.note_free(self.clock.ticks);
         }
-        let Some(block) = block else { return false };
         let heap = &mut self.heaps[usize::from(block.heap)];
         heap.frees += 1;
         if !books.skips.lifetimes {
@@ -356,7 +365,7 @@ impl Process {
             return true;
         }
         if block.role == Role::Activation && block.saved_in == Some(self.backwards as u32) {
-            heap.drop_unused(&block);
+            heap.drop_unused(block.site, block.size, self.backwards as u32);
         } else if block.saved_in.is_some() && self.passes_running > 0 && !self.pass_retains {
             let site = &mut heap.sites[block.site as usize];
             site.used += 1;
@@ -377,7 +386,7 @@ impl Process {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn save(&mut self, address: u64, books: &Books) {
         let Some(block) = self.blocks.get_mut(&address) else { return };
         let heap = &mut self.heaps[usize::from(block.heap)];
@@ -387,18 +396,16 @@ impl Process {
                 heap.tape.note_save(block, books.sequence);
             }
             heap.phases.note_save();
+            if block.saved_in.is_none()
+                && (block.in_backward || matches!(block.role, Role::Other | Role::Input))
+            {
+                heap.sites[block.site as usize].saved += 1;
+            }
         }
-        let site = &mut heap.sites[block.site as usize];
         match block.saved_in.replace(step) {
             // What a backward pass makes and saves is for a later one, or for itself when it recomputes.
-            None if site.in_backward => {
-                (site.saved, block.saved_in) = (site.saved + 1, Some(step.wrapping_sub(1)))
-            }
-            None if block.role == Role::Other => {
-                site.saved += 1;
-                heap.change_role(block, Role::Activation, mark);
-            }
-            None if block.role == Role::Input => site.saved += 1,
+            None if block.in_backward => block.saved_in = Some(step.wrapping_sub(1)),
+            None if block.role == Role::Other => heap.change_role(block, Role::Activation, mark),
             // Saved again a step later, it is something lasting, such as a weight or a table.
             Some(earlier) if earlier != step && block.role == Role::Activation => {
                 heap.change_role(block, Role::Other, mark)
@@ -443,7 +450,7 @@ impl Process {
         for address in self.born_in_backward.drain(..) {
             let Some(block) = self.blocks.get_mut(&address) else { continue };
             let heap = &mut self.heaps[usize::from(block.heap)];
-            if block.role == Role::Other && heap.sites[block.site as usize].in_backward {
+            if block.role == Role::Other && block.in_backward {
                 heap.change_role(block, Role::Gradient, books.devices[heap.device].peak.mark);
             }
         }
@@ -503,6 +510,22 @@ impl Process {
         self.clock = Clock::default();
         self.born_in_backward.clear();
         self.heaps.iter_mut().for_each(Heap::begin_history);
+    }
+
+    /// Gives the live blocks what a checkpoint leaves out of them.
+    pub(crate) fn complete_blocks(&mut self) {
+        for block in self.blocks.values_mut() {
+            let site =
+                self.heaps.get(usize::from(block.heap)).and_then(|heap| heap.sites.get(block.site as usize));
+            block.in_backward = site.is_some_and(|site| site.in_backward);
+        }
+    }
+
+    /// Whether its tensors' events can matter to a replay of the ledger's devices of these indexes.
+    pub fn bears_on(&self, devices: &[usize]) -> bool {
+        let mut used = self.heaps.iter().map(|heap| &heap.device).chain(self.driver.ordinals.values());
+        // What it held before an attach moves the sequence numbers, and depends on which of its blocks are known.
+        self.earlier.is_some() || used.any(|device| devices.contains(device))
     }
 
     pub(crate) fn exit(&mut self, books: &mut Books) {

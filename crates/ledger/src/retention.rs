@@ -75,6 +75,7 @@ impl Run {
         *self = Run { marks, ..Run::default() };
     }
 
+    #[inline(always)]
     fn rise(&mut self, mark: Observation) {
         let top = self.top();
         if self.rises >= SETTLING_RISES {
@@ -89,19 +90,26 @@ impl Run {
             self.marks.pop();
         }
         if self.marks.len() > MARKS_KEPT {
-            self.marks = self.marks[..1].iter().chain(self.marks[1..].iter().step_by(2)).copied().collect();
-            self.shift += 1;
+            self.thin_marks();
         }
         self.marks.push(mark);
         self.rises += 1;
         self.rises_with_passes += u64::from((mark.forwards, mark.backwards) != (top.forwards, top.backwards));
         self.used = 0;
     }
+
+    /// Keeps the start, the first new high, and every second mark after that.
+    #[cold]
+    fn thin_marks(&mut self) {
+        let mut keeps = [true].into_iter().chain([true, false].into_iter().cycle());
+        self.marks.retain(|_| keeps.next() == Some(true));
+        self.shift += 1;
+    }
 }
 
 impl Retention {
     /// Takes note of an allocation that is about to be made, in the call of this number if it is in one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn allocate(&mut self, call: Option<u64>, sequence: u64, mark: Observation) {
         match call {
             Some(call) if call == self.latest_call && self.calls > 1 => return,
@@ -118,7 +126,7 @@ impl Retention {
         self.iteration(mark);
     }
 
-    #[inline]
+    #[inline(always)]
     fn iteration(&mut self, mark: Observation) {
         self.iterations += 1;
         let mark = Observation { iteration: self.iterations, ..mark };

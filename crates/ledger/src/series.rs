@@ -95,13 +95,23 @@ impl Series {
     pub(crate) fn note(&mut self, bucket: usize, bytes: u64) {
         let kib = (bytes >> 10).min(u32::MAX.into()) as u32;
         match self.0.last_mut() {
-            Some(point) if usize::from(point.0) == bucket => {
-                *point = Point(point.0, point.1.min(kib), point.2.max(kib), kib)
+            Some(Point(latest, low, high, last)) if usize::from(*latest) == bucket => {
+                *last = kib;
+                if kib < *low {
+                    *low = kib;
+                } else if kib > *high {
+                    *high = kib;
+                }
             }
-            Some(&mut Point(.., last)) => self.0.push(Point(bucket as u8, last.min(kib), last.max(kib), kib)),
-            None if bytes >= SMALLEST_TRACKED => self.0.push(Point(bucket as u8, 0, kib, kib)),
+            Some(&mut Point(.., last)) => self.begin(Point(bucket as u8, last.min(kib), last.max(kib), kib)),
+            None if bytes >= SMALLEST_TRACKED => self.begin(Point(bucket as u8, 0, kib, kib)),
             None => (),
         }
+    }
+
+    #[cold]
+    fn begin(&mut self, point: Point) {
+        self.0.push(point);
     }
 
     pub(crate) fn merge_pairs(&mut self) {

@@ -18,24 +18,25 @@ pub struct KnownSite {
     pub site: u32,
     pub stack: Stack,
     pub role: Role,
+    pub in_backward: bool,
 }
 
 /// A stack that allocates in several ways has the latest here.
 #[derive(Clone, Default)]
-pub struct SiteCache(Vec<Option<(Space, bool, KnownSite)>>);
+pub struct SiteCache(Vec<Option<(Space, KnownSite)>>);
 
 impl SiteCache {
     #[inline]
     pub fn get(&self, alloc: &Alloc) -> Option<KnownSite> {
-        let (space, in_backward, known) = (*self.0.get(alloc.stack as usize)?)?;
-        (space == alloc.space && in_backward == alloc.in_backward).then_some(known)
+        let (space, known) = (*self.0.get(alloc.stack as usize)?)?;
+        (space == alloc.space && known.in_backward == alloc.in_backward).then_some(known)
     }
 
     pub fn insert(&mut self, alloc: &Alloc, known: KnownSite) {
         let index = alloc.stack as usize;
         if index < MOST_STACKS {
             self.0.resize(self.0.len().max(index + 1), None);
-            self.0[index] = Some((alloc.space, alloc.in_backward, known));
+            self.0[index] = Some((alloc.space, known));
         }
     }
 }

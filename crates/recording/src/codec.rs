@@ -3,12 +3,14 @@
 //! A training step repeats the one before it, except for its times and, on the CPU, its addresses. So
 //! times go in a column of their own, and addresses are named by how recently they were last mentioned.
 
+use std::hint::select_unpredictable;
 use std::iter::once_with;
 use std::ops::Range;
 
 use serde::Serialize;
 use vramscope_wire::{Alloc, Event, Space};
 
+use crate::column::{Column, Cursor, take, take_bytes};
 use crate::{Entry, ProcessId, Time, message};
 
 const ALLOC: u8 = 0;
@@ -21,15 +23,15 @@ const RECORD: u8 = 5;
 const SWITCH: u8 = 6;
 const CHECKPOINT: u8 = 7;
 
-/// The bit of each byte which says that a number goes on.
-const CONTINUES: u64 = 0x8080_8080_8080_8080;
-
 /// How far back an address can be referred to.
 const HISTORY: usize = 1 << 14;
 /// Processes share histories, so that memory stays bounded however many there are.
-const HISTORIES: usize = 64;
+const HISTORIES: usize = u64::BITS as usize;
 
-/// So many entries are handled at a time. A whole block's would push the ledger out of the processor's cache.
+/// At most so many allocations, frees and saves are encoded together.
+const RUN: usize = 128;
+
+/// So many entries are decoded at a time. A whole block's would push the ledger out of the processor's cache.
 const BATCH: usize = 2048;
 
 /// The addresses of recent events.
@@ -49,24 +51,30 @@ impl History {
 
     #[inline(always)]
     fn remember(&mut self, address: u64) {
-        self.addresses[self.next] = address;
+        self.addresses[self.next % HISTORY] = address;
         self.next = (self.next + 1) % HISTORY;
     }
 
-    /// A distance back, or 0 and then a difference from the last new address.
+    /// For each address: a distance back, or 0 and then a difference from the last new address.
     #[inline(always)]
-    fn write(&mut self, address: u64, columns: &mut Columns) {
-        let slot = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % HISTORY;
-        let position = usize::from(std::mem::replace(&mut self.positions[slot], self.next as u16));
-        let distance = (self.next + HISTORY - position) % HISTORY;
-        if distance != 0 && self.addresses[position] == address {
-            put(&mut columns.addresses, distance as u64);
-        } else {
-            columns.addresses.push(0);
-            put(&mut columns.addresses, zigzag(address.wrapping_sub(self.last_new)));
-            self.last_new = address;
+    fn write(&mut self, addresses: &[u64], column: &mut Cursor) {
+        // The look-ups miss the cache. In a loop of their own, with no branch to mispredict, they overlap.
+        let mut distances = [0; RUN];
+        for (distance, &address) in distances.iter_mut().zip(addresses) {
+            let slot = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize % HISTORY;
+            let position =
+                usize::from(std::mem::replace(&mut self.positions[slot], self.next as u16)) % HISTORY;
+            let is_there = self.addresses[position] == address;
+            *distance = select_unpredictable(is_there, self.next.wrapping_sub(position) % HISTORY, 0) as u16;
+            self.remember(address);
         }
-        self.remember(address);
+        for (distance, &address) in distances.into_iter().zip(addresses) {
+            column.number(distance.into());
+            if distance == 0 {
+                column.number(zigzag(address.wrapping_sub(self.last_new)));
+                self.last_new = address;
+            }
+        }
     }
 
     #[inline(always)]
@@ -88,13 +96,15 @@ pub struct Codec {
     pub time: Time,
     process: ProcessId,
     histories: [Option<History>; HISTORIES],
+    /// For the reader: a bit set of the histories that no wanted process uses.
+    unwanted: u64,
 }
 
 #[derive(Default)]
 pub struct Columns {
-    rows: Vec<u8>,
-    addresses: Vec<u8>,
-    times: Vec<u8>,
+    rows: Column,
+    addresses: Column,
+    times: Column,
 }
 
 impl Columns {
@@ -104,17 +114,16 @@ impl Columns {
     }
 
     pub fn checkpoint(&mut self, state: &[u8]) {
-        self.rows.push(CHECKPOINT);
-        put(&mut self.rows, state.len() as u64);
-        self.rows.extend(state);
+        self.rows.append(1, |rows| rows.byte(CHECKPOINT));
+        self.rows.append_with_length(state);
     }
 
     /// Empties the columns into a block's payload.
-    pub fn take_block(&mut self) -> Vec<u8> {
-        let mut block = Vec::with_capacity(self.len() + 20);
+    pub fn take_block(&mut self) -> Column {
+        let mut block = Column::with_capacity(self.len() + 64);
         for column in [&mut self.rows, &mut self.addresses, &mut self.times] {
-            put(&mut block, column.len() as u64);
-            block.append(column);
+            block.append_with_length(column.bytes());
+            column.clear();
         }
         block
     }
@@ -146,7 +155,12 @@ impl Block {
 
 impl Codec {
     pub fn new() -> Codec {
-        Codec { time: Time(0), process: 0, histories: [const { None }; HISTORIES] }
+        Codec { time: Time(0), process: 0, histories: [const { None }; HISTORIES], unwanted: 0 }
+    }
+
+    /// See [`crate::Reading::addresses_of`].
+    pub fn read_addresses_only_of(&mut self, processes: &[ProcessId]) {
+        self.unwanted = !processes.iter().fold(0, |set, &process| set | 1 << (process as usize % HISTORIES));
     }
 
     #[inline]
@@ -154,39 +168,71 @@ impl Codec {
         self.histories[self.process as usize % HISTORIES].get_or_insert_with(History::new)
     }
 
-    #[inline]
-    pub fn encode(&mut self, entry: &Entry, columns: &mut Columns) {
-        match entry.time().0.wrapping_sub(self.time.0) {
-            0 => columns.times.push(0),
-            elapsed => put(&mut columns.times, zigzag(elapsed)),
-        }
-        self.time = entry.time();
-        let (process, event) = match entry {
-            Entry::Event(_, process, event) => (*process, event),
-            Entry::Record(_, record) => return put_message(&mut columns.rows, RECORD, record),
-        };
-        if process != self.process {
-            self.process = process;
-            columns.rows.push(SWITCH);
-            put(&mut columns.rows, process.into());
-        }
-        let address = match event {
-            Event::Alloc(alloc) => {
-                columns.rows.extend_from_slice(&[
-                    if alloc.in_backward { ALLOC_IN_BACKWARD } else { ALLOC },
-                    alloc.space.to_byte(),
-                ]);
-                put(&mut columns.rows, alloc.stack.into());
-                put(&mut columns.rows, alloc.size);
-                alloc.address
+    pub fn encode(&mut self, mut entries: &[Entry], columns: &mut Columns) {
+        while let Some(first) = entries.first() {
+            let elapsed = first.time().0.wrapping_sub(self.time.0);
+            self.time = first.time();
+            columns.times.append(1, |times| times.number(zigzag(elapsed)));
+            if let &Entry::Event(_, process, _) = first
+                && process != std::mem::replace(&mut self.process, process)
+            {
+                columns.rows.append(2, |rows| {
+                    rows.byte(SWITCH);
+                    rows.number(process.into());
+                });
             }
-            Event::Free { address } | Event::Saved { address } => {
-                columns.rows.push(if matches!(event, Event::Free { .. }) { FREE } else { SAVED });
-                *address
+            let encoded = match first {
+                Entry::Record(_, record) => encode_message(RECORD, record, &mut columns.rows),
+                Entry::Event(_, _, Event::Detail(detail)) => {
+                    encode_message(DETAIL, detail, &mut columns.rows)
+                }
+                Entry::Event(..) => self.encode_tensors(entries, columns),
+            };
+            columns.times.append_zeros(encoded - 1);
+            entries = &entries[encoded..];
+        }
+    }
+
+    /// Encodes the leading allocations, frees and saves that have the current time and process. Returns how many.
+    fn encode_tensors(&mut self, entries: &[Entry], columns: &mut Columns) -> usize {
+        let (current, mut addresses, mut count) = ((self.time, self.process), [0; RUN], 0);
+        columns.rows.append(3 * RUN, |rows| {
+            for (entry, slot) in entries.iter().zip(&mut addresses) {
+                *slot = match *entry {
+                    Entry::Event(time, process, _) if (time, process) != current => break,
+                    Entry::Event(_, _, Event::Alloc(alloc)) => {
+                        rows.byte(if alloc.in_backward { ALLOC_IN_BACKWARD } else { ALLOC });
+                        rows.byte(alloc.space.to_byte());
+                        rows.number(alloc.stack.into());
+                        rows.number(alloc.size);
+                        alloc.address
+                    }
+                    Entry::Event(_, _, Event::Free { address }) => {
+                        rows.byte(FREE);
+                        address
+                    }
+                    Entry::Event(_, _, Event::Saved { address }) => {
+                        rows.byte(SAVED);
+                        address
+                    }
+                    _ => break,
+                };
+                count += 1;
             }
-            Event::Detail(detail) => return put_message(&mut columns.rows, DETAIL, detail),
-        };
-        self.history().write(address, columns);
+        });
+        columns.addresses.append(2 * count, |column| self.history().write(&addresses[..count], column));
+        count
+    }
+
+    #[inline(always)]
+    fn read_address(&mut self, bytes: &mut &[u8]) -> Option<u64> {
+        if self.unwanted >> (self.process as usize % HISTORIES) & 1 == 0 {
+            return self.history().read(bytes);
+        }
+        if take(bytes)? as usize % HISTORY == 0 {
+            take(bytes)?;
+        }
+        Some(0)
     }
 
     /// Decodes the next batch of a block. Returns how many records were of kinds that this release does not know,
@@ -215,17 +261,17 @@ impl Codec {
                         space: Space::from_byte(*rows.split_off_first()?),
                         stack: take(&mut rows)? as u32,
                         size: take(&mut rows)?,
-                        address: self.history().read(&mut addresses)?,
+                        address: self.read_address(&mut addresses)?,
                         in_backward: tag == ALLOC_IN_BACKWARD,
                     };
                     entries.extend(once_with(|| Entry::Event(time, process, Event::Alloc(alloc))));
                 }
                 FREE => {
-                    let address = self.history().read(&mut addresses)?;
+                    let address = self.read_address(&mut addresses)?;
                     entries.extend(once_with(|| Entry::Event(time, process, Event::Free { address })));
                 }
                 SAVED => {
-                    let address = self.history().read(&mut addresses)?;
+                    let address = self.read_address(&mut addresses)?;
                     entries.extend(once_with(|| Entry::Event(time, process, Event::Saved { address })));
                 }
                 DETAIL | RECORD => match rare_entry(tag, time, process, take_bytes(&mut rows)?) {
@@ -250,57 +296,12 @@ fn rare_entry(tag: u8, time: Time, process: ProcessId, bytes: &[u8]) -> Option<E
     })
 }
 
+/// Returns how many entries that was, which is one.
 #[cold]
-fn put_message(rows: &mut Vec<u8>, tag: u8, message: &impl Serialize) {
-    let bytes = message::encode(message);
-    rows.push(tag);
-    put(rows, bytes.len() as u64);
-    rows.extend(bytes);
-}
-
-/// A loop over the bytes would be mispredicted for most sizes and addresses.
-#[inline(always)]
-fn put(bytes: &mut Vec<u8>, value: u64) {
-    if value >> 56 != 0 {
-        return put_long(bytes, value);
-    }
-    let last = (value | 1).ilog2() / 7;
-    let end = bytes.len() + last as usize + 1;
-    bytes.extend_from_slice(&(spread(value) | CONTINUES & ((1 << (8 * last)) - 1)).to_le_bytes());
-    bytes.truncate(end);
-}
-
-#[cold]
-fn put_long(bytes: &mut Vec<u8>, value: u64) {
-    bytes.extend((spread(value) | CONTINUES).to_le_bytes());
-    put(bytes, value >> 56);
-}
-
-/// The lowest 56 bits, seven to a byte.
-#[inline(always)]
-fn spread(value: u64) -> u64 {
-    let halves = value & 0x0fff_ffff | (value & 0x00ff_ffff_f000_0000) << 4;
-    let quarters = halves & 0x0000_3fff_0000_3fff | (halves & 0x0fff_c000_0fff_c000) << 2;
-    quarters & 0x007f_007f_007f_007f | (quarters & 0x3f80_3f80_3f80_3f80) << 1
-}
-
-#[inline(always)]
-fn take(bytes: &mut &[u8]) -> Option<u64> {
-    let (mut value, mut shift) = (0, 0);
-    while shift < 64 {
-        let byte = *bytes.split_off_first()?;
-        value |= u64::from(byte & 0x7f) << shift;
-        if byte < 0x80 {
-            return Some(value);
-        }
-        shift += 7;
-    }
-    None
-}
-
-fn take_bytes<'a>(bytes: &mut &'a [u8]) -> Option<&'a [u8]> {
-    let length = take(bytes)? as usize;
-    bytes.split_off(..length)
+fn encode_message(tag: u8, message: &impl Serialize, rows: &mut Column) -> usize {
+    rows.append(1, |rows| rows.byte(tag));
+    rows.append_with_length(&message::encode(message));
+    1
 }
 
 #[inline]

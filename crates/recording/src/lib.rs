@@ -5,12 +5,13 @@
 //! is reached and nothing is lost but raw events.
 
 mod codec;
+mod column;
 pub mod message;
 mod read;
 mod record;
 mod write;
 
-pub use read::{Part, ReadError, Segment};
+pub use read::{Part, ReadError, Reading, Segment};
 pub use record::{Entry, Gpu, HostMemory, Job, Listed, Process, ProcessId, Record, Sample, Time};
 pub use write::{Readers, Writer};
 

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::thread;
 
 use crate::codec::{Block, Codec};
-use crate::{BLOCK_BYTES, EXTENSION, Entry, FORMAT, MAGIC};
+use crate::{BLOCK_BYTES, EXTENSION, Entry, FORMAT, MAGIC, ProcessId};
 
 const HEADER_BYTES: u64 = (MAGIC.len() + size_of_val(&FORMAT)) as u64;
 const LONGEST_BLOCK: u32 = 1 << 30;
@@ -89,6 +89,15 @@ fn sorted_children(folder: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(children)
 }
 
+/// How a segment is read.
+#[derive(Clone, Copy, Default)]
+pub struct Reading<'a> {
+    /// Other processes' allocations, frees and saves may then come with an address of 0, which is quicker.
+    pub addresses_of: Option<&'a [ProcessId]>,
+    /// Every core has work already, so a second thread that decodes ahead would only get in the way.
+    pub on_one_thread: bool,
+}
+
 /// Reads one segment, a batch of entries at a time.
 pub struct Segment<R: Read = File> {
     path: PathBuf,
@@ -141,7 +150,7 @@ impl<R: Read> Segment<R> {
     /// Replaces `entries` with the next few, and returns whether the segment went on. One that simply stops is
     /// no error: its writer was killed, or is still running.
     pub fn next_batch(&mut self, entries: &mut Vec<Entry>) -> Result<bool, ReadError> {
-        entries.clear();
+        Entry::clear(entries);
         if self.block.is_finished() {
             match self.read_block() {
                 Ok(block) => self.block = block,
@@ -154,8 +163,25 @@ impl<R: Read> Segment<R> {
         Ok(true)
     }
 
-    /// Hands over all the batches that are left, while another thread decodes the next ones.
-    pub fn read_ahead(&mut self, mut take: impl FnMut(&[Entry])) -> Result<(), ReadError>
+    /// Hands over all the batches that are left.
+    pub fn read_all(&mut self, reading: Reading, mut take: impl FnMut(&[Entry])) -> Result<(), ReadError>
+    where
+        R: Send,
+    {
+        if let Some(processes) = reading.addresses_of {
+            self.codec.read_addresses_only_of(processes);
+        }
+        if !reading.on_one_thread {
+            return self.read_ahead(take);
+        }
+        let mut batch = Vec::new();
+        while self.next_batch(&mut batch)? {
+            take(&batch);
+        }
+        Ok(())
+    }
+
+    fn read_ahead(&mut self, mut take: impl FnMut(&[Entry])) -> Result<(), ReadError>
     where
         R: Send,
     {

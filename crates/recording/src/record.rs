@@ -37,6 +37,15 @@ impl Entry {
         Entry::Record(time, Box::new(record))
     }
 
+    /// Empties a list, more quickly than `Vec::clear`, which makes a call for each entry though few own anything.
+    pub fn clear(entries: &mut Vec<Entry>) {
+        for entry in entries.drain(..) {
+            if let Entry::Event(_, _, Event::Alloc(_) | Event::Free { .. } | Event::Saved { .. }) = entry {
+                std::mem::forget(entry);
+            }
+        }
+    }
+
     #[inline]
     pub fn time(&self) -> Time {
         match self {

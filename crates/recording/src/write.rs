@@ -76,10 +76,14 @@ impl Writer {
         })
     }
 
-    #[inline]
     pub fn write(&mut self, entry: &Entry) -> io::Result<()> {
-        self.segment.codec.encode(entry, &mut self.segment.columns);
-        self.segment.entries += 1;
+        self.write_all(std::slice::from_ref(entry))
+    }
+
+    /// They all go into one block, so they should be few beside the cap.
+    pub fn write_all(&mut self, entries: &[Entry]) -> io::Result<()> {
+        self.segment.codec.encode(entries, &mut self.segment.columns);
+        self.segment.entries += entries.len() as u64;
         let is_due = self.segment.columns.len() as u64 >= BLOCK_BYTES.min(self.cap / SEGMENTS_UNDER_CAP);
         if is_due { self.flush() } else { Ok(()) }
     }
@@ -121,7 +125,7 @@ impl Writer {
     pub fn stop(&mut self, last: &Entry) -> io::Result<()> {
         self.segment.columns = Columns::default();
         self.segment.codec.time = self.segment.time;
-        self.segment.codec.encode(last, &mut self.segment.columns);
+        self.segment.codec.encode(std::slice::from_ref(last), &mut self.segment.columns);
         self.segment.compress()?;
         self.end_stream()
     }
@@ -190,9 +194,10 @@ impl Draft {
     fn compress(&mut self) -> io::Result<()> {
         if self.columns.len() > 0 {
             let block = self.columns.take_block();
+            let block = block.bytes();
             self.stream.write_all(&(block.len() as u32).to_le_bytes())?;
-            self.stream.write_all(&crc32fast::hash(&block).to_le_bytes())?;
-            self.stream.write_all(&block)?;
+            self.stream.write_all(&crc32fast::hash(block).to_le_bytes())?;
+            self.stream.write_all(block)?;
             self.stream.flush()?;
             self.time = self.codec.time;
         }

@@ -2,7 +2,7 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use vramscope_recording::{Entry, Part, ReadError, Readers, Record, Segment, Time, Writer};
+use vramscope_recording::{Entry, Part, ReadError, Readers, Reading, Record, Segment, Time, Writer};
 use vramscope_wire::{Alloc, Detail, Event, Space};
 
 fn entry() -> impl Strategy<Value = Entry> {
@@ -62,6 +62,25 @@ proptest! {
         prop_assert!(expected.starts_with(&read(&bytes[..place]).0));
         bytes[place] ^= flip;
         prop_assert!(expected.starts_with(&read(&bytes).0));
+    }
+
+    #[test]
+    fn leaving_out_other_addresses_changes_nothing_of_the_wanted_processes(
+        entries in prop::collection::vec(entry(), 1..200),
+        wanted in prop::collection::vec(0..70u32, 0..30),
+        on_one_thread: bool,
+    ) {
+        let (bytes, mut read) = (written(std::slice::from_ref(&entries)), Vec::new());
+        let mut segment = Segment::from_reader(&bytes[..], Path::new("x")).unwrap();
+        let reading = Reading { addresses_of: Some(&wanted), on_one_thread };
+        segment.read_all(reading, |batch| read.extend_from_slice(batch)).unwrap();
+        prop_assert_eq!(read.len(), entries.len());
+        for (read, entry) in read.iter().zip(&entries) {
+            match entry {
+                Entry::Event(time, process, _) if !wanted.contains(process) => prop_assert_eq!(read.time(), *time),
+                _ => prop_assert_eq!(read, entry),
+            }
+        }
     }
 }
 

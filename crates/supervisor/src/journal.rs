@@ -5,7 +5,7 @@ use std::io;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use vramscope_ledger::{Folding, Ledger};
-use vramscope_recording::{Entry, Job, ProcessId, Record, Time, Writer};
+use vramscope_recording::{Entry, Job, Record, Time, Writer};
 use vramscope_wire::driver::Driver;
 use vramscope_wire::{Detail, Event};
 
@@ -16,13 +16,16 @@ use crate::sources::Sources;
 use crate::symbols::Symbols;
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(250);
+/// So many entries go to the ledger and then to the writer, which finds them still in the nearest cache.
+const BATCH: usize = 512;
 
 pub struct Journal {
     /// Its statistics by line and its live blocks may lag. [`Journal::whole_ledger`] has those.
     pub ledger: Ledger,
     folding: Option<Folding>,
     pub sources: Sources,
-    start: u64,
+    /// The start of the job, on the clock that stamps events.
+    pub start: u64,
     writer: Option<Writer>,
     /// A writer that has stopped at its cap, where the final state alone may still fit.
     stopped: Option<Writer>,
@@ -79,7 +82,7 @@ impl Journal {
         if let Record::Exit(id) = &record {
             self.sources.forget(*id);
         }
-        self.add(&Entry::record(self.time(vramscope_wire::now()), record));
+        self.add(&[Entry::record(self.time(vramscope_wire::now()), record)]);
     }
 
     pub fn notice(&mut self, notice: String) {
@@ -88,22 +91,24 @@ impl Journal {
         }
     }
 
-    pub fn events(&mut self, entries: &mut [Entry]) {
-        for entry in entries {
-            if let Entry::Event(time, process, Event::Detail(detail)) = entry {
-                self.enrich(*time, *process, detail);
+    /// Only the last of these may be a detail.
+    pub fn events(&mut self, run: &mut [Entry]) {
+        match run {
+            [tensors @ .., last @ Entry::Event(_, _, Event::Detail(_))] => {
+                tensors.chunks(BATCH).for_each(|batch| self.add(batch));
+                self.enrich(last);
+                self.add(std::slice::from_ref(last));
             }
-            self.add(entry);
+            tensors => tensors.chunks(BATCH).for_each(|batch| self.add(batch)),
         }
     }
 
-    #[inline(always)]
-    fn add(&mut self, entry: &Entry) {
+    fn add(&mut self, entries: &[Entry]) {
         match &mut self.folding {
-            Some(folding) => folding.apply(&mut self.ledger, entry),
-            None => self.ledger.apply(entry),
+            Some(folding) => folding.apply(&mut self.ledger, entries),
+            None => self.ledger.apply_all(entries),
         }
-        self.write(|writer| writer.write(entry));
+        self.write(|writer| writer.write_all(entries));
         if self.writer.as_ref().is_some_and(Writer::segment_is_full) {
             self.start_segment();
         }
@@ -122,8 +127,9 @@ impl Journal {
     }
 
     /// Adds what will be gone, or different, by the time that someone reads the recording.
-    fn enrich(&mut self, time: Time, process: ProcessId, detail: &mut Detail) {
-        let records = match detail {
+    fn enrich(&mut self, entry: &mut Entry) {
+        let &mut Entry::Event(time, process, Event::Detail(ref mut detail)) = entry else { return };
+        let records = match &mut **detail {
             Detail::Driver(Driver::Context { native, .. }) => return self.symbols.resolve(native),
             Detail::Oom(oom) => return self.symbols.resolve(&mut oom.native),
             Detail::Operator(operator) => return self.operators.resolve(operator),
@@ -140,7 +146,7 @@ impl Journal {
             _ => return,
         };
         for record in records {
-            self.add(&Entry::record(time, record));
+            self.add(&[Entry::record(time, record)]);
         }
     }
 
@@ -161,7 +167,6 @@ impl Journal {
         self.ledger
     }
 
-    #[inline]
     fn write(&mut self, action: impl FnOnce(&mut Writer) -> io::Result<()>) {
         if let Some(Err(error)) = self.writer.as_mut().map(action) {
             self.stop(&error);

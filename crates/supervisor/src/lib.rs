@@ -1,6 +1,7 @@
 //! Starts a job or attaches to one, and records it.
 
 mod alerts;
+mod backlog;
 mod deaths;
 mod destination;
 mod journal;

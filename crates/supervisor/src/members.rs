@@ -1,7 +1,7 @@
 //! The job's live processes: their arrival, their events and their end.
 
-use std::collections::BTreeMap;
-use std::iter::once_with;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -9,8 +9,9 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use vramscope_monitor::process::{self, Stat};
 use vramscope_recording::{Entry, HostMemory, Process, ProcessId, Record, Time};
-use vramscope_wire::{Detail, Event, Receiver, Ring, handshake};
+use vramscope_wire::{Detail, Event, Ring, handshake};
 
+use crate::backlog::{Backlog, Round};
 use crate::deaths;
 use crate::journal::Journal;
 use crate::wakeup::Wakeup;
@@ -28,11 +29,9 @@ pub struct Member {
     stat: Option<Stat>,
     checked: Instant,
     next_host_sample: Instant,
-    dropped: u64,
+    reported_dropped: u64,
     reported_failure: bool,
-    /// Events since this time are still in the ring.
-    drained: Time,
-    events: Vec<Entry>,
+    backlog: Backlog,
 }
 
 pub struct Members {
@@ -131,19 +130,17 @@ impl Members {
         }
         let exit_signal = Pid::from_raw(pid as i32).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
         let (now, gone) = (Instant::now(), stat.is_none());
-        let (ring, dropped, reported_failure, drained, events) = Default::default();
         let member = Member {
             id,
-            ring,
+            ring: None,
             gone,
             exit_signal,
             stat,
             checked: now,
             next_host_sample: now,
-            dropped,
-            reported_failure,
-            drained,
-            events,
+            reported_dropped: 0,
+            reported_failure: false,
+            backlog: Backlog::new(id),
         };
         self.by_pid.insert(pid, member);
         id
@@ -160,48 +157,35 @@ impl Members {
         })
     }
 
-    /// Moves every waiting event to the journal, and returns how many there were.
+    /// Moves every waiting event to the journal, and returns how many words the fullest ring held.
     ///
     /// Tensors of different processes need no order among themselves. Driver calls and exits do: a free
     /// in one process makes the room for an allocation in another.
-    pub fn drain(&mut self, journal: &mut Journal, watch: &mut impl FnMut(ProcessId, &Detail)) -> usize {
-        let began = journal.time(vramscope_wire::now());
-        let (mut runs, has_exit) = (Vec::new(), self.by_pid.values().any(|member| member.gone));
-        for (index, member) in self.by_pid.values_mut().enumerate() {
-            member.collect(began, journal);
-            let pieces = member.events.chunk_by(|earlier, later| {
-                detail_of(earlier).is_none() && (!has_exit || earlier.time() == later.time())
-            });
-            runs.extend(pieces.map(|piece| (piece[piece.len() - 1].time(), index, Some(piece.len()))));
-            if member.gone {
-                let exited = member
-                    .ring
-                    .as_ref()
-                    .and_then(Ring::exited_at)
-                    .map_or(Time(u64::MAX), |at| journal.time(at));
-                runs.push((member.events.last().map_or(exited, |last| exited.max(last.time())), index, None));
-            }
+    pub fn drain(&mut self, journal: &mut Journal, watch: &mut impl FnMut(ProcessId, &Detail)) -> u64 {
+        let round = Round {
+            origin: journal.start,
+            began: journal.time(vramscope_wire::now()),
+            has_exit: self.by_pid.values().any(|member| member.gone),
+        };
+        let mut members: Vec<&mut Member> = self.by_pid.values_mut().collect();
+        let fullest = members.iter_mut().map(|member| member.begin(round)).max().unwrap_or(0);
+        let mut queue = BinaryHeap::new();
+        for (index, member) in members.iter_mut().enumerate() {
+            queue.extend(member.next_time(journal).map(|time| Reverse((time, index))));
         }
-        runs.sort_by_key(|&(time, ..)| time);
-        let count = runs.iter().filter_map(|(.., length)| *length).sum();
-        let mut queues: Vec<_> =
-            self.by_pid.values_mut().map(|member| (member.id, &mut member.events[..])).collect();
-        for (_, index, length) in runs {
-            let (id, events) = &mut queues[index];
-            let Some(length) = length else {
-                journal.record(Record::Exit(*id));
+        while let Some(Reverse((_, index))) = queue.pop() {
+            let member = &mut *members[index];
+            let Some(run) = member.backlog.take_run() else {
+                journal.record(Record::Exit(member.id));
                 continue;
             };
-            // Only a run's last event can be a detail.
-            let run = events.split_off_mut(..length).unwrap_or_default();
-            run.last().and_then(detail_of).inspect(|detail| watch(*id, detail));
+            if let Some(Entry::Event(_, _, Event::Detail(detail))) = run.last() {
+                watch(member.id, detail);
+            }
             journal.events(run);
+            queue.extend(member.next_time(journal).map(|time| Reverse((time, index))));
         }
         for (&pid, member) in &mut self.by_pid {
-            // Growing the list again would cost most just when the supervisor is behind.
-            let wanted = (4 * member.events.len()).max(1 << 16);
-            member.events.clear();
-            member.events.shrink_to(wanted);
             // The job's own end is in the tally.
             if member.gone && pid != self.job {
                 member.report_death(pid, journal);
@@ -209,7 +193,7 @@ impl Members {
             member.report_losses(pid, journal);
         }
         self.by_pid.retain(|_, member| !member.gone);
-        count
+        fullest
     }
 
     /// How many driver calls each process has made, or `None` if one is in the middle of one.
@@ -251,33 +235,8 @@ impl Members {
     }
 }
 
-#[inline]
-fn detail_of(entry: &Entry) -> Option<&Detail> {
-    if let Entry::Event(_, _, Event::Detail(detail)) = entry { Some(detail) } else { None }
-}
-
 fn is_launcher(pid: u32) -> bool {
     process::command(pid).is_some_and(|command| process::is_launcher(&command))
-}
-
-/// Gives a process's events their times.
-struct Collector<'a> {
-    journal: &'a Journal,
-    process: ProcessId,
-    time: Time,
-    events: &'a mut Vec<Entry>,
-}
-
-impl Receiver for Collector<'_> {
-    fn time(&mut self, nanos: u64) {
-        self.time = self.time.max(self.journal.time(nanos));
-    }
-
-    #[inline(always)]
-    fn event(&mut self, event: Event) {
-        // An entry that is built first and moved later stalls the processor.
-        self.events.extend(once_with(|| Entry::Event(self.time, self.process, event)));
-    }
 }
 
 impl Member {
@@ -292,13 +251,15 @@ impl Member {
         self.gone |= !self.stat.as_ref().zip(process::stat(pid)).is_some_and(same_program);
     }
 
-    fn collect(&mut self, began: Time, journal: &Journal) {
-        let mut collector =
-            Collector { journal, process: self.id, time: self.drained, events: &mut self.events };
-        if let Some(ring) = &self.ring {
-            ring.drain(self.gone, &mut collector);
-        }
-        self.drained = collector.time.max(began);
+    fn begin(&mut self, round: Round) -> u64 {
+        self.ring.as_ref().map_or(0, |ring| self.backlog.begin(round, ring, self.gone))
+    }
+
+    /// When its next run of events ends, or else when it exited. An exit at an unknown time comes last.
+    fn next_time(&mut self, journal: &Journal) -> Option<Time> {
+        let ring = self.ring.as_ref();
+        let exited = || ring.and_then(Ring::exited_at).map_or(Time(u64::MAX), |at| journal.time(at));
+        ring.and_then(|ring| self.backlog.next_time(ring, self.gone)).or_else(|| self.gone.then(exited))
     }
 
     fn report_death(&self, pid: u32, journal: &mut Journal) {
@@ -321,9 +282,9 @@ impl Member {
 
     fn report_losses(&mut self, pid: u32, journal: &mut Journal) {
         let Some(ring) = &self.ring else { return };
-        let lost = ring.dropped().saturating_sub(self.dropped);
+        let lost = self.backlog.dropped.saturating_sub(self.reported_dropped);
         if lost > 0 {
-            self.dropped += lost;
+            self.reported_dropped += lost;
             journal.record(Record::Dropped(self.id, lost));
         }
         if let Some(at) = ring

@@ -10,7 +10,7 @@ use vramscope_ledger::Ledger;
 use vramscope_recording::Record;
 use vramscope_report::Numbered;
 use vramscope_wire::task::CENSUS;
-use vramscope_wire::{Detail, handshake};
+use vramscope_wire::{Detail, Ring, handshake};
 
 use super::{deaths, launch, signals, symbols};
 use crate::alerts::Alerts;
@@ -24,11 +24,11 @@ const TICK: Duration = Duration::from_millis(10);
 const LONG_TICK: Duration = Duration::from_millis(50);
 /// Each tick finds the processor's caches cold, so a settled job's events are best taken many at a time.
 const LONGEST_TICK: Duration = Duration::from_millis(125);
-/// If a long tick brought fewer events than this, the longest will not be busy.
-const FEW: usize = 18_000;
 const SHORT_TICK: Duration = Duration::from_millis(1);
-/// With this many events in one tick, waiting another could fill a ring.
-const BUSY: usize = 50_000;
+/// With this many words in one ring after a tick, waiting another could fill that ring.
+const BUSY: u64 = Ring::WORDS / 8;
+/// If a long tick brought no ring this many words, the longest will not be busy.
+const FEW: u64 = BUSY * LONG_TICK.as_millis() as u64 / LONGEST_TICK.as_millis() as u64;
 /// A job has settled when for this long it has only repeated its steps: no process has come or gone, and the
 /// driver has not been called. Waking costs as much as a thousand events, so it is then watched less closely.
 const SETTLING: Duration = Duration::from_secs(3);
@@ -89,11 +89,11 @@ impl Recorder {
 
     /// Takes in what has happened, and then sleeps a little.
     pub fn turn(&mut self) {
-        let events = self.tick();
+        let fullest = self.tick();
         self.alerts.review(&mut self.journal, &self.members);
         self.members.sample_host_memory(&mut self.journal);
         self.journal.flush_if_due();
-        let pause = match events {
+        let pause = match fullest {
             BUSY.. => SHORT_TICK,
             1..FEW if self.is_settled() => LONGEST_TICK,
             _ if self.is_settled() => LONG_TICK,
@@ -124,8 +124,8 @@ impl Recorder {
         notices.into_iter().for_each(|notice| self.journal.notice(notice));
     }
 
-    /// Returns how many events there were.
-    fn tick(&mut self) -> usize {
+    /// Returns how many words the fullest ring held.
+    fn tick(&mut self) -> u64 {
         let (round, requests) =
             (self.sampler.as_ref().ok().and_then(Sampler::answer), self.requests.arrivals());
         let (live_before, mut failed) = (self.members.by_pid.len(), false);
@@ -136,8 +136,8 @@ impl Recorder {
             self.requests.watch(process, detail);
         };
         self.members.admit(&mut self.journal, watch);
-        let events = self.members.drain(&mut self.journal, watch);
-        if used_driver || events >= BUSY || self.members.by_pid.len() != live_before {
+        let fullest = self.members.drain(&mut self.journal, watch);
+        if used_driver || fullest >= BUSY || self.members.by_pid.len() != live_before {
             self.settles_at = Instant::now() + SETTLING;
         }
         let is_settled = self.is_settled();
@@ -162,7 +162,7 @@ impl Recorder {
                 }
             }
         }
-        events
+        fullest
     }
 
     /// The one thing that most limited what could be seen.

@@ -7,7 +7,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 
-use vramscope_ledger::{Ledger, Split};
+use vramscope_ledger::{DeviceState, Ledger, Roles, Split};
 use vramscope_recording::{Entry, Record, Time};
 use vramscope_wire::{Detail, Event};
 
@@ -80,15 +80,22 @@ struct Slicer {
 }
 
 impl Slicer {
-    #[inline]
+    #[inline(always)]
+    fn look_at(&mut self, device: &DeviceState, sequence: u64, by_time: u64, most: u64) {
+        if !Arc::ptr_eq(&self.split.0, &device.split) {
+            self.split = (device.split.clone(), device.split.ours());
+        }
+        let level = (self.split.1, device.live, device.split.used);
+        if level != self.level {
+            self.note(Point { sequence, level }, by_time, most);
+        }
+    }
+
+    #[inline(always)]
     fn note(&mut self, point: Point, by_time: u64, most: u64) {
         (self.level, self.changes) = (point.level, self.changes + 1);
         if self.changes >> self.shift >= 2 * most {
-            self.shift += 1;
-            self.slices.iter_mut().for_each(|slice| slice.cell.0 /= 2);
-            self.slices.dedup_by(|later, earlier| {
-                (later.cell == earlier.cell).then(|| earlier.absorb(later)).is_some()
-            });
+            self.merge_pairs();
         }
         let Range { start, end } = self.near_peak;
         let near_peak = if self.near_peak.contains(&point.sequence) {
@@ -101,6 +108,14 @@ impl Slicer {
             Some(slice) if slice.cell == cell => slice.extend(point),
             _ => self.slices.push(Slice { cell, low: point, high: point, last: point }),
         }
+    }
+
+    #[cold]
+    fn merge_pairs(&mut self) {
+        self.shift += 1;
+        self.slices.iter_mut().for_each(|slice| slice.cell.0 /= 2);
+        self.slices
+            .dedup_by(|later, earlier| (later.cell == earlier.cell).then(|| earlier.absorb(later)).is_some());
     }
 
     /// Where steps are too many to draw, their lows would only stripe the picture, so the peaks stand alone.
@@ -133,12 +148,28 @@ pub(crate) fn moments(replay: &Replay, most: u64) -> Choice {
     let mut slicers: Vec<Slicer> = end.devices.iter().map(|device| slicer(device.peak.mark)).collect();
     let (mut first, mut failures) = (None, Vec::new());
     let mut time_slice = (Time(0), 0);
-    let last = replay.run(|ledger, entry, side| {
+    let last = replay.run(Roles::Skipped, |ledger, entry, side| {
         let (start, began) = *first.get_or_insert((ledger.sequence() + 1, ledger.now));
-        if side == Side::Before {
+        if side != Side::After {
             return;
         }
+        if ledger.now != time_slice.0 {
+            time_slice =
+                (ledger.now, (ledger.now.0 - began.0) / (end.now.0.saturating_sub(began.0) / most + 1));
+        }
+        let (sequence, by_time) = (ledger.sequence(), time_slice.1);
         match entry {
+            Entry::Event(_, _, Event::Saved { .. }) if sequence > start => return,
+            // These are nearly all of the entries, and change only the devices that their process uses.
+            Entry::Event(_, id, Event::Alloc(_) | Event::Free { .. }) if sequence > start => {
+                let heaps = ledger.processes.get(*id as usize).map_or(&[][..], |process| &process.heaps);
+                for heap in heaps {
+                    if let Some(slicer) = slicers.get_mut(heap.device) {
+                        slicer.look_at(&ledger.devices[heap.device], sequence, by_time, most);
+                    }
+                }
+                return;
+            }
             // A snapshot's first state is set out block by block, which is no part of its history.
             Entry::Record(_, record) if matches!(**record, Record::Baseline(_)) => {
                 slicers.iter_mut().for_each(|slicer| {
@@ -146,36 +177,12 @@ pub(crate) fn moments(replay: &Replay, most: u64) -> Choice {
                 })
             }
             Entry::Event(_, id, Event::Detail(detail)) if matches!(**detail, Detail::Oom(_)) => {
-                failures.extend(kept_failure(end, ledger, *id).map(|index| (ledger.sequence(), (*id, index))))
+                failures.extend(kept_failure(end, ledger, *id).map(|index| (sequence, (*id, index))))
             }
             _ => (),
         }
-        if ledger.now != time_slice.0 {
-            time_slice =
-                (ledger.now, (ledger.now.0 - began.0) / (end.now.0.saturating_sub(began.0) / most + 1));
-        }
-        let by_time = time_slice.1;
-        let mut look_at = |index: usize| {
-            let Some((device, slicer)) = ledger.devices.get(index).zip(slicers.get_mut(index)) else {
-                return;
-            };
-            if !Arc::ptr_eq(&slicer.split.0, &device.split) {
-                slicer.split = (device.split.clone(), device.split.ours());
-            }
-            let level = (slicer.split.1, device.live, device.split.used);
-            if level != slicer.level {
-                slicer.note(Point { sequence: ledger.sequence(), level }, by_time, most);
-            }
-        };
-        match entry {
-            _ if ledger.sequence() == start => (0..ledger.devices.len()).for_each(look_at),
-            Entry::Event(_, _, Event::Saved { .. }) => (),
-            // These are nearly all of the entries, and change only the devices that their process uses.
-            Entry::Event(_, id, Event::Alloc(_) | Event::Free { .. }) => {
-                let heaps = ledger.processes.get(*id as usize).map_or(&[][..], |process| &process.heaps);
-                heaps.iter().for_each(|heap| look_at(heap.device))
-            }
-            _ => (0..ledger.devices.len()).for_each(look_at),
+        for (slicer, device) in slicers.iter_mut().zip(&ledger.devices) {
+            slicer.look_at(device, sequence, by_time, most);
         }
     });
     let (start, began) = first.unwrap_or((end.sequence() + 1, Time(end.now.0 + 1)));

@@ -17,31 +17,35 @@ use std::panic::resume_unwind;
 use std::thread;
 
 pub use tracks::{Key, Owner, Track, What};
-use vramscope_ledger::Ledger;
-use vramscope_recording::{Entry, Part, Time};
+use vramscope_ledger::{HeapKind, Ledger, Roles};
+use vramscope_recording::{Entry, Part, ProcessId, Reading, Time};
+use vramscope_wire::Event;
 
 use crate::tracks::Draft;
 
-/// Applies an entry to the ledger, and may look at both before and after.
-pub type Apply<'a> = &'a mut dyn FnMut(&mut Ledger, &Entry);
+/// Each group of devices decodes every event, so a few are enough.
+const MOST_GROUPS: usize = 4;
+
+/// Applies entries to the ledger, and may look at the ledger before and after each.
+pub type Apply<'a> = &'a mut dyn FnMut(&mut Ledger, &[Entry]);
 
 /// Entries that can be replayed more than once.
 pub trait History: Sync {
-    /// Returns the ledger as the last entry left it.
-    fn replay(&self, apply: Apply) -> Ledger;
+    /// Returns the ledger as the last entry left it. `reading` is only for speed, and may be ignored.
+    fn replay(&self, reading: Reading, apply: Apply) -> Ledger;
 }
 
 impl History for Part {
-    fn replay(&self, apply: Apply) -> Ledger {
-        Ledger::replay_by(self, apply).ledger
+    fn replay(&self, reading: Reading, apply: Apply) -> Ledger {
+        Ledger::replay_batches(self, reading, apply).ledger
     }
 }
 
 /// Any function that gives out a whole history, from its first entry.
 impl<F: Fn(&mut dyn FnMut(&Entry)) + Sync> History for F {
-    fn replay(&self, apply: Apply) -> Ledger {
+    fn replay(&self, _: Reading, apply: Apply) -> Ledger {
         let mut ledger = Ledger::default();
-        self(&mut |entry| apply(&mut ledger, entry));
+        self(&mut |entry| apply(&mut ledger, std::slice::from_ref(entry)));
         ledger
     }
 }
@@ -74,9 +78,10 @@ pub struct Timeline {
 /// `end` is the state that `history` leads to. A job that is still running may have gone further, and that
 /// is left out. A timeline has at most about eight times `slices` moments.
 pub fn timelines(end: &Ledger, history: &dyn History, slices: usize, threads: usize) -> Vec<Timeline> {
-    let groups = groups(end, threads);
+    let groups = groups(end, threads.min(MOST_GROUPS));
+    let on_one_thread = threads < 2 * groups.len();
     let mut timelines: Vec<Timeline> = thread::scope(|scope| {
-        let trace = |devices| move || of_devices(&Replay { end, history, devices }, slices);
+        let trace = |devices| move || of_devices(&Replay { end, history, devices, on_one_thread }, slices);
         // A group that gets no thread is traced by this one.
         let start = |devices| thread::Builder::new().spawn_scoped(scope, trace(devices)).map_err(|_| devices);
         let others: Vec<_> = groups[1..].iter().map(|devices| start(&devices[..])).collect();
@@ -91,10 +96,9 @@ pub fn timelines(end: &Ledger, history: &dyn History, slices: usize, threads: us
     timelines
 }
 
-/// How many threads each of so many machines may take for its [`timelines`]. Each thread decodes every event, so
-/// a few are enough.
+/// How many threads each of so many machines may take for its [`timelines`].
 pub fn threads_for(machines: usize) -> usize {
-    (thread::available_parallelism().map_or(1, usize::from) / machines.max(1)).clamp(1, 4)
+    (thread::available_parallelism().map_or(1, usize::from) / machines.max(1)).max(1)
 }
 
 /// The devices that were used, in at least one group. The groups have about as many allocations each.
@@ -139,20 +143,45 @@ struct Replay<'a> {
     end: &'a Ledger,
     history: &'a dyn History,
     devices: &'a [usize],
+    on_one_thread: bool,
 }
 
 impl Replay<'_> {
-    /// Goes as far as the end, and no further. `look` is called on both sides of each entry.
-    fn run(&self, mut look: impl FnMut(&Ledger, &Entry, Side)) -> Ledger {
-        let mut is_first = true;
-        self.history.replay(&mut |ledger, entry| {
-            if std::mem::take(&mut is_first) {
-                ledger.skip_statistics(self.end, self.devices);
+    /// Goes as far as the end, and no further. `look` is called on both sides of each entry that is applied,
+    /// as the first always is.
+    fn run(&self, roles: Roles, mut look: impl FnMut(&Ledger, &Entry, Side)) -> Ledger {
+        let wanted: Vec<bool> =
+            self.end.processes.iter().map(|process| process.bears_on(self.devices)).collect();
+        let ids: Vec<ProcessId> =
+            (0..).zip(&wanted).filter_map(|(id, wanted)| wanted.then_some(id)).collect();
+        let is_needed = |ledger: &Ledger, entry: &Entry| match entry {
+            Entry::Event(_, _, Event::Detail(_)) | Entry::Record(..) => true,
+            Entry::Event(_, id, _) if wanted.get(*id as usize) == Some(&true) => true,
+            // A heap's first allocation may add a device, and devices are numbered as they come.
+            Entry::Event(_, id, Event::Alloc(alloc)) => {
+                let process = ledger.processes.get(*id as usize);
+                process.is_some_and(|process| process.heap(HeapKind::Tensors(alloc.space)).is_none())
             }
-            if ledger.sequence() < self.end.sequence() {
-                look(ledger, entry, Side::Before);
-                ledger.apply(entry);
-                look(ledger, entry, Side::After);
+            Entry::Event(..) => false,
+        };
+        let mut first = None;
+        let reading = Reading { addresses_of: Some(&ids), on_one_thread: self.on_one_thread };
+        self.history.replay(reading, &mut |ledger, entries| {
+            let first = *first.get_or_insert_with(|| {
+                ledger.skip_statistics(self.end, self.devices, roles);
+                ledger.sequence()
+            });
+            for entry in entries {
+                if ledger.sequence() >= self.end.sequence() {
+                    break;
+                } else if is_needed(ledger, entry) || ledger.sequence() == first {
+                    look(ledger, entry, Side::Before);
+                    ledger.apply(entry);
+                    look(ledger, entry, Side::After);
+                } else {
+                    ledger.pass_over(entry);
+                    look(ledger, entry, Side::PassedOver);
+                }
             }
         })
     }
@@ -161,5 +190,7 @@ impl Replay<'_> {
 #[derive(Clone, Copy, PartialEq)]
 enum Side {
     Before,
+    /// After an entry that could not change the wanted devices, and so was only counted.
+    PassedOver,
     After,
 }

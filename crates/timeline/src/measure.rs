@@ -3,14 +3,29 @@
 //! A block is entered when it dies, into every moment that it lived through. Only then is its role known:
 //! a tensor becomes an activation when it is saved, and a gradient when the backward pass ends.
 
-use vramscope_ledger::{Block, Ledger, Process};
+use std::ops::Range;
+
+use vramscope_ledger::{Block, Ledger, Process, Roles};
 use vramscope_recording::{Entry, ProcessId, Record};
+use vramscope_report::Role;
 use vramscope_wire::driver::Driver;
 use vramscope_wire::{Detail, Event};
 
 use crate::choose::{Choice, device_of};
 use crate::tracks::Draft;
 use crate::{Moment, Owner, Replay, Side, What};
+
+/// Tracks are out of the processor's cache, so blocks are entered this many at a time, several into each track.
+const ENTERED_TOGETHER: usize = 1 << 15;
+
+/// A block that has died, and the moments that it lived through.
+struct Held {
+    process: ProcessId,
+    role: Role,
+    site: u32,
+    moments: Range<u32>,
+    bytes: u64,
+}
 
 struct Meter<'a> {
     draft: &'a mut Draft,
@@ -19,23 +34,31 @@ struct Meter<'a> {
     first: usize,
     /// How many have passed.
     passed: usize,
+    waiting: Vec<Held>,
 }
 
 pub(crate) fn fill(drafts: &mut [Draft], replay: &Replay, choice: &Choice) {
     let end = replay.end;
     let mut meters: Vec<Meter> = (drafts.iter_mut().zip(&choice.moments))
-        .map(|(draft, chosen)| Meter { first: draft.moments.len(), draft, chosen, passed: 0 })
+        .map(|(draft, chosen)| Meter {
+            first: draft.moments.len(),
+            draft,
+            chosen,
+            passed: 0,
+            waiting: Vec::new(),
+        })
         .collect();
     let mut due = 0;
-    let last = replay.run(|ledger, entry, side| match side {
+    let last = replay.run(Roles::Followed, |ledger, entry, side| match side {
         Side::Before => enter_the_dying(&mut meters, ledger, entry),
-        Side::After if ledger.sequence() >= due => {
+        _ if ledger.sequence() >= due => {
             due = meters.iter_mut().map(|meter| meter.catch_up(ledger, end)).min().unwrap_or(u64::MAX)
         }
-        Side::After => (),
+        _ => (),
     });
     last.processes.iter().for_each(|process| enter_all(&mut meters, process));
-    for Meter { draft, chosen, first, passed } in meters {
+    meters.iter_mut().for_each(Meter::enter_waiting);
+    for Meter { draft, chosen, first, passed, .. } in meters {
         let moment = |sequence: &u64| Some(first + chosen[..passed].binary_search(sequence).ok()?);
         draft.peak = moment(&end.devices[draft.device].peak.mark).unwrap_or(draft.peak);
         let device = draft.device;
@@ -44,7 +67,7 @@ pub(crate) fn fill(drafts: &mut [Draft], replay: &Replay, choice: &Choice) {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn enter_the_dying(meters: &mut [Meter], ledger: &Ledger, entry: &Entry) {
     let process = |id: &ProcessId| ledger.processes.get(*id as usize);
     let (id, address) = match entry {
@@ -90,20 +113,40 @@ fn enter_all(meters: &mut [Meter], process: &Process) {
     process.blocks().for_each(|(_, block)| enter(meters, process, block));
 }
 
-#[inline]
+#[inline(always)]
 fn enter(meters: &mut [Meter], process: &Process, block: &Block) {
     let heap = &process.heaps[usize::from(block.heap)];
     let Some(meter) = meters.get_mut(heap.device).filter(|_| heap.is_tensors()) else { return };
-    let passed = &meter.chosen[..meter.passed];
-    if passed.last().is_some_and(|&latest| block.born <= latest) {
-        let lived =
-            meter.first + passed.partition_point(|&moment| moment < block.born)..meter.first + passed.len();
-        let what = What::Tensors { role: block.role, site: Some(block.site) };
-        meter.draft.hold(Owner::Recorded(process.id), what, lived, block.size);
+    if meter.chosen[..meter.passed].last().is_some_and(|&latest| block.born <= latest) {
+        meter.enter(process.id, block);
     }
 }
 
 impl Meter<'_> {
+    /// The block has lived through at least the latest moment.
+    #[inline(never)]
+    fn enter(&mut self, process: ProcessId, block: &Block) {
+        let passed = &self.chosen[..self.passed];
+        let before_birth = passed.partition_point(|&moment| moment < block.born);
+        let moments = (self.first + before_birth) as u32..(self.first + passed.len()) as u32;
+        self.waiting.push(Held { process, role: block.role, site: block.site, moments, bytes: block.size });
+        if self.waiting.len() == ENTERED_TOGETHER {
+            self.enter_waiting();
+        }
+    }
+
+    fn enter_waiting(&mut self) {
+        for Held { process, role, site, moments, bytes } in self.waiting.drain(..) {
+            let what = What::Tensors { role, site: Some(site) };
+            self.draft.hold(
+                Owner::Recorded(process),
+                what,
+                moments.start as usize..moments.end as usize,
+                bytes,
+            );
+        }
+    }
+
     /// Takes the moments that have come, and returns when the next is due. Several come at once only where
     /// a running job's oldest segment went between the two replays.
     fn catch_up(&mut self, ledger: &Ledger, end: &Ledger) -> u64 {

@@ -94,21 +94,49 @@ impl Timeline {
                 *site = site.filter(|_| room > 0);
             }
             let sum = figures.0.entry(key).or_default();
-            changes.into_iter().for_each(|(moment, change)| *sum.entry(moment).or_default() += change);
+            changes.into_iter().for_each(|(moment, change)| sum.add(moment, change));
         }
         self.tracks = figures.into_tracks(self.moments.len());
     }
 }
 
+/// A track's changes while they are being gathered: in any order, and a moment may come more than once.
 #[derive(Default)]
-struct Figures(FxHashMap<Key, FxHashMap<u32, i64>>);
+struct Changes(Vec<(u32, i64)>);
+
+impl Changes {
+    #[inline]
+    fn add(&mut self, moment: u32, change: i64) {
+        if let Some((_, sum)) = self.0.last_mut().filter(|(latest, _)| *latest == moment) {
+            *sum += change;
+            return;
+        }
+        // So the list stays within a few times the number of moments, however many blocks there are.
+        if self.0.len() == self.0.capacity() {
+            self.settle();
+            self.0.reserve(self.0.len() / 2);
+        }
+        self.0.push((moment, change));
+    }
+
+    /// Leaves them in order, with one for each moment at which the bytes change.
+    fn settle(&mut self) {
+        self.0.sort_by_key(|&(moment, _)| moment);
+        self.0.dedup_by(|later, earlier| (later.0 == earlier.0).then(|| earlier.1 += later.1).is_some());
+        self.0.retain(|&(_, change)| change != 0);
+    }
+}
+
+#[derive(Default)]
+struct Figures(FxHashMap<Key, Changes>);
 
 impl Figures {
     fn into_tracks(self, moments: usize) -> Vec<Track> {
-        let track = |(key, changes): (Key, FxHashMap<u32, i64>)| {
-            let mut changes: Vec<_> =
-                changes.into_iter().filter(|&(at, change)| change != 0 && (at as usize) < moments).collect();
-            changes.sort_unstable();
+        let track = |(key, mut changes): (Key, Changes)| {
+            changes.settle();
+            let Changes(mut changes) = changes;
+            changes.retain(|&(moment, _)| (moment as usize) < moments);
+            changes.shrink_to_fit();
             (!changes.is_empty()).then_some(Track { key, changes })
         };
         let mut tracks: Vec<Track> = self.0.into_iter().filter_map(track).collect();
@@ -151,8 +179,8 @@ impl Draft {
     pub fn hold(&mut self, owner: Owner, what: What, moments: Range<usize>, bytes: u64) {
         if bytes > 0 && !moments.is_empty() {
             let changes = self.figures.0.entry(Key { owner, what }).or_default();
-            *changes.entry(moments.start as u32).or_default() += bytes as i64;
-            *changes.entry(moments.end as u32).or_default() -= bytes as i64;
+            changes.add(moments.start as u32, bytes as i64);
+            changes.add(moments.end as u32, -(bytes as i64));
         }
     }
 
@@ -219,16 +247,24 @@ impl Draft {
         tracks.sort_by_key(|(key, _)| *key);
         let mut left: Vec<u64> = absent.iter().map(|absent| absent.bytes).collect();
         for (key, changes) in tracks {
-            let (mut level, mut next) = (0, 0);
+            changes.settle();
+            let (mut ahead, mut level, mut corrections) = (changes.0.iter().peekable(), 0, Vec::new());
             for (absent, left) in
                 absent.iter().zip(&mut left).filter(|(absent, left)| **left > 0 && is_in(absent, key))
             {
                 let moment = absent.moment as u32;
-                level += (next..=moment).filter_map(|at| changes.get(&at)).sum::<i64>();
-                let taken = level.clamp(0, *left as i64);
-                (level, *left, next) = (level - taken, *left - taken as u64, moment + 1);
-                *changes.entry(moment).or_default() -= taken;
-                *changes.entry(next).or_default() += taken;
+                while let Some((_, change)) = ahead.next_if(|(at, _)| *at <= moment) {
+                    level += change;
+                }
+                let of_moment = corrections.iter().rev().take_while(|(at, _)| *at == moment);
+                let taken_already: i64 = of_moment.map(|(_, taken)| taken).sum();
+                let taken = (level - taken_already).clamp(0, *left as i64);
+                *left -= taken as u64;
+                corrections.push((moment, taken));
+            }
+            for (moment, taken) in corrections {
+                changes.add(moment, -taken);
+                changes.add(moment + 1, taken);
             }
         }
     }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use vramscope_ledger::Ledger;
-use vramscope_recording::{Entry, Listed, Process, Record, Sample, Time};
+use vramscope_recording::{Entry, Listed, Process, Reading, Record, Sample, Time};
 use vramscope_report::Role;
 use vramscope_timeline::{Apply, History, Timeline, What, timelines};
 use vramscope_wire::driver::{Driver, Owner, Route};
@@ -38,9 +38,9 @@ struct Window<'a> {
 }
 
 impl History for Window<'_> {
-    fn replay(&self, apply: Apply) -> Ledger {
+    fn replay(&self, _: Reading, apply: Apply) -> Ledger {
         let mut ledger = after(&self.entries[..self.from]);
-        self.entries[self.from..self.until].iter().for_each(|entry| apply(&mut ledger, entry));
+        apply(&mut ledger, &self.entries[self.from..self.until]);
         ledger
     }
 }
@@ -85,8 +85,10 @@ proptest! {
     ) {
         let mut entries = entries(&actions);
         for entry in &mut entries {
-            if let Entry::Event(_, _, Event::Alloc(alloc)) = entry {
-                alloc.space = [Space::Cpu, Space::Gpu(0), Space::Gpu(1)][alloc.address as usize % 3];
+            if let Entry::Event(_, process, Event::Alloc(alloc)) = entry {
+                // The two processes share one device, and each has another to itself.
+                let index = *process as usize + alloc.address as usize % 2;
+                alloc.space = [Space::Cpu, Space::Gpu(0), Space::Gpu(1)][index];
             }
         }
         let (end, history) = (after(&entries), Window { entries: &entries, from, until: entries.len() });

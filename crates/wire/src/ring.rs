@@ -205,21 +205,31 @@ pub trait Receiver {
 
 /// The supervisor's side.
 impl Ring {
+    pub const WORDS: u64 = CAPACITY as u64;
+
     pub fn open(file: impl AsFd) -> io::Result<Ring> {
         Shared::map(file).map(Ring)
     }
 
-    /// Hands over every finished event, in order. Only one thread may drain.
+    /// How many words have been claimed and not yet drained.
+    #[inline]
+    pub fn waiting(&self) -> u64 {
+        let (tail, head) = (self.header(TAIL).load(Relaxed), self.header(HEAD).load(Acquire));
+        // A job that scribbles on its memory must not be able to hang the supervisor.
+        head.saturating_sub(tail).min(Ring::WORDS)
+    }
+
+    /// Hands over the finished events that begin in the next so many `words`, in order, and returns how many words
+    /// they took. Only one thread may drain.
     ///
     /// Once the process is gone nothing will finish an unfinished event, so `writers_gone` skips those.
     #[inline]
-    pub fn drain(&self, writers_gone: bool, receiver: &mut impl Receiver) {
-        let tail = self.header(TAIL).load(Relaxed);
+    pub fn drain(&self, words: u64, writers_gone: bool, receiver: &mut impl Receiver) -> u64 {
+        let (tail, waiting) = (self.header(TAIL).load(Relaxed), self.waiting());
+        let (head, end) = (tail.saturating_add(waiting), tail.saturating_add(waiting.min(words)));
+        self.prepare_pages(head, 4 * waiting);
         let mut position = tail;
-        // A job that scribbles on its memory must not be able to hang the supervisor.
-        let head = self.header(HEAD).load(Acquire).min(position.saturating_add(CAPACITY as u64));
-        self.prepare_pages(head, 4 * head.saturating_sub(position));
-        while position < head {
+        while position < end {
             let first = self.slot(position).load(Acquire);
             let word = |offset: u64| self.slot(position + offset).load(Relaxed);
             let payload = first >> 8;
@@ -270,6 +280,7 @@ impl Ring {
         self.header(TAIL).store(position, Release);
         // The next event may follow a long wait, which the count of words does not show.
         self.header(NEXT_STAMP).store(0, Relaxed);
+        position - tail
     }
 
     /// The first touch of a page can take tens of microseconds, which the job is spared.
@@ -331,7 +342,7 @@ mod tests {
 
     fn drained(ring: &Ring, writers_gone: bool) -> Vec<Event> {
         let mut events = Vec::new();
-        ring.drain(writers_gone, &mut events);
+        ring.drain(Ring::WORDS, writers_gone, &mut events);
         events
     }
 

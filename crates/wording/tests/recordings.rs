@@ -7,7 +7,7 @@ use vramscope_ledger::Ledger;
 use vramscope_recording::{
     Entry, Gpu, HostMemory, Job, Listed, Part, Process, Readers, Record, Sample, Time, Writer,
 };
-use vramscope_report::{Category, Kind, MIB, Report};
+use vramscope_report::{Category, Kind, MIB, Report, Role};
 use vramscope_wire::census::{self, Census, Holding, Root, Seen, Step};
 use vramscope_wire::driver::{Driver, Owner, Route};
 use vramscope_wire::{Alloc, Backward, Detail, Event, Frame, Function, Identity, Oom, Space, task};
@@ -229,4 +229,24 @@ fn mutated_recordings_never_panic() {
             usize::from(!vramscope_wording::report(&[Ledger::load(&part).ledger]).findings.is_empty());
     }
     assert!(diagnosed * 4 > rounds, "only {diagnosed} got as far as a finding");
+}
+
+#[test]
+fn a_checkpoint_in_the_middle_of_a_backward_pass_loses_no_gradient() {
+    let folder = tempfile::tempdir().unwrap();
+    let part = folder.path().join("part");
+    let alloc = Alloc { address: 64, size: MIB, stack: 0, space: Space::Cpu, in_backward: true };
+    let before = [
+        Entry::record(Time(0), Record::Process(Process::default())),
+        Entry::Event(Time(0), 0, Detail::Backward(Backward::default()).into()),
+        Entry::Event(Time(0), 0, Event::Alloc(alloc)),
+    ];
+    let mut ledger = Ledger::default();
+    ledger.apply_all(&before);
+    let mut writer = Writer::create(&part, u64::MAX, Readers::Owner).unwrap();
+    writer.start_segment(&ledger.checkpoint()).unwrap();
+    writer.write(&Entry::Event(Time(0), 0, Detail::BackwardEnd.into())).unwrap();
+    writer.finish().unwrap();
+    let loaded = Ledger::load(&Part::find(&part).unwrap()[0]).ledger;
+    assert_eq!(loaded.processes[0].block(64).unwrap().role, Role::Gradient);
 }

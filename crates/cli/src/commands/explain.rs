@@ -87,7 +87,7 @@ impl Visitor for Gathered {
         self.snapshots.push(Replayed::new(name, &snapshot, |events| self.progress.advance(events)));
         if let Some(traces) = &mut self.traces {
             let history = |each: &mut dyn FnMut(&Entry)| snapshot.replay(each);
-            let ledger = history.replay(&mut Ledger::apply);
+            let ledger = history.replay(Default::default(), &mut Ledger::apply_all);
             // The page's room is shared between snapshots, and an archive does not say how many are to come.
             let sharers = self.files_given.max(self.snapshots.len());
             traces.push((trace(&ledger, &history, sharers), ledger));

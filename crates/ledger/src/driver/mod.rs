@@ -39,7 +39,7 @@ pub struct DriverState {
     pub(crate) engine_sites: EngineSites,
     pub(crate) code_loaded: Option<Time>,
     /// The ledger's device index for each of its ordinals.
-    ordinals: BTreeMap<u8, usize>,
+    pub(crate) ordinals: BTreeMap<u8, usize>,
     blocks: FxHashMap<u64, (Block, Route)>,
     /// The context of each block that is not in a primary one.
     homes: FxHashMap<u64, u64>,

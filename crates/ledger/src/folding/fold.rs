@@ -1,6 +1,6 @@
 //! Follows a process through steps like one that was learned, and afterwards brings its statistics up to date.
 
-use vramscope_recording::Time;
+use vramscope_recording::{Entry, Time};
 use vramscope_wire::{Alloc, Detail, Event};
 
 use super::counters::Counters;
@@ -51,69 +51,75 @@ impl Fold {
         (step % KEPT) as usize * self.step.events.len() + event
     }
 
-    #[inline]
-    fn allocation(&self, step: u64, source: Source) -> Seen {
-        self.seen[self.index(step - u64::from(source.is_of_last_step), source.event as usize)]
-    }
-
-    /// Takes the event if it is the expected one, and sets no peak. Only totals and clocks are kept up.
-    #[inline]
-    pub fn follow(&mut self, ledger: &mut Ledger, time: Time, event: &Event) -> bool {
-        let (sequence, now) = (ledger.sequence + 1, ledger.now.max(time));
-        let process = &mut ledger.processes[self.step.process as usize];
-        let address = match (&self.step.events[self.next], event) {
-            (&Expected::Alloc { alloc: expected, heap }, Event::Alloc(alloc)) => {
-                let heap = &mut process.heaps[usize::from(heap)];
-                let (device, size) = (&mut ledger.devices[heap.device], alloc.size);
-                if expected != (Alloc { address: 0, ..*alloc })
-                    || heap.is_tensors() && device.would_peak_with(size)
+    /// Takes the leading entries that are the expected ones and set no peak, up to the end of the open step.
+    /// Returns how many it took. Only totals and clocks are kept up.
+    pub fn follow(&mut self, ledger: &mut Ledger, entries: &[Entry]) -> usize {
+        let (open, last) = (self.index(self.open, 0), self.index(self.open - 1, 0));
+        let index_of =
+            |source: Source| if source.is_of_last_step { last } else { open } + source.event as usize;
+        let (id, seen, longest_lives) = (self.step.process, &mut self.seen[..], &mut self.longest_lives[..]);
+        let (process, devices) = (&mut ledger.processes[id as usize], &mut ledger.devices[..]);
+        let (mut next, mut sequence, mut now) = (self.next, ledger.sequence, ledger.now);
+        for (expected, entry) in self.step.events[next..].iter().zip(entries) {
+            let (time, event) = match entry {
+                Entry::Event(time, of, event) if *of == id => (now.max(*time), event),
+                _ => break,
+            };
+            let address = match (expected, event) {
+                (&Expected::Alloc { alloc: expected, heap }, Event::Alloc(alloc)) => {
+                    let heap = &mut process.heaps[usize::from(heap)];
+                    let (device, size) = (&mut devices[heap.device], alloc.size);
+                    if expected != (Alloc { address: 0, ..*alloc })
+                        || heap.is_tensors() && device.would_peak_with(size)
+                    {
+                        break;
+                    }
+                    heap.live += size;
+                    device.live += if heap.is_tensors() { size } else { 0 };
+                    process.tick(time);
+                    alloc.address
+                }
+                (&Expected::Free { source, size, heap, .. }, &Event::Free { address }) => {
+                    let allocation = &seen[index_of(source)];
+                    if allocation.address != address {
+                        break;
+                    }
+                    let heap = &mut process.heaps[usize::from(heap)];
+                    heap.live -= size;
+                    devices[heap.device].live -= if heap.is_tensors() { size } else { 0 };
+                    longest_lives[next] = longest_lives[next].max(sequence + 1 - allocation.sequence);
+                    address
+                }
+                (&Expected::Saved(source), &Event::Saved { address })
+                    if seen[index_of(source)].address == address =>
                 {
-                    return false;
+                    address
                 }
-                heap.live += size;
-                device.live += if heap.is_tensors() { size } else { 0 };
-                process.tick(now);
-                alloc.address
-            }
-            (&Expected::Free { source, size, heap, .. }, &Event::Free { address }) => {
-                let allocation = self.allocation(self.open, source);
-                if allocation.address != address {
-                    return false;
+                (&Expected::SavedLasting { address: lasting }, &Event::Saved { address })
+                    if lasting == address =>
+                {
+                    address
                 }
-                let heap = &mut process.heaps[usize::from(heap)];
-                heap.live -= size;
-                ledger.devices[heap.device].live -= if heap.is_tensors() { size } else { 0 };
-                let longest = &mut self.longest_lives[self.next];
-                *longest = (sequence - allocation.sequence).max(*longest);
-                address
-            }
-            (&Expected::Saved(source), &Event::Saved { address })
-                if self.allocation(self.open, source).address == address =>
-            {
-                address
-            }
-            (&Expected::SavedLasting { address: lasting }, &Event::Saved { address })
-                if lasting == address =>
-            {
-                address
-            }
-            (&Expected::Backward(backward), Event::Detail(detail))
-                if **detail == Detail::Backward(backward) =>
-            {
-                process.backwards += 1;
-                0
-            }
-            (Expected::BackwardEnd, Event::Detail(detail)) if matches!(**detail, Detail::BackwardEnd) => 0,
-            _ => return false,
-        };
-        (ledger.sequence, ledger.now) = (sequence, now);
-        let index = self.index(self.open, self.next);
-        self.seen[index] = Seen { address, sequence, now };
-        self.next += 1;
-        if self.next == self.step.events.len() {
+                (Expected::Backward(expected), Event::Detail(detail)) if matches!(**detail, Detail::Backward(backward) if backward == *expected) =>
+                {
+                    process.backwards += 1;
+                    0
+                }
+                (Expected::BackwardEnd, Event::Detail(detail)) if matches!(**detail, Detail::BackwardEnd) => {
+                    0
+                }
+                _ => break,
+            };
+            (sequence, now) = (sequence + 1, time);
+            seen[open + next] = Seen { address, sequence, now };
+            next += 1;
+        }
+        let taken = next - self.next;
+        (ledger.sequence, ledger.now, self.next) = (sequence, now, next);
+        if next == self.step.events.len() {
             (self.open, self.next) = (self.open + 1, 0);
         }
-        true
+        taken
     }
 
     /// Returns how many steps were skipped. The fold is of no use afterwards.

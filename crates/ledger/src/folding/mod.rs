@@ -51,14 +51,41 @@ impl Default for State {
 }
 
 impl Folding {
-    #[inline]
-    pub fn apply(&mut self, ledger: &mut Ledger, entry: &Entry) {
-        if let Entry::Event(time, id, event) = entry
-            && let Some(State::Folding(fold)) = self.states.get_mut(*id as usize)
-            && fold.follow(ledger, *time, event)
-        {
-            return;
+    pub fn apply(&mut self, ledger: &mut Ledger, mut entries: &[Entry]) {
+        while let Some((entry, later)) = entries.split_first() {
+            entries = match self.apply_usual(ledger, entries) {
+                0 => {
+                    self.apply_one(ledger, entry);
+                    later
+                }
+                applied => &entries[applied..],
+            };
         }
+    }
+
+    /// Applies the leading events of one process that leave its state as it is. Returns how many there were.
+    fn apply_usual(&mut self, ledger: &mut Ledger, entries: &[Entry]) -> usize {
+        let &[Entry::Event(_, id, _), ..] = entries else { return 0 };
+        match self.states.get_mut(id as usize) {
+            Some(State::Folding(fold)) => fold.follow(ledger, entries),
+            Some(State::Watching(_, hash)) if self.folded.is_empty() => {
+                let tensors = entries.iter().map_while(|entry| match entry {
+                    Entry::Event(_, of, event) if *of == id && !matches!(event, Event::Detail(_)) => {
+                        Some(event)
+                    }
+                    _ => None,
+                });
+                let count;
+                (count, *hash) =
+                    tensors.fold((0, *hash), |(count, hash), event| (count + 1, mix(hash, event)));
+                ledger.apply_all(&entries[..count]);
+                count
+            }
+            _ => 0,
+        }
+    }
+
+    fn apply_one(&mut self, ledger: &mut Ledger, entry: &Entry) {
         match entry {
             Entry::Event(_, id, event) if is_part_of_a_step(event) && (*id as usize) < self.states.len() => {
                 self.apply_to_step(ledger, *id, event, entry)
@@ -96,7 +123,7 @@ impl Folding {
         match state {
             State::Watching(passes, hash) => {
                 ledger.apply(entry);
-                *hash = (hash.rotate_left(5) ^ outline(event)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+                *hash = mix(*hash, event);
                 if ends_a_pass(event) {
                     passes.push(std::mem::take(hash));
                     if let Some(period) = take_period(passes) {
@@ -174,13 +201,14 @@ fn ends_a_pass(event: &Event) -> bool {
     matches!(event, Event::Detail(detail) if matches!(**detail, Detail::BackwardEnd))
 }
 
-/// What an event has in common with the same event of another step.
+/// Adds to a hash what an event has in common with the same event of another step.
 #[inline]
-fn outline(event: &Event) -> u64 {
-    match event {
+fn mix(hash: u64, event: &Event) -> u64 {
+    let outline = match event {
         Event::Alloc(alloc) => alloc.size ^ u64::from(alloc.stack) << 40,
         _ => 1,
-    }
+    };
+    (hash.rotate_left(5) ^ outline).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// The fewest passes after which the latest ones repeat. It forgets the oldest.

@@ -39,6 +39,8 @@ struct Job {
     addresses: u64,
     neighbour: u64,
     folding: Folding,
+    /// What only the plain ledger has had so far.
+    batch: Vec<Entry>,
     folded: Ledger,
     plain: Ledger,
 }
@@ -46,10 +48,20 @@ struct Job {
 impl Job {
     fn new(seed: u8) -> Job {
         let chance = TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]);
-        let (now, programs, free_addresses, addresses, neighbour, folding, folded, plain) =
+        let (now, programs, free_addresses, addresses, neighbour, folding, batch, folded, plain) =
             Default::default();
-        let mut job =
-            Job { chance, now, programs, free_addresses, addresses, neighbour, folding, folded, plain };
+        let mut job = Job {
+            chance,
+            now,
+            programs,
+            free_addresses,
+            addresses,
+            neighbour,
+            folding,
+            batch,
+            folded,
+            plain,
+        };
         (0..1 + u32::from(seed) % 2).for_each(|id| job.start_process(id));
         job
     }
@@ -59,8 +71,11 @@ impl Job {
     }
 
     fn add(&mut self, entry: Entry) {
-        self.folding.apply(&mut self.folded, &entry);
         self.plain.apply(&entry);
+        self.batch.push(entry);
+        if self.batch.len() == 7 {
+            self.folding.apply(&mut self.folded, &std::mem::take(&mut self.batch));
+        }
     }
 
     fn event(&mut self, id: ProcessId, event: impl Into<Event>) {
@@ -200,6 +215,7 @@ impl Job {
     }
 
     fn compare(&mut self) {
+        self.folding.apply(&mut self.folded, &std::mem::take(&mut self.batch));
         self.folding.catch_up(&mut self.folded);
         let [folded, plain] = [&self.folded, &self.plain].map(|ledger| {
             let mut leaves = Vec::new();
