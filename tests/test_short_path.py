@@ -125,7 +125,12 @@ def test_a_reused_address_or_size_keeps_no_old_label(record):
             # To the agent, this is a new module at a freed one's address.
             module.__class__ = kind
             kept.append(module(shape))
+        for shape in [(rows, 64) for rows in (100, 200, 300, 400, 500, 2000, 3000)] + [(64, 2000)]:
+            last = None
+            last = torch.empty(shape)
+        kept.append(torch.empty(9000, 64))
         """
     )
     parts = {(part["module"], part["shape"], part["count"]) for part in run.use("cpu")["peak_parts"]}
     assert parts >= {("Old", "float32[100, 64]", 9), ("New", None, 2), ("New", "float32[900, 64]", 1)}
+    assert not [shape for _, shape, _ in parts if shape == "float32[2000, 64]"]

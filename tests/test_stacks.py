@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import sys
 import sysconfig
 
 import pytest
@@ -155,3 +156,37 @@ def test_daemon_threads_may_allocate_while_python_exits(record, tmp_path):
     )
     assert (run.status, run.stdout.split()) == (0, ["0"] * 3), run.stderr
     assert sum(use["allocations"] > 0 for each in run.report["processes"] for use in each["devices"]) >= 3
+
+
+HOST = r"""
+#include <Python.h>
+int main(void) {
+    Py_Initialize();
+    PyRun_SimpleString("import torch\ndef work(size):\n    for _ in range(300): torch.empty(size)");
+    PyObject *work = PyObject_GetAttrString(PyImport_AddModule("__main__"), "work");
+    PyObject_CallFunction(work, "i", 10000);
+    PyThreadState_New(PyInterpreterState_Get()); /* From 3.11, some state must remain. */
+    PyThreadState_Clear(PyThreadState_Get());
+    PyThreadState_DeleteCurrent();
+    for (int size = 64; size < 1024; size++) memset(malloc(size), 'x', size);
+    PyGILState_Ensure();
+    _exit(!PyObject_CallFunction(work, "i", 20000));
+}
+"""
+
+
+@needs_lines
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_ENABLE_SHARED"), reason="this Python cannot be embedded")
+def test_a_program_that_embeds_python_may_replace_its_thread_state(record, tmp_path):
+    folder, version = sysconfig.get_config_vars("LIBDIR", "LDVERSION")
+    flags = [
+        f"-I{sysconfig.get_path('include')}",
+        f"-L{folder}",
+        f"-lpython{version}",
+        f"-Wl,-rpath,{folder}",
+    ]
+    subprocess.run(["cc", "-xc", "-", "-o", tmp_path / "host", *flags], input=HOST.encode(), check=True)
+    paths = {"PYTHONHOME": sys.base_prefix, "PYTHONPATH": sysconfig.get_path("purelib")}
+    run = record(["./host"], env=os.environ | paths)
+    assert run.status == 0, run.stderr
+    assert stacks_by_size(run.recording)[80000] == [["<string>", "work", 3]]

@@ -4,21 +4,22 @@
 //!
 //! | Way | Needs |
 //! |---|---|
-//! | [`Session::identify_expected`] | The thread has shortcuts, and repeats its history. It calls no other function. |
+//! | [`Session::identify_expected`] | The thread has shortcuts, and repeats its history. |
 //! | `Repeats::find` | The allocation has been made before. |
 //! | `Session::describe` | Nothing. It tells the supervisor what is new. |
 
 use std::hint::select_unpredictable;
 
 use vramscope_internals::torch::ThreadLocals;
-use vramscope_wire::StackId;
 use vramscope_wire::operation::SMALLEST_DESCRIBED;
+use vramscope_wire::{StackId, cold_path};
 
 use crate::session::Session;
 use crate::state::memo::mix;
 use crate::state::operations::{Sink, Variant};
 use crate::state::shapes::{SentShapes, Signature};
 use crate::state::shortcuts::{self, Shortcuts};
+use crate::state::stacks::python;
 use crate::state::thread::{self, Thread};
 
 /// A stack or an operation, and whether the thread works for a backward pass.
@@ -51,10 +52,15 @@ impl Session {
     #[unsafe(link_section = ".text.hot")]
     pub fn identify_expected(&self, thread: &Thread, size: u64, depth: u32) -> Option<Origin> {
         // SAFETY: nothing here sets them.
-        let Shortcuts { stack, seed, module_call, torch, task, .. } = unsafe { thread.shortcuts.get() }?;
+        let Shortcuts { stack, own_thread, seed, module_call, torch, task, .. } =
+            unsafe { thread.shortcuts.get() }?;
+        if let Some(own_thread) = own_thread {
+            cold_path();
+            (own_thread() == stack.thread()).then_some(())?;
+        }
         let (in_backward, is_described) = (*task != 0, size >= SMALLEST_DESCRIBED);
         let frames = self.repeats.expected_frames(&thread.place);
-        // SAFETY: shortcuts are kept only while the thread's state lasts, and a freed `module_call` ends them.
+        // SAFETY: the thread's state is still this one, and a freed `module_call` ends the shortcuts.
         let (hash, _) = unsafe { stack.hash(*seed, *module_call, &thread.frames, frames) };
         let forward =
             if in_backward & is_described { self.nodes.forward_operation(&thread.nodes) } else { 0 };
@@ -123,17 +129,19 @@ impl Session {
         }
     }
 
-    /// Shortcuts point to the thread's Python state, so they are only for two kinds of thread. The main thread's state
-    /// lasts until it finalises Python. An autograd thread has one state for its whole life, which only finalising
-    /// frees, and that cannot begin while the main thread waits for a pass.
+    /// Shortcuts point to the thread's Python state, so they are only for threads whose state no other can free. One is
+    /// the main thread, which is the one to finalise Python. The others are autograd's, while the main thread waits
+    /// for a pass. Each of those has one state for its whole life, but a program that embeds Python may replace the
+    /// main thread's.
     fn look_up_shortcuts(&self, thread: &Thread, task: usize) -> Option<Shortcuts> {
         let is_autograds = task != 0 && !thread.is_calling_pass.get() && self.passes.holds_main_thread();
         (self.has_short_path && (is_autograds || thread.is_main.get())).then_some(())?;
         let has_shared_nodes = self.operations.known_torch()?.has_shared_nodes;
-        let (stack, _) = self.stacks.hasher(&self.ring).filter(|&(_, is_first)| is_autograds || is_first)?;
+        let (stack, is_static) = self.stacks.hasher(&self.ring)?;
+        let own_thread = (!is_autograds && !is_static).then_some(python()?.own_thread);
         let base = if task == 0 { 0 } else { self.passes.base_stack(thread)? };
         let torch = (*thread.torch.get_or_init(ThreadLocals::find))?;
         let (seed, module_call) = (self.stacks.seed(base), self.stacks.module_call());
-        Some(Shortcuts { stack, seed, module_call, torch, task, has_shared_nodes })
+        Some(Shortcuts { stack, own_thread, seed, module_call, torch, task, has_shared_nodes })
     }
 }

@@ -175,7 +175,7 @@ unsafe extern "C-unwind" fn free_code(code: usize) {
         record(|session| session.stacks.forget(code));
     }
     if let Some(python) = python() {
-        // Python frees the code of its modules before its threads' states, which a shortcut may point to.
+        // Python frees the code of its modules before it takes its threads' states apart.
         if (python.is_finalizing)() != 0 {
             shortcuts::invalidate();
         }

@@ -123,9 +123,7 @@ impl<'j, 'a> Reader<'j, 'a> {
             route: self.route(stack),
             dtype: shape.map(|shape| shape.dtype),
             dims: shape.map_or_else(Default::default, |shape| shape.dims.as_slice().into()),
-            may_have_other_dims: operation
-                .zip(shape)
-                .is_some_and(|(it, shape)| it.has_another_as_large(shape)),
+            may_have_other_dims: operation.is_some_and(|operation| operation.may_have_other_shape(bytes)),
             with_grad: with_grad.unwrap_or(true),
             is_checkpointed,
             ..Tensor::default()

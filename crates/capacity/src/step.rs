@@ -69,7 +69,7 @@ pub struct Tensor<'a> {
     pub dtype: Option<Dtype>,
     /// Empty if not known.
     pub dims: Rc<[u64]>,
-    /// Its operation has made two shapes of this size, and `dims` are those of the first.
+    /// Its operation may have made several shapes of this size, and `dims` are those of the first.
     pub may_have_other_dims: bool,
     /// It grows with the batch.
     pub per_sample: bool,

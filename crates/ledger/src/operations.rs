@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use vramscope_wire::operation::{self as wire, ModuleCall, Shape};
+use vramscope_wire::operation::{self as wire, FIRST_SHAPES, ModuleCall, Shape};
 use vramscope_wire::{Frame, StackId};
 
 use crate::Stack;
@@ -56,9 +56,17 @@ impl Operation {
         fitting.rev().max_by_key(|shape| shape.bytes())
     }
 
-    /// Whether it has made another shape of the same size, so that a block may have either.
-    pub fn has_another_as_large(&self, shape: &Shape) -> bool {
-        self.shapes.iter().any(|other| other != shape && other.bytes() == shape.bytes())
+    /// Whether a block of this size may have another shape than [`Operation::shape`] gives. The process sends a second
+    /// shape of one size, but past the first few shapes it compares only with the largest.
+    pub fn may_have_other_shape(&self, size: u64) -> bool {
+        self.shape(size).is_some_and(|shape| {
+            let others = || self.shapes.iter().filter(|other| *other != shape);
+            let is_among_first = self.shapes.iter().take(FIRST_SHAPES).any(|first| first == shape);
+            let is_compared = self.shapes.len() <= FIRST_SHAPES
+                || (is_among_first && size - shape.bytes() < 512)
+                || others().all(|other| other.bytes() < shape.bytes());
+            !is_compared || others().any(|other| other.bytes() == shape.bytes())
+        })
     }
 }
 

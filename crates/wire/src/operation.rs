@@ -9,6 +9,9 @@ use crate::StackId;
 /// Smaller blocks are not described. They are most of the allocations, and next to none of the bytes.
 pub const SMALLEST_DESCRIBED: u64 = 16 << 10;
 
+/// After so many sizes, an operation's shapes are sent only if they are its largest. Varying lengths then cost little.
+pub const FIRST_SHAPES: usize = 5;
+
 /// The frame is a call of this `nn.Module`, and so are the frames that it calls, up to the next such.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ModuleCall {

@@ -2,11 +2,11 @@
 
 use std::cell::Cell;
 
-use vramscope_wire::operation::{Dtype, Shape};
+use vramscope_wire::operation::{Dtype, FIRST_SHAPES, Shape};
 
 const MOST_DIMS: usize = 8;
-/// An operation's later shapes are sent only if they are its largest, so that varying lengths cost little.
-pub const SHAPES_SENT: usize = 6;
+/// The first ones, and the largest of the rest.
+pub const SHAPES_SENT: usize = FIRST_SHAPES + 1;
 
 /// A tensor's bytes, above a checksum of its shape and type. The checksum is 0 only in [`Signature::of_any_shape`].
 #[derive(Clone, Copy, Default, PartialEq)]

@@ -29,8 +29,9 @@ pub fn invalidate() {
 
 #[derive(Clone, Copy)]
 pub struct Shortcuts {
-    /// Its thread state lasts for the whole generation.
     pub stack: StackHasher,
+    /// Gives the thread's state now, unless the one in `stack` is sure to last for the whole generation.
+    pub own_thread: Option<extern "C" fn() -> usize>,
     pub seed: u64,
     pub module_call: usize,
     pub torch: ThreadLocals,

@@ -29,7 +29,7 @@ const DEEPEST: usize = 256;
 /// The parts of CPython that may be called without the GIL.
 pub struct Python {
     layout: &'static Layout,
-    own_thread: extern "C" fn() -> usize,
+    pub own_thread: extern "C" fn() -> usize,
     thread_id: extern "C" fn(usize) -> u64,
     pub is_initialized: extern "C" fn() -> c_int,
     pub is_finalizing: extern "C" fn() -> c_int,
@@ -171,11 +171,11 @@ impl Stacks {
         self.with_own_thread(ring, hash).unwrap_or_else(|| (self.seed(base), 0))
     }
 
-    /// This thread's hasher, if its frames can be read. Also says whether its state is Python's first, which lasts
-    /// until Python is finalised.
+    /// This thread's hasher, if its frames can be read. Also says whether its state is Python's first, which from
+    /// 3.11 is static, and so is never freed.
     pub fn hasher(&self, ring: &Ring) -> Option<(StackHasher, bool)> {
         self.with_own_thread(ring, |python, thread| {
-            (python.layout.stack_hasher(thread), (python.thread_id)(thread) == 1)
+            (python.layout.stack_hasher(thread), python.layout.minor > 10 && (python.thread_id)(thread) == 1)
         })
     }
 

@@ -67,6 +67,12 @@ impl Layout {
 }
 
 impl StackHasher {
+    /// The address of the state that it reads.
+    #[inline(always)]
+    pub fn thread(&self) -> usize {
+        self.thread
+    }
+
     /// A number that tells this stack from every other in live code, and the lowest byte of its count of frames.
     /// For each frame that runs `method`, the number also depends on `self` and its class. A thread with no frames
     /// gets `seed`. A wrong count of `expected` frames only costs time.
