@@ -229,7 +229,7 @@ impl Codec {
         if self.unwanted >> (self.process as usize % HISTORIES) & 1 == 0 {
             return self.history().read(bytes);
         }
-        if take(bytes)? as usize % HISTORY == 0 {
+        if (take(bytes)? as usize).is_multiple_of(HISTORY) {
             take(bytes)?;
         }
         Some(0)
