@@ -1,8 +1,8 @@
 //! The frequent hooks' work for an event that brings nothing new.
 //!
 //! Between two hooks PyTorch runs enough code to empty the processor's instruction cache and branch predictor. So each
-//! function here is inlined into its hook as one straight run of instructions, which stays in the agent and cannot panic.
-//! It first checks that nothing more is due, and changes nothing if it gives `None`. The hook then takes its full path.
+//! function here is inlined into its hook, and does only what every event needs. None of them can panic.
+//! Each first checks that nothing more is due, and changes nothing if it gives `None`. The hook then takes its full path.
 
 use std::sync::atomic::Ordering::Relaxed;
 
