@@ -134,3 +134,28 @@ def test_a_reused_address_or_size_keeps_no_old_label(record):
     parts = {(part["module"], part["shape"], part["count"]) for part in run.use("cpu")["peak_parts"]}
     assert parts >= {("Old", "float32[100, 64]", 9), ("New", None, 2), ("New", "float32[900, 64]", 1)}
     assert not [shape for _, shape, _ in parts if shape == "float32[2000, 64]"]
+
+
+def test_a_class_at_a_freed_ones_address_has_its_own_name(record):
+    run = record(
+        """
+        import gc, torch
+
+        class Base(torch.nn.Module):
+            def forward(self):
+                return torch.empty(100, 64)
+
+        module, kept, addresses = Base(), [], set()
+        gc.freeze()
+        for name in "First", "Second", "Third", "Fourth", "Fifth", "Sixth":
+            module.__class__ = type(name, (Base,), {})
+            addresses.add(id(type(module)))
+            kept += [module() for _ in range(3)]
+            module.__class__ = Base
+            gc.collect()
+        print(len(addresses))
+        """
+    )
+    assert int(run.stdout) < 6
+    counts = {part["module"]: part["count"] for part in run.use("cpu")["peak_parts"]}
+    assert counts == dict.fromkeys(["First", "Second", "Third", "Fourth", "Fifth", "Sixth"], 3)

@@ -163,7 +163,7 @@ fn open(call: Option<Call>, is_late: bool) -> Option<&'static Session> {
     }));
     shortcuts::invalidate();
     STATE.store(&raw const *session as usize, Release);
-    if let Err(reason) = stacks::find_python(free_code) {
+    if let Err(reason) = stacks::find_python(&stacks::Destructors { code: free_code, class: free_class }) {
         session.ring.detail(&Detail::Notice(reason));
     }
     Some(session)
@@ -172,7 +172,7 @@ fn open(call: Option<Call>, is_late: bool) -> Option<&'static Session> {
 /// Stands in `PyCode_Type.tp_dealloc`. A dead code object's address is reused, so what is known of it must go.
 unsafe extern "C-unwind" fn free_code(code: usize) {
     if current().is_some() {
-        record(|session| session.stacks.forget(code));
+        record(|session| session.stacks.forget_code(code));
     }
     if let Some(python) = python() {
         // Python frees the code of its modules before it takes its threads' states apart.
@@ -180,7 +180,18 @@ unsafe extern "C-unwind" fn free_code(code: usize) {
             shortcuts::invalidate();
         }
         // SAFETY: CPython's own argument, passed on.
-        unsafe { (python.free_code)(code) }
+        unsafe { (python.destructors.code)(code) }
+    }
+}
+
+/// Stands in `PyType_Type.tp_dealloc`, for the same reason.
+unsafe extern "C-unwind" fn free_class(class: usize) {
+    if current().is_some() {
+        record(|session| session.stacks.forget_class(class));
+    }
+    if let Some(python) = python() {
+        // SAFETY: CPython's own argument, passed on.
+        unsafe { (python.destructors.class)(class) }
     }
 }
 

@@ -4,7 +4,7 @@ mod check;
 mod objects;
 mod stack_hash;
 
-pub use check::{code_dealloc_slot, version};
+pub use check::{dealloc_slot, version};
 pub use objects::{Attributes, Generations, is_object, wrapper_in};
 pub use stack_hash::{FrameGuesses, StackHasher};
 

@@ -33,8 +33,8 @@ pub struct Python {
     thread_id: extern "C" fn(usize) -> u64,
     pub is_initialized: extern "C" fn() -> c_int,
     pub is_finalizing: extern "C" fn() -> c_int,
-    /// CPython's own `PyCode_Type.tp_dealloc`.
-    pub free_code: unsafe extern "C" fn(usize),
+    /// CPython's own.
+    pub destructors: Destructors,
     /// Whether the layout has been tried on a real stack, and whether it failed.
     is_tested: AtomicBool,
     has_failed: AtomicBool,
@@ -56,7 +56,13 @@ impl Python {
     }
 }
 
-type FreeCode = unsafe extern "C-unwind" fn(usize);
+type Destructor = unsafe extern "C-unwind" fn(usize);
+
+/// `PyCode_Type.tp_dealloc` and `PyType_Type.tp_dealloc`.
+pub struct Destructors {
+    pub code: Destructor,
+    pub class: Destructor,
+}
 
 static PYTHON: OnceLock<Python> = OnceLock::new();
 
@@ -66,36 +72,38 @@ pub fn python() -> Option<&'static Python> {
 
 /// Says why there will be no lines, if so. A process with no Python at all needs no explanation.
 ///
-/// `free_code` takes the place of `PyCode_Type.tp_dealloc`.
-pub fn find_python(free_code: FreeCode) -> Result<(), String> {
+/// The `wrappers` take the place of CPython's destructors.
+pub fn find_python(wrappers: &Destructors) -> Result<(), String> {
     let Some(version) = python::version().filter(|_| python().is_none()) else { return Ok(()) };
-    Layout::of_this_process().and_then(|layout| attach(layout, free_code)).ok_or_else(|| {
+    Layout::of_this_process().and_then(|layout| attach(layout, wrappers)).ok_or_else(|| {
         let number = version.split(' ').next().unwrap_or_default();
         format!("lines and holders are not seen in this Python ({number}): they need {}", python::SUPPORTED)
     })
 }
 
-fn attach(layout: &'static Layout, free_code: FreeCode) -> Option<()> {
+fn attach(layout: &'static Layout, wrappers: &Destructors) -> Option<()> {
     let finalizing = symbols::global(c"Py_IsFinalizing").or_else(|| symbols::global(c"_Py_IsFinalizing"))?;
     let (own_thread, initialized) =
         (symbols::global(c"PyGILState_GetThisThreadState")?, symbols::global(c"Py_IsInitialized")?);
     let thread_id = symbols::global(c"PyThreadState_GetID")?;
-    let dealloc = python::code_dealloc_slot()?;
-    // SAFETY: the signatures are those of CPython's headers, and the slot is an aligned, writable pointer.
+    let slots = [python::dealloc_slot(c"PyCode_Type")?, python::dealloc_slot(c"PyType_Type")?];
+    // SAFETY: the signatures are those of CPython's headers, and each slot is an aligned, writable pointer.
     unsafe {
         use std::mem::transmute;
-        let dealloc = AtomicUsize::from_ptr(dealloc as *mut usize);
+        let [code, class] = slots.map(|slot| AtomicUsize::from_ptr(slot as *mut usize));
+        let read = |slot: &AtomicUsize| transmute::<usize, Destructor>(slot.load(Relaxed));
         PYTHON.get_or_init(|| Python {
             layout,
             own_thread: transmute::<usize, extern "C" fn() -> usize>(own_thread),
             thread_id: transmute::<usize, extern "C" fn(usize) -> u64>(thread_id),
             is_initialized: transmute::<usize, extern "C" fn() -> c_int>(initialized),
             is_finalizing: transmute::<usize, extern "C" fn() -> c_int>(finalizing),
-            free_code: transmute::<usize, unsafe extern "C" fn(usize)>(dealloc.load(Relaxed)),
+            destructors: Destructors { code: read(code), class: read(class) },
             is_tested: false.into(),
             has_failed: false.into(),
         });
-        dealloc.store(free_code as *const () as usize, Release);
+        code.store(wrappers.code as usize, Release);
+        class.store(wrappers.class as usize, Release);
     }
     Some(())
 }
@@ -112,12 +120,17 @@ pub struct Stacks {
     walkers: AtomicU32,
 }
 
+/// A module's address and its class's number. The address alone can be reused by a module of another class.
+type Module = (usize, StackId);
+
 #[derive(Default)]
 struct Tables {
     codes: FxHashMap<usize, KnownCode>,
     functions: FxHashMap<(String, String), u32>,
-    /// By caller, function, line, instruction, module and the module's class. A freed module's address is reused.
-    frames: FxHashMap<(StackId, u32, u32, u32, [usize; 2]), StackId>,
+    /// A number for each live class of a module, by its address: that of the newest frame when it was first seen.
+    classes: FxHashMap<usize, StackId>,
+    /// By caller, function, line, instruction and module.
+    frames: FxHashMap<(StackId, u32, u32, u32, Module), StackId>,
     /// Each frame's function and instruction.
     positions: FxHashMap<StackId, (u32, u32)>,
     /// The tables have filled once. A job that keeps making modules would fill them again and again.
@@ -294,9 +307,15 @@ impl Stacks {
         })
     }
 
-    pub fn forget(&self, code: usize) {
+    pub fn forget_code(&self, code: usize) {
         if self.tables.lock().is_ok_and(|mut tables| tables.codes.remove(&code).is_some()) {
             _ = self.module_call.compare_exchange(code, usize::MAX, Relaxed, Relaxed);
+            self.begin_epoch();
+        }
+    }
+
+    pub fn forget_class(&self, class: usize) {
+        if self.tables.lock().is_ok_and(|mut tables| tables.classes.remove(&class).is_some()) {
             self.begin_epoch();
         }
     }
@@ -320,7 +339,9 @@ impl Tables {
         // SAFETY: that code is a method's, so it has a first variable.
         let module = is_module_call.then(|| unsafe { frame.local(0) }).flatten();
         // SAFETY: the frame holds a reference to the module.
-        let identity = module.map_or([0; 2], |module| [module, unsafe { class_address(module) }]);
+        let class = module.map(|module| unsafe { class_address(module) });
+        let class = class.map(|class| *self.classes.entry(class).or_insert(self.last_frame));
+        let identity = module.zip(class).unwrap_or_default();
         let key = (caller, *function, line, instruction, identity);
         if let Some(&id) = self.frames.get(&key) {
             return Some((id, module.is_some()));

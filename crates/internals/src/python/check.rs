@@ -23,11 +23,11 @@ fn address_of(name: &CStr) -> Option<usize> {
     unsafe { symbol(None, name) }
 }
 
-/// The address of `PyCode_Type.tp_dealloc`, if CPython agrees about what is in it.
-pub fn code_dealloc_slot() -> Option<usize> {
+/// The address of the `tp_dealloc` of one of CPython's own types, if CPython agrees about what is in it.
+pub fn dealloc_slot(name: &CStr) -> Option<usize> {
     // SAFETY: the signature is that of object.h. From 3.10 it takes any class.
     let slot_of: extern "C" fn(usize, c_int) -> usize = unsafe { symbol(None, c"PyType_GetSlot") }?;
-    let class = address_of(c"PyCode_Type")?;
+    let class = address_of(name)?;
     (word(class, DEALLOC.0)? == slot_of(class, DEALLOC.1)).then_some(class + DEALLOC.0)
 }
 
