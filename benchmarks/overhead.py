@@ -3,9 +3,9 @@
     python benchmarks/overhead.py [--minute | --profile] [WORKLOAD ...]
 
 Several pairs of processes, one bare and one recorded, run the same work. The two of a pair take steps in
-turn on the same core, so that a change in the machine's speed reaches both. A process and its supervisor
-are stopped during another's step. Two like processes can differ by 1% for their whole lives, so the pairs are
-replaced several times. Intervals are two standard errors.
+turn on the same core, so that a change in the machine's speed reaches both. The supervisors run on the
+other cores, and wake at their own pace. Two like processes can differ by 1% for their whole lives, so the
+pairs are replaced several times. Intervals are two standard errors.
 With --minute, one job runs undisturbed instead, to count its censuses and its supervisor's time.
 With --profile, its threads are sampled, to see how long a step spends in the agent's own code.
 
@@ -25,7 +25,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -128,6 +128,12 @@ def seconds(step: Step) -> float:
     return time.perf_counter() - began
 
 
+def pin(pid: int, cores: list[int]) -> None:
+    for thread in os.listdir(f"/proc/{pid}/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
+
+
 def serve(kind: str) -> None:
     """Each line that it reads has a workload, a number of steps, and cores. It prints their times."""
     if kind == PYTORCH:
@@ -140,8 +146,7 @@ def serve(kind: str) -> None:
             torch.cuda.empty_cache()
             built[workload] = WORKLOADS[workload]()
         if os.sched_getaffinity(0) != set(cores):
-            for thread in os.listdir("/proc/self/task"):
-                os.sched_setaffinity(int(thread), cores)
+            pin(os.getpid(), cores)
         print(json.dumps([seconds(built[workload]) for _ in range(steps)]), flush=True)
 
 
@@ -192,20 +197,15 @@ class Job(subprocess.Popen[str]):
         )
 
     def begin(self, workload: str, steps: int, cores: list[int] = CORES) -> None:
-        os.killpg(self.pid, signal.SIGCONT)
         print(json.dumps([workload, steps, cores]), file=self.stdin, flush=True)
 
     def times(self) -> list[float]:
         assert self.stdout
         return list(json.loads(self.stdout.readline()))
 
-    def stop(self) -> None:
-        os.killpg(self.pid, signal.SIGSTOP)
-
     def take_step(self, workload: str) -> float:
         self.begin(workload, 1, cores=CORES[-1:])
         [took] = self.times()
-        self.stop()
         return took
 
     def supervisor_seconds(self) -> float:
@@ -230,10 +230,8 @@ def take_turns(workload: str, pairs: list[tuple[Job, Job]], duration: float) -> 
         job.begin(workload, WARM_UP)
     for job in jobs:
         job.times()
-        job.stop()
         if job.kind == RECORDED:
-            # The signal that wakes a supervisor comes from the job's core, and could draw it there.
-            os.sched_setaffinity(job.pid, CORES[:-1] or CORES)
+            pin(job.pid, CORES[:-1] or CORES)
     chance, end = random.Random(17), time.monotonic() + duration
     turns: dict[tuple[Job, Job], Turns] = {pair: [] for pair in pairs}
     while time.monotonic() < end:
