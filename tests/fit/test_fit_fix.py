@@ -175,6 +175,71 @@ def test_the_audit_sees_what_the_host_computes_from_a_batch(fit):
     assert answer.status == 0, answer.stderr
 
 
+def test_a_collate_function_is_tested_for_mixing_its_samples(fit):
+    script = """
+        import json, random
+        import numpy as np, torch
+        from torch.nn.utils.rnn import pad_sequence
+        from vramscope_fit import collation, notes
+
+        def tensors(waves):
+            return [torch.tensor(wave["values"]) for wave in waves]
+        def cut(waves):
+            return np.stack([wave.pop("values")[:8] for wave in waves])
+
+        def pads_by_time(waves):
+            return pad_sequence(tensors(waves), padding_value=float("nan"))
+        def sorts(waves):
+            return pad_sequence(sorted(tensors(waves), key=len), batch_first=True).bfloat16()
+        def adds_noise(waves):
+            return np.stack([(it["values"] + np.random.rand(len(it["values"])))[:8] for it in waves])
+        def masks(waves):
+            rows = torch.tensor(cut(waves))
+            return {"rows": rows, "mask": torch.rand(rows.shape) > 0.5}
+        def pairs(waves):
+            rows = cut(waves)
+            return np.concatenate([rows, -rows]), ["name"] * len(waves)
+
+        def centres(waves):
+            rows = cut(waves)
+            return torch.from_numpy(rows - rows.mean(0))
+        def sometimes_mixes(waves):
+            rows = cut(waves)
+            return rows + rows[np.random.permutation(len(rows))] * (random.random() < 0.5)
+        def borrows_negatives(waves):
+            ids = [int(wave["values"][0] * 1000) for wave in waves]
+            return torch.tensor([[id, ids[at - 1]] for at, id in enumerate(ids)])
+        generator = np.random.default_rng(1)
+        def draws_by_itself(waves):
+            return cut(waves) + generator.random(8)
+
+        waves = [{"values": np.random.rand(length)} for length in (11, 9, 16, 12)]
+        state = collation.random_state()
+        separate = pads_by_time, sorts, adds_noise, masks, pairs
+        mixing = centres, sometimes_mixes, borrows_negatives, draws_by_itself
+        for collate in separate + mixing:
+            collation.note(collate, waves)
+        assert collation.random_state() == state and all(waves)
+
+        lines = [line for line in open(notes.FILE) if "may_mix" in line]
+        facts = [json.loads(line.split("\\t")[2])["collation"] for line in lines]
+        assert [fact["may_mix"] for fact in facts] == [False] * len(separate) + [True] * len(mixing), facts
+        torch.ones(1, device="cuda")
+    """
+    answer = fit(script, "--gpu", "t4")
+    assert answer.status == 0, answer.stderr
+
+
+def test_a_batch_that_numpy_centres_is_not_made_smaller(fit, tmp_path):
+    collate = "lambda rows: torch.from_numpy(np.stack(rows) - np.stack(rows).min(0))"
+    script = (START + "import numpy as np" + SCORING).replace("default=1", "default=16")
+    script = script.replace("settings.batch_size", f"settings.batch_size, collate_fn={collate}")
+    answer = fit(script, "--memory", "3GiB", "--fix")
+    assert (answer.status, answer.fit["plan"]) == (1, None)
+    assert "collate_fn could not be shown" in answer.stderr
+    assert (tmp_path / "train.py").read_text() == script
+
+
 def test_an_edit_that_breaks_the_job_is_not_made(fit, tmp_path):
     script = START + SCORING + "assert len(ids) == 16\n"
     script = script.replace("default=1", "default=16")

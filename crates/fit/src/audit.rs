@@ -8,6 +8,7 @@
 //! 4. Buffers, such as batch norm's running statistics, are updated as often.
 //! 5. A result whose parts are joined again has the shape that it had.
 //! 6. Nothing of the loss is computed from a part's values outside PyTorch, where mixing would not be seen.
+//! 7. A `collate_fn` that gets fewer samples treats each by itself.
 //!
 //! A job may change its loss as it goes, so one step of each of its stages is compared.
 
@@ -28,6 +29,8 @@ pub struct Audit {
     stages: Vec<Stage>,
     /// The operators that mixed rows with no gradient, and their inputs' shapes.
     mixing: BTreeSet<(String, Shape)>,
+    /// Each `collate_fn` and size of an epoch's first batch, and whether that function may mix the samples.
+    collations: BTreeMap<(String, u64), bool>,
     /// Of those that an edit may use.
     pub missing_packages: Vec<String>,
 }
@@ -48,6 +51,7 @@ enum Fact {
     Loader(Loader),
     Pass(Pass),
     Mixing(String, Shape),
+    Collation { function: String, samples: u64, may_mix: bool },
     Step { buffer_updates: i64, joined: BTreeSet<(Shape, Shape)> },
     Packages { missing: Vec<String> },
 }
@@ -109,6 +113,9 @@ impl Audit {
         match serde_json::from_str(json).ok()? {
             Fact::Loader(loader) => self.loaders.push(loader),
             Fact::Mixing(name, shape) => _ = self.mixing.insert((name, shape)),
+            Fact::Collation { function, samples, may_mix } => {
+                *self.collations.entry((function, samples)).or_default() |= may_mix;
+            }
             Fact::Pass(pass) => self.open_stage()?.passes.push(pass),
             Fact::Step { buffer_updates, joined } => {
                 let stage = self.open_stage()?;
@@ -171,7 +178,19 @@ impl Audit {
         }
         stages().try_for_each(|(old, new)| old.compare(new))?;
         let is_split = self.passes_per_step() != edited.passes_per_step();
-        if is_split && self.stages.len() != edited.stages.len() { Err(Mismatch::LossUnknown) } else { Ok(()) }
+        if is_split && self.stages.len() != edited.stages.len() {
+            return Err(Mismatch::LossUnknown);
+        }
+        self.compare_collations(edited)
+    }
+
+    fn compare_collations(&self, edited: &Audit) -> Result<(), Mismatch> {
+        let is_part = |(function, part): &(String, u64)| {
+            (self.collations.iter())
+                .any(|((other, whole), &may_mix)| may_mix && other == function && whole > part)
+        };
+        let mut new = edited.collations.keys().filter(|&batch| !self.collations.contains_key(batch));
+        if new.any(is_part) { Err(Mismatch::Collation) } else { Ok(()) }
     }
 
     fn compare_loaders(&self, edited: &Audit) -> Result<(), Mismatch> {
@@ -396,6 +415,17 @@ mod tests {
         let original = reading(audit(&[(8, 1.0)], 8, |_| vec![]), 8);
         let split = |rows| original.compare(&reading(audit(&[(4, 0.5), (4, 0.5)], 4, |_| vec![]), rows));
         assert_eq!([split(8), split(4)], [Ok(()), Err(Mismatch::LossUnknown)]);
+    }
+
+    #[test]
+    fn a_collate_function_that_may_mix_must_get_whole_batches() {
+        let collating = |samples, may_mix| Audit {
+            collations: [(("mix_up".into(), samples), may_mix), (("pad".into(), 16), false)].into(),
+            ..Audit::default()
+        };
+        assert_eq!(collating(8, true).compare(&collating(1, false)), Err(Mismatch::Collation));
+        assert_eq!(collating(8, true).compare(&collating(8, true)), Ok(()));
+        assert_eq!(collating(8, false).compare(&collating(4, false)), Ok(()));
     }
 
     #[test]

@@ -31,6 +31,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "vramscope_fit/audit.py",
     "vramscope_fit/bounds.py",
     "vramscope_fit/bytecode.py",
+    "vramscope_fit/collation.py",
     "vramscope_fit/conditions.py",
     "vramscope_fit/counters.py",
     "vramscope_fit/draws.py",

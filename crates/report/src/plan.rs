@@ -36,5 +36,7 @@ pub enum Mismatch {
     /// The loss is no weighted sum of means and sums, as far as the simulation shows.
     LossUnknown,
     SamplesMeet,
+    /// A `collate_fn` would get fewer samples, and its rows depend on other samples or on draws of its own.
+    Collation,
     RunningStatistics,
 }

@@ -8,15 +8,16 @@ tensor whose values they get is noted.
 from __future__ import annotations
 
 import functools
+import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from . import installed, memory, notes, operators, sizes
+from . import collation, installed, memory, notes, operators, sizes
 
 REDUCING = {"mean", "sum", "std", "var", "var_mean", "std_mean", "max", "min", "amax", "amin", "median"}
 REORDERING = {"flip", "roll", "cumsum", "sort", "_softmax"}
@@ -47,7 +48,7 @@ def start() -> None:
     def initialise_observed(self: Any, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
         if self.auto_collation and self.collate_fn is not torch.utils.data.default_collate:
-            self.collate_fn = functools.partial(collate_observed, self.collate_fn)
+            self.collate_fn = functools.partial(collate_observed, self.collate_fn, itertools.count())
 
     fetcher.__init__ = initialise_observed
 
@@ -80,8 +81,10 @@ def end_pass() -> list[Shape]:
     return shapes
 
 
-def collate_observed(collate: Callable[[Any], Any], samples: Any) -> Any:
+def collate_observed(collate: collation.Collate, calls: Iterator[int], samples: Any) -> Any:
     global collated
+    if next(calls) == 0:
+        collation.note(collate, samples)
     collated = len(samples) if hasattr(samples, "__len__") else 0
     operators.set_following(True)
     try:

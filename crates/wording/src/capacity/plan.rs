@@ -68,6 +68,7 @@ fn difference(mismatch: Mismatch) -> &'static str {
         Mismatch::SamplesMeet => {
             "the results would change, since an operator mixes the samples or rows that would be parted"
         }
+        Mismatch::Collation => "the collate_fn could not be shown to treat each sample by itself",
         Mismatch::RunningStatistics => {
             "a buffer, such as batch norm's running statistics, would be updated more often"
         }

@@ -163,7 +163,8 @@ impl Search<'_, '_> {
                 continue;
             };
             self.working.extend(replayed.changes.iter().cloned());
-            let is_doubt = matches!(mismatch, Some(Mismatch::LastBatch | Mismatch::LossUnknown));
+            let is_doubt =
+                matches!(mismatch, Some(Mismatch::LastBatch | Mismatch::LossUnknown | Mismatch::Collation));
             if let Some(mismatch) = mismatch.filter(|_| !(is_doubt && may_change_results)) {
                 self.blame_mismatch(&replayed.changes, mismatch, is_doubt);
                 continue;
