@@ -9,6 +9,8 @@ use vramscope_wire::{Event, Receiver, Ring};
 
 /// In words of the ring: about 2,000 events.
 const CHUNK: u64 = 4096;
+/// A round that holds this many of a process's events takes no more. That bounds the round and the supervisor's memory.
+const MOST_ENTRIES: usize = 1 << 20;
 
 /// One emptying of all the rings.
 #[derive(Clone, Copy, Default)]
@@ -36,6 +38,8 @@ pub struct Backlog {
     ends: VecDeque<usize>,
     /// How many events the process has lost, up to the last one that was taken.
     pub dropped: u64,
+    /// Some were lost in this round.
+    has_gap: bool,
 }
 
 impl Backlog {
@@ -48,7 +52,7 @@ impl Backlog {
         // What the last round left in the ring was written after that round began.
         self.time = self.time.max(self.round.began);
         let waiting = ring.waiting();
-        (self.round, self.words_due) = (round, waiting);
+        (self.round, self.words_due, self.has_gap) = (round, waiting, false);
         self.refill(ring, writers_gone);
         waiting
     }
@@ -61,32 +65,52 @@ impl Backlog {
         Some(self.entries[self.ends.front()? - 1].time())
     }
 
-    /// The run that [`Backlog::next_time`] found.
+    /// The run that [`Backlog::next_time`] found, or the next part of a long one.
     pub fn take_run(&mut self) -> Option<&mut [Entry]> {
-        let end = self.ends.pop_front()?;
+        let last = *self.ends.front()?;
+        let end = last.min(self.start + CHUNK as usize);
+        if end == last {
+            self.ends.pop_front();
+        }
         Some(&mut self.entries[std::mem::replace(&mut self.start, end)..end])
     }
 
-    fn refill(&mut self, ring: &Ring, writers_gone: bool) {
-        // A ring that may overflow is emptied at once. That makes the most room, and leaves any loss as a single gap
-        // at the round's end, which is where the journal records it.
-        let may_overflow = ring.waiting() > Ring::WORDS / 2;
-        Entry::clear(&mut self.entries);
-        if !may_overflow {
-            self.entries.shrink_to(2 * CHUNK as usize);
+    pub fn has_run(&self) -> bool {
+        !self.ends.is_empty()
+    }
+
+    /// Empties a ring that may overflow, which is much quicker than recording its events. Returns whether it did.
+    pub fn make_room(&mut self, ring: &Ring, writers_gone: bool) -> bool {
+        // No event may follow a loss, because the journal records the gap at the round's end.
+        let is_due = ring.waiting() > Ring::WORDS / 2 && !self.has_gap && self.entries.len() < MOST_ENTRIES;
+        if is_due {
+            self.take(Ring::WORDS, ring, writers_gone);
+            self.words_due = 0;
         }
+        is_due
+    }
+
+    fn refill(&mut self, ring: &Ring, writers_gone: bool) {
+        Entry::clear(&mut self.entries);
         self.start = 0;
-        let wanted = if may_overflow { Ring::WORDS } else { self.words_due.min(CHUNK) };
-        let taken = ring.drain(wanted, writers_gone, self);
+        if !self.make_room(ring, writers_gone) {
+            self.entries.shrink_to(2 * CHUNK as usize);
+            self.take(self.words_due.min(CHUNK), ring, writers_gone);
+        }
+    }
+
+    fn take(&mut self, words: u64, ring: &Ring, writers_gone: bool) {
+        let taken = ring.drain(words, writers_gone, self);
         self.end_run();
         // A drain stops short at an event that is still being written.
-        let is_last = may_overflow || taken < wanted;
-        self.words_due = if is_last { 0 } else { self.words_due.saturating_sub(taken) };
-        self.dropped = ring.dropped();
+        self.words_due = if taken < words { 0 } else { self.words_due.saturating_sub(taken) };
+        let dropped = ring.dropped();
+        self.has_gap |= dropped != self.dropped;
+        self.dropped = dropped;
     }
 
     fn end_run(&mut self) {
-        if self.entries.len() > self.ends.back().copied().unwrap_or(0) {
+        if self.entries.len() > self.ends.back().copied().unwrap_or(self.start) {
             self.ends.push_back(self.entries.len());
         }
     }
@@ -125,6 +149,7 @@ mod tests {
         let next = || {
             backlog.next_time(ring, false)?;
             meanwhile();
+            backlog.make_room(ring, false);
             backlog.take_run().map(|run| run.to_vec())
         };
         std::iter::from_fn(next).collect()
@@ -141,6 +166,20 @@ mod tests {
         assert_eq!(first.iter().map(Vec::len).collect::<Vec<_>>(), [CHUNK as usize, 11, 1]);
         assert!(matches!(first[1].last(), Some(Entry::Event(_, _, Event::Detail(_)))));
         assert_eq!(runs(&mut backlog, &ring, || ()).concat().len(), 3);
+    }
+
+    #[test]
+    fn a_slow_round_keeps_room_in_the_ring_and_still_ends() {
+        let (ring, _file) = Ring::create().unwrap();
+        let (mut backlog, mut addresses) = (Backlog::new(0), 0..);
+        let mut flood = || addresses.by_ref().take(3 * CHUNK as usize).for_each(|address| ring.free(address));
+        (0..Ring::WORDS / CHUNK / 4).for_each(|_| flood());
+        let taken = runs(&mut backlog, &ring, flood).concat();
+        assert!((MOST_ENTRIES..2 * MOST_ENTRIES).contains(&taken.len()));
+        let expected =
+            (0..taken.len() as u64).map(|address| Entry::Event(Time(0), 0, Event::Free { address }));
+        assert!(taken.into_iter().eq(expected));
+        assert_eq!(backlog.dropped, 0);
     }
 
     #[test]

@@ -19,6 +19,8 @@ use crate::wakeup::Wakeup;
 /// How often /proc is read, for an exec, or for an exit where the kernel has no pidfds.
 const EXEC_CHECK: Duration = Duration::from_millis(1000);
 const EXIT_CHECK: Duration = Duration::from_millis(20);
+/// A long round makes room in the rings after each so many events, which take a few milliseconds.
+const ROOM_CHECK: usize = 32_768;
 
 pub struct Member {
     pub id: ProcessId,
@@ -173,6 +175,7 @@ impl Members {
         for (index, member) in members.iter_mut().enumerate() {
             queue.extend(member.next_time(journal).map(|time| Reverse((time, index))));
         }
+        let mut unchecked = 0;
         while let Some(Reverse((_, index))) = queue.pop() {
             let member = &mut *members[index];
             let Some(run) = member.backlog.take_run() else {
@@ -182,8 +185,15 @@ impl Members {
             if let Some(Entry::Event(_, _, Event::Detail(detail))) = run.last() {
                 watch(member.id, detail);
             }
+            unchecked += run.len();
             journal.events(run);
             queue.extend(member.next_time(journal).map(|time| Reverse((time, index))));
+            if unchecked >= ROOM_CHECK {
+                unchecked = 0;
+                for (index, member) in members.iter_mut().enumerate() {
+                    queue.extend(member.make_room().map(|time| Reverse((time, index))));
+                }
+            }
         }
         for (&pid, member) in &mut self.by_pid {
             // The job's own end is in the tally.
@@ -260,6 +270,14 @@ impl Member {
         let ring = self.ring.as_ref();
         let exited = || ring.and_then(Ring::exited_at).map_or(Time(u64::MAX), |at| journal.time(at));
         ring.and_then(|ring| self.backlog.next_time(ring, self.gone)).or_else(|| self.gone.then(exited))
+    }
+
+    /// If that gives it a run after its last one, returns when the run ends.
+    fn make_room(&mut self) -> Option<Time> {
+        let ring = self.ring.as_ref().filter(|_| !self.gone)?;
+        let had_run = self.backlog.has_run();
+        self.backlog.make_room(ring, false);
+        self.backlog.next_time(ring, false).filter(|_| !had_run)
     }
 
     fn report_death(&self, pid: u32, journal: &mut Journal) {
