@@ -140,13 +140,13 @@ def serve(kind: str) -> None:
         torch.cuda.memory._record_memory_history(max_entries=100_000)
     built: dict[str, Step] = {}
     for workload, steps, cores in map(json.loads, sys.stdin):
+        if os.sched_getaffinity(0) != set(cores):
+            pin(os.getpid(), cores)
         if workload not in built:
             built.clear()
             gc.collect()
             torch.cuda.empty_cache()
             built[workload] = WORKLOADS[workload]()
-        if os.sched_getaffinity(0) != set(cores):
-            pin(os.getpid(), cores)
         print(json.dumps([seconds(built[workload]) for _ in range(steps)]), flush=True)
 
 
