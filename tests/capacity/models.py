@@ -56,15 +56,23 @@ class Language(nn.Module):
 
 
 class Wide(nn.Module):
+    width = 4096
+
     def __init__(self, changes):
         super().__init__()
-        self.layers = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(8)))
+        self.layers = nn.Sequential(*(nn.Linear(self.width, self.width) for _ in range(8)))
 
     def forward(self, rows):
         return self.layers(rows).square().mean()
 
     def batch(self, size):
-        return torch.zeros(size, 4096, device="cuda", dtype=self.layers[0].weight.dtype)
+        return torch.zeros(size, self.width, device="cuda", dtype=self.layers[0].weight.dtype)
+
+
+class Narrow(Wide):
+    """For several ranks, whose gradients pass through the host in simulation."""
+
+    width = 2048
 
 
 class Late(Wide):

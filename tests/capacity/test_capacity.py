@@ -250,9 +250,9 @@ def test_the_guides_ddp_case_is_predicted_and_gets_its_one_line_cure(record, tmp
 
 
 def test_remedies_for_several_ranks(record):
-    run = record([sys.executable, *TWO_RANKS, MODELS, "Wide"], gpus=2, env=ENVIRONMENT)
+    run = record([sys.executable, *TWO_RANKS, MODELS, "Narrow"], gpus=2, env=ENVIRONMENT)
     predicted = predictions(run.use("gpu:0", "rank 0"))
-    peaks = measure("Wide", "bucket-view", "shard-optimizer", launcher=TWO_RANKS)
+    peaks = measure("Narrow", "bucket-view", "shard-optimizer", launcher=TWO_RANKS)
     assert {name: predicted[name] for name in peaks} == pytest.approx(peaks, rel=0.05)
     assert predicted["shard-model"] < predicted["shard-optimizer"]
 
