@@ -19,6 +19,14 @@ pub fn maker<'a>(case: &'a Case, name: &str) -> Option<Call<'a>> {
     calls.pop().filter(|_| calls.is_empty())
 }
 
+/// The queue's written `maxsize`, if the backlog has stayed within it.
+pub fn written_bound(case: &Case, leak: &Leak, name: &str) -> Option<u64> {
+    let bound: u64 = maker(case, name)?.argument(0, "maxsize")?.text().parse().ok()?;
+    // The sender and the receiver each have a message or two in hand.
+    let is_within = leak.lead().trend?.run.rises <= bound.saturating_add(2 * IN_LOOP_VARIABLES);
+    (bound > 0 && is_within).then_some(bound)
+}
+
 /// Whether something takes messages out while the sender runs. Otherwise a bound would stop the job for good.
 fn is_being_read(case: &Case, leak: &Leak) -> bool {
     let Part { process, site, .. } = *leak.lead();

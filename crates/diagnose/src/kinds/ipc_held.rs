@@ -156,14 +156,12 @@ fn backlog<'a>(case: &'a Case<'a>, leak: &Leak<'a>, holder: Option<&'a Holder>) 
 
 /// The queue's written `maxsize`, if that explains the backlog and the device has room for a full queue.
 fn bound_that_fits(case: &Case, leak: &Leak, queue: &str) -> Option<u64> {
-    let bound: u64 = bound_queue::maker(case, queue)?.argument(0, "maxsize")?.text().parse().ok()?;
+    let bound = bound_queue::written_bound(case, leak, queue)?;
     let rises = leak.lead().trend?.run.rises;
     let when_full = (leak.recorded / (rises + 1)).saturating_mul(bound);
     let fits = case.ledger.device_of(leak.lead().heap).total.is_some_and(|total| when_full <= total);
-    // The sender and the receiver each have a message or two in hand.
-    let is_within = rises <= bound.saturating_add(2 * IN_LOOP_VARIABLES);
     // A bound that the backlog never came near has played no part.
-    (bound > 0 && fits && is_within && crate::thresholds::is_most(rises, bound)).then_some(bound)
+    (fits && crate::thresholds::is_most(rises, bound)).then_some(bound)
 }
 
 /// A queue pickles its messages in a thread of its own, so only the source says which queue has sent them.

@@ -22,21 +22,21 @@
 //! | A history that every iteration reads, such as a KV cache | A note |
 //! | The same in training, if each new item is computed from the others, as in a Krylov basis | A note |
 //! | A history that goes into every step's loss, such as a penalty for each earlier task | A note |
-//! | A buffer that has a bound, and is not full yet | A note, unless the GPU fills first |
+//! | A buffer or queue that has a bound, and is not full yet | A note, unless the GPU fills first |
 //! | Results of a GPU job that are kept on the CPU, up to 1 GiB | A note |
 //!
 //! A note becomes an error if the job runs out of memory because of it.
 
 use vramscope_ledger::Holder;
 use vramscope_libraries::torch::REGISTER_NATIVE_HOOK;
-use vramscope_libraries::{Cure, Intent};
+use vramscope_libraries::{Cure, CureEdit, Intent};
 use vramscope_report::{Device, GIB, Severity};
 use vramscope_source::{Node, Store, Use};
 use vramscope_wire::census::{Root, Step};
 
 use super::Evidence;
 use crate::case::{Case, alarm_if};
-use crate::edits::reset;
+use crate::edits::{bound_queue, reset};
 use crate::finding::{Doubt, Finding};
 use crate::growth::fate::{self, Fate};
 use crate::growth::leak::{Extent, Leak, Part};
@@ -101,7 +101,18 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding
         let evidence = |extent| Evidence::TensorAccumulation(TensorAccumulation { extent, name, keeper });
         leak.finding(case, holder, retainer::store_lines(case, &stores), evidence)
     };
+    let fits_the_device = |bound: u64| {
+        let whole = u128::from(leak.recorded / (trend.run.rises + 1)) * u128::from(bound);
+        case.ledger.device_of(lead.heap).total.is_none_or(|total| whole <= total.into())
+    };
     if let Some(cure) = lead.container(case).and_then(|(_, container)| container.cure.as_ref()) {
+        let queue = name.filter(|_| matches!(cure.edit, Some(CureEdit::BoundQueue)));
+        if let Some(bound) = queue.and_then(|queue| bound_queue::written_bound(case, leak, queue))
+            && fits_the_device(bound)
+        {
+            let doubt = Some(Doubt::Bounded(Some(bound)));
+            return Some(Finding { severity: Severity::Note, doubt, ..kept_by(Keeper::Buffer) });
+        }
         let patch = name.and_then(|name| reset::by_library(case, leak, cure, name));
         return Some(Finding {
             patch,
@@ -122,10 +133,6 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding
     if let Some(attributes) = spent_attributes(case, leak).filter(|_| stores.is_empty()) {
         return Some(kept_by(Keeper::Attributes(attributes)));
     }
-    let fits_the_device = |bound: u64| {
-        let whole = u128::from(leak.recorded / (trend.run.rises + 1)) * u128::from(bound);
-        case.ledger.device_of(lead.heap).total.is_none_or(|total| whole <= total.into())
-    };
     let fate = fate::of(case, lead, &trend, retainer.as_ref());
     if matches!(fate, Fate::Kept) && lead.process.failures.is_empty() && fate::is_filled_once(case, lead.site)
     {

@@ -55,7 +55,8 @@ const CONTAINERS: &[Container] = &[
     Container {
         signs: &[Sign::Attribute("Queue", "queue"), Sign::Attribute("Queue", UNSENT_MESSAGES)],
         cure: Some(Cure {
-            fix: "{name} is filled faster than it is read: give it a maxsize, and see that its consumer runs",
+            fix: "{name} is filled faster than it is read: give it a small maxsize, and see that its consumer \
+                  runs",
             edit: Some(CureEdit::BoundQueue),
             ..Cure::PLAIN
         }),
