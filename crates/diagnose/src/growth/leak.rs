@@ -207,6 +207,11 @@ fn gather<'a>(case: &Case<'a>, mut parts: Vec<Part<'a>>) -> Option<Leak<'a>> {
 }
 
 impl<'a> Leak<'a> {
+    /// What a container of `bound` items would hold, if each rise added one item.
+    pub fn bytes_when_full(&self, rises: u64, bound: u64) -> u64 {
+        (self.recorded / (rises + 1)).saturating_mul(bound)
+    }
+
     pub fn lead(&self) -> &Part<'a> {
         &self.parts[0]
     }

@@ -158,7 +158,7 @@ fn backlog<'a>(case: &'a Case<'a>, leak: &Leak<'a>, holder: Option<&'a Holder>) 
 fn bound_that_fits(case: &Case, leak: &Leak, queue: &str) -> Option<u64> {
     let bound = bound_queue::written_bound(case, leak, queue)?;
     let rises = leak.lead().trend?.run.rises;
-    let when_full = (leak.recorded / (rises + 1)).saturating_mul(bound);
+    let when_full = leak.bytes_when_full(rises, bound);
     let fits = case.ledger.device_of(leak.lead().heap).total.is_some_and(|total| when_full <= total);
     // A bound that the backlog never came near has played no part.
     (fits && crate::thresholds::is_most(rises, bound)).then_some(bound)

@@ -102,8 +102,8 @@ pub(crate) fn finding<'a>(case: &'a Case<'a>, leak: &Leak<'a>) -> Option<Finding
         leak.finding(case, holder, retainer::store_lines(case, &stores), evidence)
     };
     let fits_the_device = |bound: u64| {
-        let whole = u128::from(leak.recorded / (trend.run.rises + 1)) * u128::from(bound);
-        case.ledger.device_of(lead.heap).total.is_none_or(|total| whole <= total.into())
+        let when_full = leak.bytes_when_full(trend.run.rises, bound);
+        case.ledger.device_of(lead.heap).total.is_none_or(|total| when_full <= total)
     };
     if let Some(cure) = lead.container(case).and_then(|(_, container)| container.cure.as_ref()) {
         let queue = name.filter(|_| matches!(cure.edit, Some(CureEdit::BoundQueue)));
